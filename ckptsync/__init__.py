@@ -1,0 +1,1 @@
+"""Checkpoints on the Hugging Face Hub that you can trust."""

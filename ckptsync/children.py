@@ -1,0 +1,93 @@
+"""Child processes that talk in JSON lines, yield to the trainer, and do not outlive their parent.
+
+A child must exit when its standard input closes. The kernel closes that pipe however the parent dies.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ckptsync.errors import Cancelled
+
+
+class ChildDied(Exception):
+    pass
+
+
+class Child:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cancel: threading.Event, nice: int) -> None:
+        self._cancel = cancel
+        self._unread = b""
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        # A session of its own keeps the terminal's Ctrl-C away, so that the parent decides when it ends.
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr, env=env, start_new_session=True
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        _yield_to_trainer(self._process.pid, nice)
+
+    def send(self, message: object) -> None:
+        try:
+            self._input.write(json.dumps(message).encode() + b"\n")
+            self._input.flush()
+        except BrokenPipeError:
+            raise self._died() from None
+
+    def receive(self, timeout: float) -> Any:
+        """The next message. Raises `TimeoutError`, `ChildDied` or `Cancelled`."""
+        deadline = time.monotonic() + timeout
+        while b"\n" not in self._unread:
+            if self._cancel.is_set():
+                raise Cancelled
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if select.select([self._output], [], [], 0.1)[0]:
+                if not (data := os.read(self._output.fileno(), 1 << 20)):
+                    raise self._died()
+                self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return json.loads(line)
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        for file in (self._input, self._output, self._stderr):
+            with contextlib.suppress(BrokenPipeError):
+                file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _died(self) -> ChildDied:
+        code = self._process.wait()
+        if code < 0:
+            return ChildDied(f"killed by {signal.Signals(-code).name}")
+        self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - 2000))
+        lines = self._stderr.read().decode(errors="replace").strip().splitlines()
+        return ChildDied(lines[-1] if lines else f"exit code {code}")
+
+
+def _yield_to_trainer(pid: int, nice: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, max(nice, os.getpriority(os.PRIO_PROCESS, 0)))
+    # Where Linux schedules each session as a group, only the group's niceness counts against other sessions.
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/autogroup").write_text(str(nice))
+    # When memory runs out, the kernel should end this process and not the trainer.
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")

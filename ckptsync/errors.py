@@ -1,0 +1,53 @@
+"""Expected failures. Each says its cause and its remedy in one sentence, and knows its exit code."""
+
+
+class Error(Exception):
+    """The base of every failure that ckptsync reports on purpose."""
+
+    exit_code = 1
+
+
+class UsageError(Error):
+    """An argument or the config is wrong."""
+
+    exit_code = 2
+
+
+class NoCheckpoint(Error):
+    """There is no checkpoint at all, so a job may start from scratch."""
+
+    exit_code = 3
+
+
+class BadCheckpoint(Error):
+    """There are checkpoints, but the one in question is incomplete, rejected or missing."""
+
+    exit_code = 4
+
+
+class Unreachable(Error):
+    """The Hub could not be reached; trying again later may work."""
+
+    exit_code = 5
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class NeedsPerson(Error):
+    """A token, a permission or a quota is in the way."""
+
+    exit_code = 6
+
+
+class QuotaFull(NeedsPerson):
+    """The account has no storage left."""
+
+
+class NewerFormat(UsageError):
+    """A later version of ckptsync wrote this record."""
+
+
+class Cancelled(Exception):
+    """The work was called off. It is not an `Error`, so that no fallback mistakes it for a failure."""
