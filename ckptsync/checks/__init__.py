@@ -1,0 +1,1 @@
+"""The checks that read tensors. Each runs in a child process, so that the daemon stays small."""
