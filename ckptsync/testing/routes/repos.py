@@ -1,0 +1,89 @@
+"""The account, its model repos and their refs."""
+
+import re
+
+from ckptsync.testing.git import Commit, Entry, Repo, git_blob, no_revision
+from ckptsync.testing.routes.table import ID, REV, check_writable, route
+from ckptsync.testing.state import Hub
+from ckptsync.testing.web import Refusal, Reply, Request, as_json
+
+USER = "me"
+LARGE_SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt", "pkl", "npy", "npz", "h5", "zst", "gz", "zip")
+GITATTRIBUTES = "".join(f"*.{suffix} filter=lfs diff=lfs merge=lfs -text\n" for suffix in LARGE_SUFFIXES)
+
+
+@route("GET", "/api/whoami-v2")
+def whoami(hub: Hub, _: Request) -> object:
+    token = {"displayName": "loop", "role": "read" if hub.settings.read_only else "write"}
+    return {"type": "user", "name": USER, "orgs": [], "auth": {"type": "access_token", "accessToken": token}}
+
+
+@route("POST", "/api/repos/create", writes=True)
+def create_repo(hub: Hub, request: Request) -> Reply:
+    asked, name = request.json(), _repo_named_in(request)
+    first = Commit(None, "initial commit", {".gitattributes": git_blob(GITATTRIBUTES.encode())})
+    repo = Repo(asked.get("visibility") == "private" or bool(asked.get("private")), {"refs/heads/main": first})
+    created = hub.contents.repos.setdefault(name, repo) is repo
+    return as_json({"url": f"{request.origin}/{name}"}, 200 if created else 409)
+
+
+@route("DELETE", "/api/repos/delete", writes=True)
+def delete_repo(hub: Hub, request: Request) -> object:
+    name = _repo_named_in(request)
+    hub.repo(name)
+    del hub.contents.repos[name]
+    return {}
+
+
+@route("GET", f"/api/models/{ID}/auth-check(/write)?")
+def auth_check(hub: Hub, _: Request, name: str, write: str) -> object:
+    repo = hub.repo(name)
+    if write:
+        check_writable(hub)
+    return {"private": repo.private}
+
+
+@route("GET", f"/api/models/{ID}(?:/revision/{REV})?")
+def repo_info(hub: Hub, _: Request, name: str, revision: str) -> object:
+    def sibling(path: str, entry: Entry) -> object:
+        lfs = {"lfs": {"sha256": entry.sha256, "size": entry.size, "pointerSize": 134}} if entry.sha256 else {}
+        return {"rfilename": path, "size": entry.size, "blobId": entry.oid, **lfs}
+
+    repo = hub.repo(name)
+    commit = repo.at(revision or "main")
+    siblings = [sibling(path, entry) for path, entry in commit.tree.items()]
+    return {"id": name, "sha": commit.sha, "private": repo.private, "usedStorage": repo.stored(), "siblings": siblings}
+
+
+@route("GET", f"/api/models/{ID}/refs")
+def refs(hub: Hub, request: Request, name: str) -> object:
+    def rows(kind: str) -> list[object]:
+        heads = hub.repo(name).named(kind)
+        return [{"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": head.sha} for ref, head in heads.items()]
+
+    pull_requests = rows("pr") if request.flag("include_prs") else []
+    return {"branches": rows("heads"), "tags": rows("tags"), "converts": [], "pullRequests": pull_requests}
+
+
+@route("POST DELETE", f"/api/models/{ID}/(branch|tag)/{REV}", writes=True)
+def change_ref(hub: Hub, request: Request, name: str, kind: str, given: str) -> object:
+    repo, asked = hub.repo(name), request.json()
+    prefix = "refs/heads/" if kind == "branch" else "refs/tags/"
+    if request.method == "DELETE":
+        if (kind, given) == ("branch", "main"):
+            raise Refusal(400, "Cannot delete the default branch")
+        if not repo.refs.pop(prefix + given, None):
+            raise no_revision(given)
+        return {}
+    ref, start = (given, asked.get("startingPoint", "main")) if kind == "branch" else (asked["tag"], given)
+    if re.search(r"[\s~^:?*\[\\]|\.\.", ref):
+        raise Refusal(400, "Invalid reference name")
+    if prefix + ref in repo.refs:
+        raise Refusal(409, "Reference already exists")
+    repo.refs[prefix + ref] = repo.at(start)
+    return {}
+
+
+def _repo_named_in(request: Request) -> str:
+    asked = request.json()
+    return f"{asked.get('organization') or USER}/{asked['name']}"
