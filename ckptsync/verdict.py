@@ -15,11 +15,11 @@ class ReadBack(Record):
 
 
 class Unnamed(Record):
-    """A value that is not finite, in a DCP shard whose `.metadata` is on another node."""
+    """A tensor that is not finite or is all zeros, in a DCP shard whose `.metadata` may be on another node."""
 
     file: str
     offset: int
-    found: Literal["nan", "inf"]
+    found: Literal["nan", "inf", "zero"]
 
 
 class Scan(Record):

@@ -1,0 +1,40 @@
+"""How each float type spells NaN and infinity."""
+
+from typing import Literal, NamedTuple
+
+Found = Literal["nan", "inf", "mask", "zero", "finite"]
+
+
+class Float(NamedTuple):
+    size: int
+    magnitude: int
+    """All bits but the sign."""
+    infinity: int | None
+    nan: int
+    """The lowest of the patterns that mean NaN."""
+
+    @property
+    def nan_is_negative_zero(self) -> bool:
+        return self.nan > self.magnitude
+
+
+def _ieee(bits: int, exponent_bits: int) -> Float:
+    infinity = ((1 << exponent_bits) - 1) << (bits - 1 - exponent_bits)
+    return Float(bits // 8, (1 << (bits - 1)) - 1, infinity, infinity + 1)
+
+
+# A complex number is two floats. The types of four and six bits have neither NaN nor infinity.
+FLOATS = {
+    "float64": _ieee(64, 11),
+    "complex128": _ieee(64, 11),
+    "float32": _ieee(32, 8),
+    "complex64": _ieee(32, 8),
+    "float16": _ieee(16, 5),
+    "complex32": _ieee(16, 5),
+    "bfloat16": _ieee(16, 8),
+    "float8_e5m2": _ieee(8, 5),
+    "float8_e4m3fn": Float(1, 0x7F, None, 0x7F),
+    "float8_e4m3fnuz": Float(1, 0x7F, None, 0x80),
+    "float8_e5m2fnuz": Float(1, 0x7F, None, 0x80),
+    "float8_e8m0fnu": Float(1, 0xFF, None, 0xFF),
+}

@@ -1,0 +1,47 @@
+"""Runs a scan in a child process."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptsync.children import Child, ChildDied
+from ckptsync.verdict import Scan
+
+# Generous, since the child yields to the trainer and may read from a busy network file system.
+_BASE_SECONDS = 300
+_SLOWEST_BYTES_PER_SECOND = 5e6
+
+
+def scan(
+    folder: Path, names: Sequence[str], cancel: threading.Event, part: bool = False, *, timeout: float | None = None
+) -> Scan:
+    """Scans these files of the folder. Raises only `Cancelled`.
+
+    With `part`, they are one node's share of a checkpoint, and `merge` has the last word.
+    """
+    command = [sys.executable, "-P", "-m", "ckptsync.checks.scan.worker"]
+    try:
+        if timeout is None:
+            timeout = _BASE_SECONDS + sum((folder / name).stat().st_size for name in names) / _SLOWEST_BYTES_PER_SECOND
+        with Child(command, _environment(), cancel, nice=10) as child:
+            child.send({"folder": str(folder), "names": list(names), "part": part})
+            return Scan.model_validate(child.receive(timeout))
+    except TimeoutError:
+        reason = "ran out of time"
+    except OSError as error:
+        reason = f"could not start: {error.strerror}"
+    except ChildDied as error:
+        # The reason is published, and this machine's folders are not for others to see.
+        reason = "crashed: " + re.sub(r"/[^'\"]*/", "", str(error))
+    except ValueError:
+        reason = "gave an answer that could not be read"
+    return Scan(outcome="skipped", reason=f"the tensor scan {reason}")
+
+
+def _environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not re.search("TOKEN|^CREDENTIALS_DIRECTORY$", name)}
+    # NumPy's BLAS would start a thread for each core, and the scan has no use for them.
+    return kept | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -1,0 +1,100 @@
+"""What a tensor is for, judged by its name and its file's. One that nothing marks as something else is a weight."""
+
+import math
+import re
+from enum import Enum, auto
+from functools import cache
+
+
+class Role(Enum):
+    WEIGHT = auto()
+    STATISTIC = auto()
+    """Part of the model but not learned, so it does not show that the weights are more than zeros."""
+    BOUND = auto()
+    """Part of the model, and rightly infinite: a mask, or the range of an observer that has seen nothing."""
+    OPTIMIZER = auto()
+    AVERAGE = auto()
+    OTHER = auto()
+    """Callbacks, schedulers, random generators and scores."""
+
+
+MODEL_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.BOUND)
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# Each of these must match the whole of one key, folder name or file stem.
+_MODEL = _any_of("model", "module", "net", "network", "(model_)?state_dict", "model_state", "params", "weights")
+_OPTIMIZER = _any_of(
+    r"optim(izer)?s?([_\d-].*)?",
+    r"(?!model_and_).*_optim(izer)?(_states?|_state_dict)?",
+    "opt_state(_dict)?",
+    "param_groups",
+)
+_AVERAGE = _any_of(
+    r"(?!non?[_-]ema)(.*[_-])?(ema|swa)([_\d-].*)?", "shadow(_params)?", "EMA[A-Z].*(Callback|Averaging)"
+)
+_OTHER_KEY = _any_of(
+    "callbacks?|loops|hyper_parameters|hparams|args|config|metrics|history|losses|early_stop(ping|per)?",
+    r"(.*_)?(schedulers?|scaler|rng|random|dataloader|sampler)(_states?|_state_dict)?",
+)
+_OTHER_FILE = _any_of(
+    r"(rng|random_states?|(lr_)?scheduler|scaler|sampler|dataloader|dl_state_dict|extra_state)([_\d-].*)?",
+    r"training_args|custom_checkpoint_\d+|state_rank_?\d+|data|metrics|history|losses",
+)
+
+# These are looked for in a tensor's whole name.
+_ZERO_3_WEIGHTS = _any_of(r"\bfp32_flat_groups\b")
+_MOMENT = _any_of(
+    r"\b(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)\b", r"(^|\.)state\.\d+\.\w+(?<!weight)(?<!bias)$"
+)
+_SCORE = _any_of(
+    r"(?<![a-z])(best|loss(es)?|metrics?|scores?|acc(uracy)?|err(or)?|ppl|perplexity|fid|epoch|step|iter|lr)(?![a-z])"
+)
+_BOUND = _any_of(r"(\b|_)(masks?|masked_bias|mask_(bias|value)|alibi|tri[lu]|(min|max)_val(ue)?s?|neg_inf)$")
+_ATTENTION_BIAS = _any_of(r"(attn|attention|causal)[._]bias$")
+_STATISTIC = _any_of(r"(\b|_)(running_(mean|var)|inv_freq|freqs(_cis)?|(cos|sin)_cached|pe)$")
+
+
+def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
+    if _ZERO_3_WEIGHTS.search(name):
+        return Role.WEIGHT
+    keys = re.split("[./]", name)
+    if _MOMENT.search(name):
+        return Role.OPTIMIZER
+    is_loose = math.prod(shape) == 1 or (len(keys) == 1 and len(shape) < 2)
+    if is_loose and keys[-1] not in ("weight", "bias") and _SCORE.search(name):
+        return Role.OTHER
+    by_file, by_keys = _role_of_file(file), _role_of_keys(keys)
+    # A file of moments or averages repeats the model's own names, so they say nothing there.
+    mirrors_model = by_file in (Role.OPTIMIZER, Role.AVERAGE) and by_keys is not Role.OTHER
+    role = by_file if mirrors_model else by_keys or by_file
+    if role not in (Role.WEIGHT, Role.AVERAGE):
+        return role
+    if _BOUND.search(name) or (len(shape) > 1 and _ATTENTION_BIAS.search(name)):
+        return Role.BOUND if role is Role.WEIGHT else Role.OTHER
+    return Role.STATISTIC if role is Role.WEIGHT and _STATISTIC.search(name) else role
+
+
+@cache
+def _role_of_file(file: str) -> Role:
+    for part in file.split("/"):
+        stem = part.partition(".")[0]
+        for pattern, role in ((_OPTIMIZER, Role.OPTIMIZER), (_AVERAGE, Role.AVERAGE), (_OTHER_FILE, Role.OTHER)):
+            if pattern.fullmatch(stem):
+                return role
+    return Role.WEIGHT
+
+
+def _role_of_keys(keys: list[str]) -> Role | None:
+    """Only the outer keys count. Further in are a model's own layers, which may be called anything."""
+    outer = keys[:2]
+    if any(map(_AVERAGE.fullmatch, outer)):
+        return Role.AVERAGE
+    for key in outer:
+        for pattern, role in ((_MODEL, Role.WEIGHT), (_OPTIMIZER, Role.OPTIMIZER), (_OTHER_KEY, Role.OTHER)):
+            if pattern.fullmatch(key):
+                return role
+    return None

@@ -1,0 +1,7 @@
+"""Checkpoint files, read without running their code and in bounded memory and time."""
+
+from ckptsync.formats.contents import Contents, inspect, values
+from ckptsync.formats.file import Torn
+from ckptsync.formats.json_file import read_json
+
+__all__ = ["Contents", "Torn", "inspect", "read_json", "values"]

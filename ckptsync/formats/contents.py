@@ -1,0 +1,148 @@
+"""Tells a file's format, and asks that format's reader."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from ckptsync.formats import dcp, hdf5, json_file, pickles, safetensors, torch_file, tree, zips
+from ckptsync.formats.file import File, Torn, Unsupported, in_bytes
+from ckptsync.formats.tensor import Tensor
+
+Scalar = float | int | str | bool
+Format = Literal["json", "metadata", "shard", "safetensors", "zip", "legacy", "pickle", "hdf5"]
+
+VALUE_LIMIT = 10_000
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
+TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".bin", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".npz")
+
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_SHORTEST = 10
+"""Fewer bytes than this cannot show which format they begin."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    proved: bool
+    """The format shows that the file is whole."""
+    needs: dict[str, int | None] = field(default_factory=dict)
+    """The other files that it names, relative to its folder, with their exact sizes where known."""
+
+
+def inspect(path: Path) -> Contents:
+    """Raises `Torn`, or `OSError` if the file cannot be read."""
+    with File(path) as file:
+        try:
+            return _inspect(file)
+        except Unsupported:
+            return Contents(proved=False)
+
+
+def values(path: Path) -> dict[str, Scalar]:
+    """The scalars in a JSON or torch file by dotted name, shallowest first. Empty if it cannot be read."""
+    try:
+        with File(path) as file:
+            kind = _format(file)
+            if kind == "json":
+                return _scalars(tree.leaves(json_file.parse(file)))
+            found = _scalars(saved.scalars()) if (saved := _torch_file(file, kind)) else {}
+    except (Torn, Unsupported, OSError):
+        return {}
+    return _monitored(found) | found
+
+
+def tensors(file: File) -> list[Tensor]:
+    """Raises `Unsupported` unless safetensors or torch wrote the file."""
+    kind = _format(file)
+    if kind == "safetensors":
+        return safetensors.tensors(file)
+    if saved := _torch_file(file, kind):
+        return saved.tensors()
+    raise Unsupported
+
+
+def _format(file: File) -> Format | None:
+    name, head = file.path.name, file.head(32)
+    if name.endswith(".json"):
+        return "json"
+    if name.endswith(dcp.SHARD_SUFFIX):
+        return "shard"
+    if head.startswith(zips.MAGIC):
+        return "zip"
+    if name.endswith(".safetensors") or head[4:10] == b'\0\0\0\0{"':
+        return "safetensors"
+    if head.startswith(hdf5.MAGIC):
+        return "hdf5"
+    is_metadata = dcp.METADATA.fullmatch(name)
+    if head.startswith(_PICKLE_STARTS):
+        if torch_file.LEGACY_MAGIC in head:
+            return "legacy"
+        # Two bytes are too weak a sign to hold a file of another name against.
+        return "metadata" if is_metadata else "pickle" if name.endswith(TENSOR_SUFFIXES) else None
+    if file.size < _SHORTEST and (is_metadata or name.endswith(TENSOR_SUFFIXES)):
+        raise Torn(f"has only {in_bytes(file.size)}" if file.size else "is empty")
+    if name.endswith(TORCH_SUFFIXES) and not any(head):
+        raise Torn("begins with zeros")
+    return None
+
+
+def _inspect(file: File) -> Contents:
+    match kind := _format(file):
+        case "json":
+            return _needing(dict.fromkeys(json_file.named_files(file.path.name, json_file.parse(file))))
+        case "metadata":
+            sizes: dict[str, int | None] = {}
+            for item in dcp.items(file):
+                sizes[item.shard] = max(sizes.get(item.shard) or 0, item.offset + item.length)
+            return _needing(sizes)
+        case "shard" if dcp.is_plain(file):
+            # It can be shown torn, but only the metadata knows whether more items are to come.
+            zips.ending_at(file, file.size)
+        case "safetensors":
+            safetensors.tensors(file)
+            return Contents(proved=True)
+        case "zip" | "legacy":
+            _torch_file(file, kind)
+            return Contents(proved=True)
+        case "pickle":
+            try:
+                first = pickles.load(file, 0, file.size)
+            except pickles.Garbled:
+                # joblib, for one, puts raw arrays between the opcodes.
+                return Contents(proved=False)
+            return Contents(proved=first.end == file.size)
+        case "hdf5":
+            return Contents(proved=hdf5.is_whole(file))
+    return Contents(proved=False)
+
+
+def _torch_file(file: File, kind: Format | None) -> torch_file.TorchFile | None:
+    if kind == "zip":
+        return torch_file.from_zip(file, zips.whole(file))
+    return torch_file.from_legacy(file) if kind == "legacy" else None
+
+
+def _needing(sizes: dict[str, int | None]) -> Contents:
+    """A name that leads out of the folder is nothing that a checkpoint could be made to wait for."""
+    inside = {name: size for name, size in sizes.items() if _is_inside(name)}
+    return Contents(len(inside) == len(sizes), {str(PurePosixPath(name)): size for name, size in inside.items()})
+
+
+def _is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and name.isprintable()
+
+
+def _scalars(leaves: Iterable[tuple[str, Any]]) -> dict[str, Scalar]:
+    return dict(islice(((name, leaf) for name, leaf in leaves if name and isinstance(leaf, Scalar)), VALUE_LIMIT))
+
+
+def _monitored(found: dict[str, Scalar]) -> dict[str, Scalar]:
+    """Lightning keeps a metric's name and its value side by side, in the state of each ModelCheckpoint."""
+    return {
+        monitor: found[score]
+        for name, monitor in found.items()
+        if name.startswith("callbacks.") and name.endswith(".monitor") and isinstance(monitor, str)
+        if (score := name.removesuffix("monitor") + "current_score") in found
+    }
