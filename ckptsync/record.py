@@ -1,13 +1,32 @@
 """What all stored records share: their base class and their format number."""
 
+import hashlib
 import json
-from typing import Self
+from datetime import UTC, datetime
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 from ckptsync.errors import BadCheckpoint, NewerFormat
 
 FORMAT = 1
+
+
+def iso(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _seconds(time: object) -> object:
+    return datetime.fromisoformat(time).timestamp() if isinstance(time, str) else time
+
+
+Time = Annotated[float, BeforeValidator(_seconds), PlainSerializer(iso, when_used="json")]
+"""Seconds since the epoch in memory, ISO 8601 in JSON."""
+
+
+def fingerprint(value: object) -> str:
+    """A short hash of plain data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
 class Damaged(BadCheckpoint):
@@ -40,4 +59,6 @@ class Document(Record):
                 )
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise Damaged(f"{path} is damaged") from error
+            raise Damaged(
+                f"{path} on the Hub is damaged; restore it from the repo's history, or push it again."
+            ) from error

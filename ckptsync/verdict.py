@@ -1,9 +1,8 @@
 """What the checks found, and the status that follows from it."""
 
-from datetime import datetime
 from typing import Literal
 
-from ckptsync.record import Document, Record
+from ckptsync.record import Document, Record, Time
 
 Status = Literal["pending", "intact", "verified", "rejected"]
 
@@ -76,7 +75,7 @@ class Verdict(Document):
     digest: str
     status: Status
     reason: str | None = None
-    checked_at: datetime
+    checked_at: Time
     read_back: ReadBack
     scan: Scan
     forward: Forward

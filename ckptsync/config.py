@@ -1,0 +1,202 @@
+"""The one schema behind the flags, the config file and the Python API's keywords."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+
+from ckptsync import values
+from ckptsync.destination import Destination
+from ckptsync.errors import UsageError
+from ckptsync.values import Node
+
+Size = Annotated[int | None, BeforeValidator(values.size)]
+Duration = Annotated[float, BeforeValidator(values.duration)]
+Count = Annotated[int | Literal["all", "off"] | None, BeforeValidator(values.count)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(values.texts)]
+
+
+def _setting(group: str, metavar: str, description: str, default: object = None) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group, "metavar": metavar})
+
+
+class _Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Settings(_Schema):
+    """One run. A key `keep_every` is the flag `--keep-every`."""
+
+    dest: Annotated[Destination, BeforeValidator(values.destination)]
+    source: Annotated[Path | None, BeforeValidator(values.path)] = None
+
+    keep: Count = _setting("Retention", "N", "Keep the newest N good checkpoints, or all.")
+    keep_every: Count = _setting("Retention", "STEPS", "Also keep each step that is a multiple of this, or off.")
+    keep_steps: Annotated[tuple[int, ...] | Literal["off"] | None, BeforeValidator(values.steps)] = _setting(
+        "Retention", "A,B", "Also keep these steps, or off."
+    )
+    keep_best: Count = _setting("Retention", "N", "Also keep the N best by --metric, or off.")
+    metric: str | None = _setting("Retention", "NAME", "The metric's dotted name, such as eval_loss.")
+    mode: Literal["min", "max"] | None = _setting("Retention", "min|max", "Which end of the metric is better.")
+    squash: bool | None = _setting("Retention", "", "Free storage by squashing. Default: only in a repo that was new.")
+
+    device: Annotated[str, BeforeValidator(values.device)] = _setting(
+        "Checks", "DEVICE", "auto, cuda, cuda:N or cpu.", "auto"
+    )
+    loader: Annotated[str | None, BeforeValidator(values.loader)] = _setting(
+        "Checks", "FILE.py:FUNCTION", "Builds the model and its inputs for the forward pass."
+    )
+    trust_remote_code: bool = _setting("Checks", "", "Run the model code inside a checkpoint.", False)
+    guard: Annotated[float | Literal["off"] | None, BeforeValidator(values.ratio)] = _setting(
+        "Checks", "RATIO", "Reject a checkpoint whose metric is this much worse than the best, or off."
+    )
+    require: Literal["intact", "verified"] = _setting("Checks", "verified", "Count intact as a failure.", "intact")
+    read_back: Literal["full", "sampled"] = _setting("Checks", "full|sampled", "How much to fetch as proof.", "full")
+    check_python: Annotated[str | None, BeforeValidator(values.program)] = _setting(
+        "Checks", "PYTHON", "Run the forward pass in this Python."
+    )
+    check_timeout: Duration = _setting("Checks", "TIME", "Give up on a forward pass after this long.", 1800)
+    check_memory: Size = _setting("Checks", "SIZE", "Run a model that is larger than this layer by layer.")
+
+    exclude: Texts = _setting("Files", "GLOB", "Leave out these files or folders.", ())
+    attach: Texts = _setting("Files", "GLOB", "Send these logs or records along with the run.", ())
+    weights_only: bool = _setting("Files", "", "Leave out optimizer state.", False)
+    ready_when: Annotated[tuple[str, ...], BeforeValidator(values.conditions)] = _setting(
+        "Files", "FILE[:KEY=VALUE]", "What marks a finished save.", ()
+    )
+    settle: Annotated[float | None, BeforeValidator(values.duration)] = _setting(
+        "Files", "TIME", "How long a checkpoint must lie unchanged. Default: 5s, or 30s in an unknown layout."
+    )
+    node: Annotated[Node | None, BeforeValidator(values.node)] = _setting(
+        "Files", "K/N|auto", "This node holds part K (from 0) of N."
+    )
+    label: Annotated[dict[str, str], BeforeValidator(values.labels)] = _setting(
+        "Files", "KEY=VALUE", "Add this to the run's receipt.", {}
+    )
+    public: bool = _setting("Files", "", "Make a missing repo or bucket public.", False)
+
+    delete_local: bool = _setting("This machine", "", "Delete local checkpoints whose Hub copy is good.", False)
+    spool: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
+        "This machine", "FOLDER", "Where checkpoints are pinned until they are checked."
+    )
+    spool_max: Size = _setting("This machine", "SIZE", "The spool's cap. Default: a quarter of its disk.")
+    min_free: Size = _setting("This machine", "SIZE", "The disk space to leave free. Default: two checkpoints.")
+    transfer_memory: Annotated[int, BeforeValidator(values.size)] = _setting(
+        "This machine", "SIZE", "Memory for transfers; more can be faster on a fast link.", 1_000_000_000
+    )
+
+    poll: Duration = _setting("Daemon", "TIME", "Scan this often even when no file event comes.", 5)
+    behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
+
+
+class Service(_Schema):
+    """What a daemon's runs share."""
+
+    grace: Duration = _setting("Daemon", "TIME", "After SIGTERM, spend this long on the newest checkpoint.", 25)
+    prometheus: Annotated[tuple[str, int] | None, BeforeValidator(values.address)] = _setting(
+        "Daemon", "[HOST:]PORT", "Serve metrics here, on loopback unless HOST is given."
+    )
+    # It has no flag, since every user of a machine can read a command line.
+    webhook: Annotated[SecretStr | None, BeforeValidator(values.url)] = None
+
+
+@dataclass(frozen=True)
+class Config:
+    runs: tuple[Settings, ...]
+    service: Service
+
+
+def settings(**given: object) -> Settings:
+    """One run from keywords. `None` means that a setting was not given."""
+    return load(None, given).runs[0]
+
+
+def load(file: Path | None, flags: Mapping[str, object]) -> Config:
+    """Reads a config file, if there is one, and lays the flags over it. Every mistake is reported at once."""
+    flags = {key: value for key, value in flags.items() if value is not None}
+    mistakes: list[str] = []
+    top = _read(file) if file else {}
+    tables = top.pop("run", [{}])
+    if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise UsageError(f"{file}: run must be one or more tables; write [[run]] above each.")
+
+    def validate(schema: type[Any], table: Mapping[str, object], number: int = 0) -> Any:
+        def where(key: str) -> str:
+            if key in flags or not file:
+                return key if key in ("source", "dest") else f"--{key.replace('_', '-')}"
+            return f"{file}: " + (f"run {number}: {key}" if key in table or (key not in top and table) else key)
+
+        ours = {k: v for k, v in (top | dict(flags)).items() if (k in Service.model_fields) == (schema is Service)}
+        merged = ours | {key: value for key, value in table.items() if key not in flags}
+        for key in merged.keys() - flags.keys():
+            try:
+                merged[key] = _expanded(key, merged[key], file.absolute().parent if file else Path())
+            except KeyError as unset:
+                mistakes.append(f"{where(key)}: ${unset.args[0]} is not set; set it, or write $$ for a dollar sign.")
+        try:
+            return schema.model_validate(merged)
+        except ValidationError as error:
+            mistakes.extend(_explain(error, where))
+
+    service = validate(Service, {})
+    runs = [validate(Settings, table, number) for number, table in enumerate(tables, 1)]
+    destinations = [run.dest for run in runs if run]
+    mistakes += [
+        f"{file}: two runs have the dest {dest}; give each a prefix of its own."
+        for dest in destinations
+        if destinations.count(dest) > 1
+    ]
+    if mistakes:
+        raise UsageError("\n".join(dict.fromkeys(mistakes)))
+    return Config(tuple(runs), service)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(1_000_001)
+        if len(data) > 1_000_000:
+            raise UsageError(f"{file} is over 1 MB, so it is hardly a config; give --config a TOML file.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {file} ({error.strerror}); check the path given to --config.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid TOML in UTF-8 ({error}); mend it there.") from None
+
+
+def _expanded(key: str, value: object, folder: Path) -> object:
+    """Fills in variables, and takes paths from the file's own folder, so that a service finds what a shell does."""
+    if isinstance(value, list):
+        return [_expanded(key, item, folder) for item in value]
+    if isinstance(value, dict):
+        return {name: _expanded("", item, folder) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    text = re.sub(
+        r"\$(?:\$|\{(\w+)\}|([A-Za-z_]\w*))", lambda m: os.environ[m[1] or m[2]] if m.lastindex else "$", value
+    )
+    is_path = key in ("source", "spool", "loader") or (key == "check_python" and "/" in text)
+    return str(folder / values.home(text)) if is_path and text else text
+
+
+def _explain(error: ValidationError, where: Callable[[str], str]) -> Iterator[str]:
+    for mistake in error.errors():
+        key = str(mistake["loc"][0])
+        if mistake["type"] == "missing":
+            problem = "it is missing; say where the run is stored, such as user/repo"
+        elif mistake["type"] != "extra_forbidden":
+            problem = re.sub("^Value error, ", "", mistake["msg"]).replace("Input should", "it must").rstrip(".")
+        elif key in Service.model_fields:
+            problem = "all runs share it; move it above the first [[run]]"
+        elif "token" in key:
+            problem = "the token is never in the config; set HF_TOKEN, or run `hf auth login`"
+        else:
+            nearest = difflib.get_close_matches(key, [*Settings.model_fields, *Service.model_fields, "run"], 1, 0)
+            problem = f"there is no such setting; the nearest is {nearest[0]}"
+        yield f"{where(key)}: {problem}."

@@ -1,0 +1,170 @@
+"""The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import Field
+
+from ckptsync.manifest import Hash, Manifest, Payload, SafePath, Save
+from ckptsync.record import Document, Record, Time
+from ckptsync.verdict import Status, Verdict
+
+# With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
+MAX_LISTED = 4_000
+MAX_TOMBSTONES = 1_000
+MAX_OWED = 25_000
+
+MANIFESTS = ".ckptsync/manifests"
+
+
+class Rules(Record):
+    keep: int | Literal["all"] | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    keep_steps: tuple[int, ...] | None = None
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    guard: float | None = None
+    squash: bool | None = None
+    changed_at: Time = 0
+
+
+class Entry(Save):
+    """A checkpoint on the Hub or, once it has `removed_at`, its tombstone."""
+
+    folder: SafePath
+    digest: Hash
+    manifest_sha256: str
+    status: Status = "pending"
+    reason: str | None = None
+    resumable: bool = False
+    checked_at: Time = 0
+    checked_with: str | None = None
+    """A hash of the forward pass's settings. Other settings, or none recorded, are worth another pass."""
+    mark: Literal["keep", "bad"] | None = None
+    marked_at: Time = 0
+    removed_at: Time | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, encoded: bytes) -> Self:
+        summary = {key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")}
+        return cls(**summary, manifest_sha256=hashlib.sha256(encoded).hexdigest())
+
+    def judged(self, verdict: Verdict) -> Self:
+        resumable = verdict.scan.has_optimizer and not verdict.scan.bad_state
+        return self.but(
+            status=verdict.status, reason=verdict.reason, resumable=resumable, checked_at=verdict.checked_at
+        )
+
+    @property
+    def good(self) -> bool:
+        return self.status in ("intact", "verified") and self.mark != "bad"
+
+    @property
+    def bad(self) -> bool:
+        return self.status == "rejected" or self.mark == "bad"
+
+    @property
+    def manifest_path(self) -> str:
+        return f"{MANIFESTS}/{self.folder}.json"
+
+    @property
+    def verdict_path(self) -> str:
+        return f".ckptsync/verdicts/{self.folder}.json"
+
+
+class Part(Save):
+    """One node's share of a checkpoint that is not complete yet."""
+
+    id: SafePath
+    node: int
+    nodes: int
+    began_at: Time
+    coordinator: bool = False
+    """It holds DCP's `.metadata`, which is written after every node's shards."""
+    view: str
+    """A hash of all that the node sees of the checkpoint. Nodes on a shared file system have the same one."""
+    whole_view: bool = True
+    """The node sent all that it sees, and not only its share."""
+    backlog: tuple[str, ...] = ()
+    """The other checkpoints that the node may yet send."""
+
+    @property
+    def folder(self) -> str:
+        return f".ckptsync/parts/{self.id}"
+
+
+class Written(Payload):
+    """A file that belongs to the run and to no checkpoint."""
+
+    written_at: Time
+
+
+class Segment(Record):
+    """One start of the training job."""
+
+    began_at: Time
+    first_step: int | None = None
+    last_step: int | None = None
+    provenance: dict[str, str] = Field(default_factory=dict)
+
+
+class Ledger(Document):
+    rules: Rules = Field(default_factory=Rules)
+    checkpoints: dict[str, Entry] = Field(default_factory=dict)
+    """By folder. A folder is never used twice."""
+    parts: dict[str, Part] = Field(default_factory=dict)
+    owed: dict[str, int] = Field(default_factory=dict)
+    """What was unlisted and is yet to be deleted, with its size: objects in a repo, paths in a bucket."""
+    attached: dict[SafePath, Written] = Field(default_factory=dict)
+    card: dict[str, Payload] = Field(default_factory=dict)
+    segments: dict[str, Segment] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    started_from: dict[str, str | int | None] | None = None
+
+    def listed(self) -> list[Entry]:
+        """Newest first."""
+        return newest_first(entry for entry in self.checkpoints.values() if entry.removed_at is None)
+
+    def newest_good(self) -> Entry | None:
+        return next((entry for entry in self.listed() if entry.good), None)
+
+    def newest_verified(self) -> Entry | None:
+        return next((entry for entry in self.listed() if entry.good and entry.status == "verified"), None)
+
+    def having(self, *entries: Entry) -> Self:
+        checkpoints = self.checkpoints | {entry.folder: entry for entry in entries}
+        tombstones = sorted((e for e in checkpoints.values() if e.removed_at), key=lambda e: (e.removed_at, e.order))
+        for forgotten in tombstones[:-MAX_TOMBSTONES]:
+            del checkpoints[forgotten.folder]
+        return self.but(checkpoints=checkpoints)
+
+    def owing(self, more: dict[str, int]) -> Self:
+        largest = sorted((self.owed | more).items(), key=lambda item: -item[1])[:MAX_OWED]
+        return self.but(owed=dict(largest))
+
+    def merged(self, later: Self) -> Self:
+        """Joins what two writers recorded without seeing each other, as happens in a bucket."""
+        checkpoints = dict(self.checkpoints)
+        for folder, theirs in later.checkpoints.items():
+            both = (theirs, checkpoints.get(folder, theirs))
+            entry = max(both, key=lambda e: (e.removed_at is not None, e.status != "pending", e.checked_at))
+            marked = max(both, key=lambda e: e.marked_at)
+            checkpoints[folder] = entry.but(mark=marked.mark, marked_at=marked.marked_at)
+        finished = {stamp for entry in checkpoints.values() for stamp in entry.stamps}
+        attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)
+        return later.but(
+            rules=max(later.rules, self.rules, key=lambda rules: rules.changed_at),
+            checkpoints=checkpoints,
+            parts={id: part for id, part in (self.parts | later.parts).items() if finished.isdisjoint(part.stamps)},
+            owed=self.owed | later.owed,
+            attached=dict(attached),
+            segments=self.segments | later.segments,
+            labels=self.labels | later.labels,
+            started_from=self.started_from or later.started_from,
+        )
+
+
+def newest_first(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (entry.order, entry.found_at, entry.folder), reverse=True)

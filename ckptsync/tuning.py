@@ -1,0 +1,24 @@
+"""Time limits that few people need to change. Each is read, in seconds, from CKPTSYNC_<NAME>."""
+
+import os
+from typing import Literal
+
+from ckptsync.errors import UsageError
+
+_DEFAULTS = {
+    "patience": 60,  # how long a failing request is tried again
+    "timeout": 30,  # how long a request or a transfer may stand still
+    "lease": 120,  # how long other writers wait for one that died while it squashed
+    "abandon": 3 * 86400,  # the age at which an unfinished upload is collected
+    "doubt": 600,  # the quiet time that stands in for a marker which the trainer may never write
+    "clock_skew": 2,  # how far the clocks of a job's nodes may differ
+    "backoff": 300,  # the daemon's longest pause between attempts
+}
+
+
+def seconds(name: Literal["patience", "timeout", "lease", "abandon", "doubt", "clock_skew", "backoff"]) -> float:
+    variable = f"CKPTSYNC_{name.upper()}"
+    try:
+        return float(os.environ.get(variable) or _DEFAULTS[name])
+    except ValueError:
+        raise UsageError(f"{variable} is not a number; give it in seconds, or unset it.") from None
