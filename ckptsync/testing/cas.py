@@ -112,7 +112,8 @@ class Cas:
         for at in reversed(range(CHUNK_HEADER, len(stored))):
             with contextlib.suppress(RuntimeError):  # lz4's word for a broken frame
                 if (plain := _decode(flip_bit(stored, at))) != sound and len(plain) == len(sound):
-                    return self._blobs.damage(term.xorb, chunk.first + at)
+                    self._blobs.damage(term.xorb, chunk.first + at)
+                    return
         raise Refusal(400, "no bit of this file can be flipped unnoticed")
 
 

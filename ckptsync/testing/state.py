@@ -27,11 +27,6 @@ class Bucket(NamedTuple):
     files: dict[str, BucketFile]
 
 
-class XetToken(NamedTuple):
-    expires: int
-    may_write: bool
-
-
 @dataclass
 class Contents:
     """What a snapshot holds. Stored bytes need no copy, because only `Hub.clear` removes any."""
@@ -77,7 +72,6 @@ class Hub:
         self.contents = Contents()
         self.snapshots: list[Contents] = []
         self.damaged_git_blobs: set[str] = set()
-        self.xet_tokens: dict[str, XetToken] = {}
         self.settings = Settings()
         self.faults: list[Fault] = []
         self.cut: Cut | None = None

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
+from itertools import chain
 from typing import Any
 
 from ckptsync.testing.link import Link
 from ckptsync.testing.web import Body, Extent, Reply, flip_bit
 
 Meter = Callable[[int], None]
+CORRUPTED_SPAN = 1 << 18
 
 
 class Wire(BaseHTTPRequestHandler):
@@ -66,13 +68,14 @@ class Wire(BaseHTTPRequestHandler):
 
 
 def corrupted(body: Body) -> Body:
-    """The same body, with a bit flipped in the middle of its first 256 kB."""
+    """The same body, with one bit flipped near its start."""
     pieces = iter(body)
-    head, tail = next(pieces, b""), []
+    head = next(pieces, b"")
     if isinstance(head, Extent):
         with head.path.open("rb") as file:
-            data = os.pread(file.fileno(), min(head.stop - head.first, 1 << 18), head.first)
-        head, tail = data, [Extent(head.path, head.first + len(data), head.stop)]
-    yield flip_bit(head, min(len(head), 1 << 18) // 2) if head else head
-    yield from tail
+            data = os.pread(file.fileno(), min(head.stop - head.first, CORRUPTED_SPAN), head.first)
+        pieces = chain([Extent(head.path, head.first + len(data), head.stop)], pieces)
+        head = data
+    if head:
+        yield flip_bit(head, min(len(head), CORRUPTED_SPAN) // 2)
     yield from pieces

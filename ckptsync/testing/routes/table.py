@@ -69,10 +69,10 @@ def _authorize(hub: Hub, request: Request, wanted: Route) -> None:
     if wanted.credential == "hub" and token != hub.settings.token:
         raise Refusal(401, "Invalid credentials in Authorization header")
     if wanted.credential == "xet":
-        grant = hub.xet_tokens.get(token)
-        if not grant or grant.expires <= request.arrived:
+        grant = re.fullmatch(r"xet_(?P<scope>read|write)_(?P<expires>\d+)", token)
+        if not grant or int(grant["expires"]) <= request.arrived:
             raise Refusal(401, "The Xet access token is unknown or has expired")
-        if wanted.writes and not grant.may_write:
+        if wanted.writes and grant["scope"] != "write":
             raise Refusal(403, "This Xet access token is for reading only")
     if wanted.writes:
         check_writable(hub)

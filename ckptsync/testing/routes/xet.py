@@ -1,14 +1,13 @@
 """The Xet protocol: tokens from the Hub, then uploads and downloads straight to the storage service."""
 
 import math
-import secrets
 import time
 from collections.abc import Mapping
 from functools import partial
 
 from ckptsync.testing.git import large_file
 from ckptsync.testing.routes.table import HASH, ID, check_writable, route
-from ckptsync.testing.state import Hub, XetToken
+from ckptsync.testing.state import Hub
 from ckptsync.testing.web import Refusal, Reply, Request, as_json
 
 
@@ -19,8 +18,9 @@ def xet_token(hub: Hub, request: Request, kind: str, name: str, scope: str) -> R
     (hub.repo if kind == "models" else hub.bucket)(name)
     if scope == "write":
         check_writable(hub)
-    token, expires = f"xet_{secrets.token_hex(8)}", math.ceil(time.time() + hub.settings.xet_token_life)
-    hub.xet_tokens[token] = XetToken(expires, may_write=scope == "write")
+    expires = math.ceil(time.time() + hub.settings.xet_token_life)
+    # The token carries its own terms, because clients cache it for its whole life, across any `clear`.
+    token = f"xet_{scope}_{expires}"
     headers = {"X-Xet-Cas-Url": request.origin, "X-Xet-Access-Token": token, "X-Xet-Token-Expiration": expires}
     return as_json({"casUrl": request.origin, "accessToken": token, "exp": expires}, 200, headers)
 
