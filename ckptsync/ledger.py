@@ -52,9 +52,13 @@ class Entry(Save):
         return cls(**summary, manifest_sha256=hashlib.sha256(encoded).hexdigest())
 
     def judged(self, verdict: Verdict) -> Self:
-        resumable = verdict.scan.has_optimizer and not verdict.scan.bad_state
+        has_optimizer = self.has_optimizer or verdict.scan.has_optimizer
         return self.but(
-            status=verdict.status, reason=verdict.reason, resumable=resumable, checked_at=verdict.checked_at
+            status=verdict.status,
+            reason=verdict.reason or verdict.scan.bad_state,
+            has_optimizer=has_optimizer,
+            resumable=has_optimizer and not verdict.scan.bad_state,
+            checked_at=verdict.checked_at,
         )
 
     @property

@@ -45,6 +45,7 @@ class Save(Record):
     step: int | None = None
     bytes: int
     files: int
+    has_optimizer: bool = False
     saved_at: Time
     found_at: Time
     order: Order = Order(0, 0, 0)

@@ -1,0 +1,199 @@
+"""A run in a Storage Bucket, which has no atomic write and no precondition.
+
+So nothing is overwritten to record a change. A writer adds a snapshot of the ledger under a new name and then deletes
+the snapshots that it had read, and a reader merges whatever snapshots it finds.
+"""
+
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ckptsync import tuning
+from ckptsync.destination import Destination
+from ckptsync.errors import QuotaFull
+from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
+from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
+from ckptsync.hub.transfers import Transfers
+from ckptsync.ledger import MANIFESTS, Entry, Ledger
+from ckptsync.log import log
+from ckptsync.manifest import Payload, SafePath
+from ckptsync.record import Damaged, Document, fingerprint
+
+_SNAPSHOTS = ".ckptsync/run"
+
+
+class Intent(Document):
+    """Written ahead of an upload's files, so that they can be found if the ledger never comes to name them."""
+
+    paths: dict[SafePath, int]
+
+
+class BucketStore(Store):
+    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int) -> None:
+        self._api = f"/api/buckets/{dest.id}"
+        super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, memory, None))
+        self._snapshots: dict[str, Ledger | None] = {}
+        self._intents: dict[str, float] = {}
+
+    def create(self, public: bool) -> None:
+        if not self.exists:
+            with contextlib.suppress(Conflict):
+                self.client.request("POST", self._api, json={"private": not public})
+            self.exists = True
+        self.public = not self.client.json("GET", self._api).get("private")
+
+    def read(self) -> Ledger:
+        return self.client.retrying(self._read, Conflict)
+
+    def stat(self, paths: Collection[str]) -> dict[str, Stored]:
+        asked = ({"paths": [self.dest.path(path) for path in some]} for some in chunks(paths, 1000))
+        rows = (row for body in asked for row in self.client.json("POST", f"{self._api}/paths-info", json=body))
+        return {self._relative(row): Stored.from_row(row) for row in rows}
+
+    def list(self, folder: str) -> dict[str, Stored]:
+        return {path: Stored.from_row(row) for path, row in self._rows(folder).items()}
+
+    def url(self, path: str) -> str:
+        return f"/buckets/{self.dest.id}/resolve/{quote(self.dest.path(path), safe='')}"
+
+    def revision(self, entry: Entry) -> str | None:
+        return None
+
+    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
+        ledger = self.read()
+        if change := edit(ledger):
+            ledger = self._apply(change)
+        if tidy or change:
+            ledger = self._reclaim(ledger)
+        if tidy:
+            self._collect(ledger)
+        return ledger
+
+    def _read(self) -> Ledger:
+        try:
+            rows = self._rows(_SNAPSHOTS)
+        except Missing:
+            self.exists = False
+            return Ledger()
+        self.exists = True
+        self._intents = {
+            path: datetime.fromisoformat(row["uploadedAt"]).timestamp() if row.get("uploadedAt") else time.time()
+            for path, row in rows.items()
+            if path.endswith(".intent")
+        }
+        paths = sorted(path for path in rows if path.endswith(".json"))
+        self._snapshots = {path: self._snapshots.get(path) or self._snapshot(path) for path in paths}
+        sound = [snapshot for snapshot in self._snapshots.values() if snapshot]
+        ledger = sound[0] if sound and len(sound) == len(paths) else self._rebuilt()
+        for snapshot in sound:
+            ledger = ledger.merged(snapshot)
+        return ledger
+
+    def _snapshot(self, path: str) -> Ledger | None:
+        try:
+            data = self.fetch(path, path.removesuffix(".json").rpartition("-")[2])
+        except Damaged as error:
+            raise Conflict(f"The record of {self.dest} keeps changing while it is read; try again.") from error
+        with contextlib.suppress(Damaged):
+            return Ledger.decode(data, path)
+        return None
+
+    def _apply(self, change: Change) -> Ledger:
+        there = self.stat(change.remove.keys() - change.put.keys())
+        debts = {p: s.bytes for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
+        ledger = change.ledger.but(owed=change.ledger.owed | debts)
+        self._write(ledger, change.put)
+        return ledger
+
+    def _write(self, ledger: Ledger, put: Mapping[str, Payload | bytes]) -> None:
+        encoded = ledger.encode()
+        snapshot = f"{_SNAPSHOTS}/{time.time_ns()}-{hashlib.sha256(encoded).hexdigest()}.json"
+        contents = {**put, snapshot: encoded}
+        sizes = {path: len(c) if isinstance(c, bytes) else c.bytes for path, c in put.items()}
+        intent = []
+        if any(isinstance(content, Payload) for content in put.values()):
+            intent = [f"{_SNAPSHOTS}/{fingerprint(sorted(put))}.intent"]
+            contents[intent[0]] = Intent(paths=sizes).encode()
+        payloads = {path: content for path, content in contents.items() if isinstance(content, Payload)}
+        small = {path: content for path, content in contents.items() if isinstance(content, bytes)}
+        self.transfers.upload(small, payloads.__setitem__, lambda _: None, afresh=False)
+        manifests = [path for path in put if path.startswith(MANIFESTS)]
+        for stage in (intent, put.keys() - manifests, manifests, [snapshot]):
+            self._add({path: payloads[path] for path in stage})
+        superseded, self._snapshots = [*self._snapshots], {snapshot: ledger}
+        self._delete([*superseded, *intent])
+
+    def _reclaim(self, ledger: Ledger) -> Ledger:
+        if not ledger.owed:
+            return ledger
+        in_use = _in_use(ledger)
+        free = {path: size for path, size in ledger.owed.items() if not in_use(path)}
+        self._delete([path for path in free if path.startswith(MANIFESTS)])
+        self._delete([path for path in free if not path.startswith(MANIFESTS)])
+        self.reclaimed += sum(free.values())
+        log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
+        self._write(ledger := ledger.but(owed={}), {})
+        return ledger
+
+    def _collect(self, ledger: Ledger) -> None:
+        """Deletes what writers that died left behind."""
+        if len(self._snapshots) > 1:
+            self._write(ledger, {})
+        in_use = _in_use(ledger)
+        for path, written_at in self._intents.items():
+            with contextlib.suppress(Damaged):
+                paths = self.document(Intent, path).paths
+                strays = {path: size for path, size in paths.items() if not in_use(path)}
+                if not strays or self.client.now() - written_at > tuning.seconds("abandon"):
+                    self._delete(strays)
+                    self._delete([path])
+                    self.reclaimed += sum(strays.values())
+
+    def _add(self, payloads: Mapping[str, Payload]) -> None:
+        now = int(time.time() * 1000)
+        self._batch({"type": "addFile", "path": p, "xetHash": v.xet_hash, "mtime": now} for p, v in payloads.items())
+
+    def _delete(self, paths: Iterable[str]) -> None:
+        self._batch({"type": "deleteFile", "path": path} for path in paths)
+
+    def _batch(self, operations: Iterable[dict[str, Any]]) -> None:
+        def attempt() -> None:
+            nonlocal left
+            body = "".join(json.dumps(operation) + "\n" for operation in left).encode()
+            headers = {"Content-Type": "application/x-ndjson"}
+            reply = self.client.request_once("POST", f"{self._api}/batch", content=body, headers=headers, accept=422)
+            try:
+                failed = {row["path"]: str(row.get("error")) for row in reply.json().get("failed") or ()}
+            except ValueError:
+                raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
+            if failed or reply.status_code == 422:
+                left = [operation for operation in left if operation["path"] in failed] or left
+                cause = next(iter(failed.values()), "no reason given")
+                if is_quota(cause):
+                    raise QuotaFull(f"The Hub's storage quota is full ({cause}); free some or raise it.")
+                raise Transient(f"The bucket refused {left[0]['path']} ({cause}); try again later.")
+
+        for left in chunks([op | {"path": self.dest.path(op["path"])} for op in operations], 1000):  # noqa: B007
+            self.client.retrying(attempt)
+
+    def _rows(self, folder: str) -> dict[str, Mapping[str, Any]]:
+        # A bucket's prefix is a plain string, so without the slash `run` would list `run-2` as well.
+        rows = self.client.pages(f"{self._api}/tree/{quote(self.dest.path(folder) + '/', safe='')}?recursive=true")
+        return {self._relative(row): row for row in rows if row["type"] == "file"}
+
+    def _relative(self, row: Mapping[str, Any]) -> str:
+        return str(row["path"]).removeprefix(self.dest.path(""))
+
+
+def _in_use(ledger: Ledger) -> Callable[[str], bool]:
+    listed = ledger.listed()
+    files = {*ledger.attached, *(path for entry in listed for path in (entry.manifest_path, entry.verdict_path))}
+    files |= {f"{part.folder}.json" for part in ledger.parts.values()}
+    folders = tuple(f"{holder.folder}/" for holder in (*listed, *ledger.parts.values()))
+    return lambda path: path in files or path.startswith(folders)

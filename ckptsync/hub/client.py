@@ -1,0 +1,223 @@
+"""Requests to the Hub, each with a time limit and retries, and its refusals turned into our errors.
+
+`HfApi` is not used, because its calls can hang for ever, and curing that would change the client for the whole process.
+"""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import tenacity
+from huggingface_hub import constants, get_session, get_token
+from huggingface_hub.utils import build_hf_headers
+
+from ckptsync import text, tuning
+from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
+from ckptsync.log import log
+
+T = TypeVar("T")
+
+
+class Missing(Error):
+    """A 404. `code` says what is missing."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Conflict(Unreachable):
+    """Someone else wrote first."""
+
+
+class Vanished(Unreachable):
+    """A commit names an object that was deleted after it was uploaded."""
+
+
+class Forbidden(NeedsPerson):
+    pass
+
+
+class Transient(Unreachable):
+    """Worth another try."""
+
+
+class Unanswered(Transient):
+    """The Hub may have carried out the request, or may still do so."""
+
+
+def endpoint() -> str:
+    return constants.ENDPOINT.rstrip("/")
+
+
+def current_token() -> str | None:
+    """Read afresh for each request, so that a replaced token needs no restart."""
+    if folder := os.environ.get("CREDENTIALS_DIRECTORY"):
+        with contextlib.suppress(OSError):
+            if token := Path(folder, "hf_token").read_text().strip():
+                return token
+    return get_token()
+
+
+class Client:
+    def __init__(self, subject: str, cancel: threading.Event) -> None:
+        self.subject = subject
+        self.cancel = cancel
+        self.retries = 0
+        self._clock_offset = 0.0
+
+    def now(self) -> float:
+        """The time by the Hub's clock, which all writers share."""
+        return time.time() + self._clock_offset
+
+    def sleep(self, seconds: float) -> None:
+        if self.cancel.wait(seconds):
+            raise Cancelled
+
+    def headers(self) -> dict[str, str]:
+        token = current_token()
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise NeedsPerson("The Hub token holds a space or an odd character; set it again with `hf auth login`.")
+        return build_hf_headers(token=token or False, library_name="ckptsync")
+
+    def retrying(self, attempt: Callable[[], T], on: type[Exception] | tuple[type[Exception], ...] = Transient) -> T:
+        patience = tuning.seconds("patience")
+        first_failure: list[float] = []
+
+        def asked_pause(state: tenacity.RetryCallState) -> float:
+            return getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
+
+        def stop(state: tenacity.RetryCallState) -> bool:
+            # Patience runs from the first failure, so that a transfer which went well for an hour gets all of it.
+            first_failure[:] = first_failure or [time.monotonic()]
+            worn_out = state.attempt_number >= 3 and time.monotonic() - first_failure[0] > patience
+            return worn_out or asked_pause(state) > 5 * patience
+
+        def report(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            if not isinstance(error, Conflict):
+                self.retries += 1
+                log.warning("retrying", run=self.subject, cause=str(error).split(";")[0])
+
+        backoff = tenacity.wait_random_exponential(multiplier=min(0.25, patience / 8), max=patience / 6)
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(on),
+            wait=lambda state: asked_pause(state) + backoff(state),
+            stop=stop,
+            sleep=self.sleep,
+            before_sleep=report,
+            reraise=True,
+        )(attempt)
+
+    def request(self, method: str, path: str, **options: Any) -> Any:
+        return self.retrying(lambda: self.request_once(method, path, **options))
+
+    def request_once(self, method: str, path: str, **options: Any) -> Any:
+        with self.stream(method, path, **options) as response:
+            response.read()
+            return response
+
+    def json(self, method: str, path: str, **options: Any) -> Any:
+        return self.retrying(lambda: self._parse(self.request_once(method, path, **options)))
+
+    def pages(self, path: str) -> Iterator[Any]:
+        def page() -> tuple[Any, str | None]:
+            response = self.request_once("GET", path)
+            return self._parse(response), response.links.get("next", {}).get("url")
+
+        while True:
+            rows, following = self.retrying(page)
+            yield from rows
+            if not following:
+                return
+            # Only the cursor is taken from the link, so that the token goes to no other host.
+            path = f"{path.partition('?')[0]}?{urlsplit(following).query}"
+
+    @contextlib.contextmanager
+    def stream(self, method: str, path: str, *, slow: bool = False, accept: int = 200, **options: Any) -> Iterator[Any]:
+        """One attempt. `slow` is for commits, which the Hub itself gives a minute."""
+        if self.cancel.is_set():
+            raise Cancelled
+        if constants.HF_HUB_OFFLINE:
+            raise NeedsPerson("HF_HUB_OFFLINE is set, so the Hub is out of reach; unset it for ckptsync.")
+        headers = self.headers() | options.pop("headers", {})
+        timeout = tuning.seconds("timeout") * (2 if slow else 1)
+        try:
+            with get_session().stream(method, endpoint() + path, headers=headers, timeout=timeout, **options) as reply:
+                self._set_clock(reply.headers.get("Date"))
+                if reply.status_code >= 400 and reply.status_code != accept:
+                    reply.read()
+                    raise self._refusal(reply)
+                yield reply
+        except Exception as error:
+            # Versions of huggingface_hub use httpx or httpx2, whose exceptions share nothing but their names.
+            if not any(kind.__name__ == "RequestError" for kind in type(error).__mro__):
+                raise
+            cause = "no answer in time" if "Timeout" in type(error).__name__ else str(error) or type(error).__name__
+            raise Unanswered(
+                f"Cannot reach the Hub at {urlsplit(endpoint()).hostname} ({cause.rstrip('.')}); "
+                "check the network and try again."
+            ) from error
+
+    def _parse(self, response: Any) -> Any:
+        try:
+            return response.json()
+        except ValueError:
+            raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
+
+    def _set_clock(self, date: str | None) -> None:
+        with contextlib.suppress(TypeError, ValueError):
+            offset = parsedate_to_datetime(date or "").timestamp() - time.time()
+            # The header has whole seconds, and is worse than our own clock unless that is plainly off.
+            self._clock_offset = offset if abs(offset) > 5 else 0
+
+    def _refusal(self, response: Any) -> Error:
+        status = response.status_code
+        said = response.headers.get("X-Error-Message") or " ".join(response.text.split())[:200] or "no reason given"
+        said = said.rstrip(".").replace(current_token() or "\0", "<token>")
+        if status == 401:
+            whose = "The Hub refuses the token" if current_token() else f"{self.subject} needs a token"
+            return NeedsPerson(f"{whose}; run `hf auth login`, or set HF_TOKEN to a valid one.")
+        if status == 429:
+            pause = _pause(response.headers, said)
+            what = "commits" if "repository commits" in said else "requests"
+            return Transient(f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", pause)
+        if status >= 500 or status == 408:
+            kind = Transient if status == 503 else Unanswered
+            return kind(f"The Hub is failing ({status}: {said}); try again later.", _pause(response.headers, ""))
+        if is_quota(said):
+            return QuotaFull(f"The Hub's storage quota is full ({said}); free some or raise it.")
+        if status == 403:
+            return Forbidden(f"The Hub denies access to {self.subject} ({said}); use a token that has it.")
+        if status == 404:
+            message = f"Something is missing from {self.subject} ({said}); check DEST and try again."
+            return Missing(message, response.headers.get("X-Error-Code", ""))
+        if status in (409, 412):
+            return Conflict(f"Other commits to {self.subject} keep coming first; try again when it is quieter.")
+        if "LFS pointer" in said:
+            return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}; try again.")
+        if status == 402 or "valid token" in said:
+            return NeedsPerson(f"The Hub refuses this ({said}); put that right and try again.")
+        return Error(f"The Hub refuses a request for {self.subject} ({status}: {said}); run `ckptsync doctor`.")
+
+
+def is_quota(message: str) -> bool:
+    return bool(re.search(r"storage (limit|space|quota)", message, re.IGNORECASE))
+
+
+def _pause(headers: Any, said: str) -> float:
+    if "repository commits" in said:
+        # The RateLimit header counts other requests, and says nothing about this limit.
+        if named := re.search(r"in (?:about )?(\d+) (second|minute|hour)", said):
+            return int(named[1]) * {"second": 1, "minute": 60, "hour": 3600}[named[2]]
+    elif window := re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return int(window[1])
+    retry_after = headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdigit() else 600 if "repository commits" in said else 0

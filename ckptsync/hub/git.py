@@ -1,0 +1,116 @@
+"""The calls that a model repo answers. Paths are the repo's own, with no prefix."""
+
+import base64
+import contextlib
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ckptsync.hub.client import Client, Conflict, Missing, Transient, Unanswered
+from ckptsync.hub.store import Stored, chunks
+from ckptsync.manifest import Payload
+
+
+class Commit(NamedTuple):
+    id: str
+    title: str
+
+
+class Git:
+    def __init__(self, client: Client, repo: str) -> None:
+        self._client, self._repo, self._api = client, repo, f"/api/models/{repo}"
+
+    def create(self, public: bool) -> None:
+        owner, name = self._repo.split("/")
+        asked = {"organization": owner, "name": name, "visibility": "public" if public else "private"}
+        with contextlib.suppress(Conflict):
+            self._client.request("POST", "/api/repos/create", json=asked)
+
+    def is_public(self) -> bool:
+        return not self._client.json("GET", f"{self._api}?expand=private").get("private")
+
+    def url(self, revision: str, path: str) -> str:
+        return f"/{self._repo}/resolve/{revision}/{quote(path)}"
+
+    def history(self, branch: str) -> list[Commit]:
+        """The latest commits, newest first: one page, however long the history is."""
+        rows = self._client.json("GET", f"{self._api}/commits/{quote(branch, safe='')}")
+        return [Commit(row["id"], row["title"]) for row in rows]
+
+    def stat(self, revision: str, paths: Collection[str]) -> dict[str, Stored]:
+        route = f"{self._api}/paths-info/{revision}"
+        return _files(
+            row for some in chunks(paths, 1000) for row in self._client.json("POST", route, data={"paths": some})
+        )
+
+    def tree(self, revision: str, folder: str = "") -> dict[str, Stored]:
+        inside = f"/{quote(folder, safe='')}" if folder else ""
+        return _files(self._client.pages(f"{self._api}/tree/{revision}{inside}?recursive=true"))
+
+    def heads(self) -> set[str]:
+        """The commits that any branch, tag or pull request points to."""
+        refs = self._client.json("GET", f"{self._api}/refs?include_prs=1")
+        return {ref["targetCommit"] for kind in refs.values() for ref in kind}
+
+    def objects(self) -> set[str]:
+        return {row["fileOid"] for row in self._client.pages(f"{self._api}/lfs-files")}
+
+    def blobs_among(self, files: Mapping[str, tuple[int, bytes]]) -> Iterator[str]:
+        """Given each file's size and first bytes, names those that the Hub wants as git blobs."""
+        for some in chunks(files.items(), 256):
+            rows = [{"path": path, "size": size, "sample": _base64(sample)} for path, (size, sample) in some]
+            reply = self._client.json("POST", f"{self._api}/preupload/main", json={"files": rows, "gitIgnore": ""})
+            yield from (row["path"] for row in reply["files"] if row["uploadMode"] == "regular")
+
+    def commit(
+        self, branch: str, parent: str, title: str, put: Mapping[str, Payload | bytes], remove: Iterable[str]
+    ) -> str:
+        """Safe to repeat: if a first try landed unseen, the second is a `Conflict`."""
+        lines: list[tuple[str, dict[str, Any]]] = [("header", {"summary": title, "parentCommit": parent})]
+        lines += [("deletedFile", {"path": path}) for path in remove if path not in put]
+        lines += [
+            ("file", {"path": path, "content": _base64(content), "encoding": "base64"})
+            if isinstance(content, bytes)
+            else ("lfsFile", {"path": path, "algo": "sha256", "oid": content.sha256, "size": content.bytes})
+            for path, content in put.items()
+        ]
+        body = "".join(json.dumps({"key": key, "value": value}) + "\n" for key, value in lines).encode()
+        route, headers = f"{self._api}/commit/{quote(branch, safe='')}", {"Content-Type": "application/x-ndjson"}
+        return str(self._client.json("POST", route, content=body, headers=headers, slow=True)["commitOid"])
+
+    def create_branch(self, branch: str, start: str) -> None:
+        self._client.request("POST", f"{self._api}/branch/{quote(branch, safe='')}", json={"startingPoint": start})
+
+    def delete_branch(self, branch: str) -> None:
+        with contextlib.suppress(Missing):
+            self._client.request("DELETE", f"{self._api}/branch/{quote(branch, safe='')}")
+
+    def squash(self, branch: str, title: str, guard: Callable[[], None]) -> None:
+        self._guarded(f"super-squash/{quote(branch, safe='')}", {"message": title}, guard)
+
+    def delete_objects(self, hashes: Collection[str], guard: Callable[[], None]) -> None:
+        for some in chunks(hashes, 1000):
+            self._guarded("lfs-files/batch", {"deletions": {"sha": some, "rewriteHistory": False}}, guard)
+
+    def _guarded(self, route: str, body: object, guard: Callable[[], None]) -> None:
+        """For calls with no precondition. One that got no answer may yet act, so it is not repeated."""
+
+        def attempt() -> Unanswered | None:
+            guard()
+            try:
+                self._client.request_once("POST", f"{self._api}/{route}", json=body)
+            except Unanswered as error:
+                return error
+            return None
+
+        if unanswered := self._client.retrying(attempt, Transient):
+            raise unanswered
+
+
+def _files(rows: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
+    return {row["path"]: Stored.from_row(row) for row in rows if row["type"] == "file"}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

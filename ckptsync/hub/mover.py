@@ -1,0 +1,142 @@
+"""The child process that moves bytes. It reads one job, and reports in JSON lines until the job is done.
+
+hf_xet can hang where no timeout reaches and cannot be stopped from outside, so it runs where it can be killed.
+This file is run as a script, and imports little so that it starts at once.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+Job = dict[str, Any]
+
+_ALONE = 64_000_000
+_channel = os.fdopen(os.dup(1), "w")
+_lock = threading.Lock()
+_meters: list[Callable[[], int]] = []
+
+
+def say(**message: object) -> None:
+    with _lock:
+        print(json.dumps(message), file=_channel, flush=True)
+
+
+def upload(job: Job) -> None:
+    session = _session(job)
+
+    def send(files: list[Job]) -> None:
+        with session.new_upload_commit(**job["access"]) as commit:
+            _meters.append(lambda: commit.progress().total_bytes_completed)
+            handles = [
+                commit.start_upload_file(file["path"])
+                if "path" in file
+                else commit.start_upload_bytes(file["text"].encode("latin-1"))
+                for file in files
+            ]
+        infos = {file["name"]: handle.result().xet_info for file, handle in zip(files, handles, strict=True)}
+        say(finished={n: {"bytes": i.file_size, "sha256": i.sha256, "xet_hash": i.hash} for n, i in infos.items()})
+
+    # A large file is finished by itself, so that it can be read back while the next goes up, and a kill keeps it.
+    files = sorted(job["files"], key=lambda file: -file["bytes"])
+    groups = [[file] for file in files if file["bytes"] >= _ALONE] + [[f for f in files if f["bytes"] < _ALONE]]
+    _in_parallel(send, filter(None, groups), job["files_at_once"])
+
+
+def upload_lfs(job: Job) -> None:
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    def send(file: Job) -> None:
+        # The Hub takes a name like this as a large file, and the object has no name until it is committed.
+        operation = CommitOperationAdd("object.safetensors", file["path"])
+        api = HfApi(job["endpoint"], job["token"])
+        api.preupload_lfs_files(job["repo"], [operation], free_memory=False, gitignore_content="")
+        _meters.append(lambda: file["bytes"])
+        info = operation.upload_info
+        say(finished={file["name"]: {"bytes": info.size, "sha256": info.sha256.hex()}})
+
+    _in_parallel(send, job["files"], job["files_at_once"])
+
+
+def fetch(job: Job) -> None:
+    import hf_xet
+
+    group = _session(job).new_download_stream_group(**job["access"])
+
+    def blocks(file: Job) -> Iterator[bytes]:
+        info = hf_xet.XetFileInfo(file["xet_hash"], file["size"])
+        for start, end in file["ranges"] or [(None, None)]:
+            yield from group.download_stream(info, start, end)
+
+    def get(file: Job) -> None:
+        digest, count = hashlib.sha256(), 0
+        _meters.append(lambda: count)
+        with Path(file["to"]).open("wb") if file["to"] else contextlib.nullcontext() as out:
+            for block in blocks(file):
+                digest.update(block)
+                count += len(block)
+                if out:
+                    out.write(block)
+        say(finished={file["name"]: digest.hexdigest()})
+
+    _in_parallel(get, sorted(job["files"], key=lambda file: -file["bytes"]), job["files_at_once"])
+
+
+def _session(job: Job) -> Any:
+    import hf_xet
+
+    config = hf_xet.XetConfig()
+    known = dict(config.items())
+    return hf_xet.XetSession(config.with_config({key: value for key, value in job["config"].items() if key in known}))
+
+
+def _in_parallel(work: Callable[[Any], None], items: Iterable[Any], width: int) -> None:
+    pool = ThreadPoolExecutor(width)
+    for future in as_completed([pool.submit(work, item) for item in items]):
+        future.result()
+
+
+def _traffic() -> int:
+    """Bytes that the peers have taken or sent, or that were read from disk. It changes while a slow link moves."""
+    total = 0
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError, struct.error):
+            if not str(entry.readlink()).startswith("socket:"):
+                total += os.lseek(int(entry.name), 0, os.SEEK_CUR) if int(entry.name) > 2 else 0
+                continue
+            with socket.fromfd(int(entry.name), socket.AF_INET, socket.SOCK_STREAM) as connection:
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                total += sum(struct.unpack_from("QQ", info, 120))  # tcpi_bytes_acked, tcpi_bytes_received
+    return total
+
+
+def _report_until_orphaned() -> None:
+    while not select.select([sys.stdin], [], [], 0.2)[0]:
+        with contextlib.suppress(Exception):
+            say(done=sum(meter() for meter in _meters), traffic=_traffic())
+    os._exit(1)
+
+
+def main() -> None:
+    os.dup2(2, 1)
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=_report_until_orphaned, daemon=True).start()
+    try:
+        {"upload": upload, "upload_lfs": upload_lfs, "fetch": fetch}[job["do"]](job)
+        say(end=True)
+    except Exception as error:
+        say(error=str(error), kind=type(error).__name__, errno=getattr(error, "errno", None))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

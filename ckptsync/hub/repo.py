@@ -1,0 +1,275 @@
+"""A run in a model repo. Each change is one commit that names its parent."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from ckptsync.destination import Destination
+from ckptsync.errors import Error
+from ckptsync.hub.branch import VerifiedBranch
+from ckptsync.hub.client import Client, Conflict, Missing, Unanswered
+from ckptsync.hub.git import Commit, Git
+from ckptsync.hub.lease import Expiring, Lease
+from ckptsync.hub.store import Change, D, Edit, Store, Stored
+from ckptsync.hub.transfers import Transfers
+from ckptsync.ledger import Entry, Ledger
+from ckptsync.log import log
+from ckptsync.manifest import Payload, blob_payload
+from ckptsync.record import Damaged, Document
+
+_LEDGER = ".ckptsync/run.json"
+_RECORD = ".ckptsync/repo.json"
+_MAX_BLOB_BYTES = 64_000_000
+
+
+class RepoRecord(Document):
+    """What all the runs in one repo share."""
+
+    was_new: bool = False
+    keep_history: tuple[str, ...] = ()
+    """The prefixes whose runs forbid a squash."""
+    nonce: str = ""
+
+
+class RepoStore(Store):
+    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int) -> None:
+        route = f"/api/models/{dest.id}/xet-{{}}-token/main"
+        super().__init__(dest, client, Transfers(client, route, cache, memory, dest.id))
+        self._git = Git(client, dest.id)
+        self._branch = VerifiedBranch(self, self._git)
+        self._history: list[Commit] = []
+        self._record: RepoRecord | None = None
+        self._documents: dict[str, tuple[str | None, Document]] = {}
+
+    def create(self, public: bool) -> None:
+        if not self.exists:
+            self._git.create(public)
+            self.exists = True
+        self.public = self._git.is_public()
+
+    def read(self) -> Ledger:
+        return self.client.retrying(self._read, Conflict)
+
+    def stat(self, paths: Collection[str]) -> dict[str, Stored]:
+        return self._relative(self._git.stat("main", [self.dest.path(path) for path in paths]))
+
+    def list(self, folder: str) -> dict[str, Stored]:
+        try:
+            return self._relative(self._git.tree("main", self.dest.path(folder)))
+        except Missing:
+            return {}
+
+    def url(self, path: str) -> str:
+        return self._git.url("main", self.dest.path(path))
+
+    def revision(self, entry: Entry) -> str | None:
+        history = self._branch.history()
+        return history[0].id if self._branch.holds(history, entry) else None
+
+    def upload(
+        self,
+        files: Mapping[str, Path],
+        arrived: Callable[[str, Payload], None] = lambda *_: None,
+        meter: Callable[[int], None] = lambda _: None,
+        afresh: bool = False,
+    ) -> dict[str, Payload]:
+        """A payload with a `git_blob` has not been sent: its bytes go in the commit."""
+        small = {}
+        for name, file in files.items():
+            with file.open("rb") as stream:
+                if (size := file.stat().st_size) <= 10_000_000:
+                    small[f"new/{name}"] = size, stream.read(512)
+        wanted = {*self._git.blobs_among(small), *(path for path, (size, _) in small.items() if not size)}
+        blobs, room = {}, _MAX_BLOB_BYTES
+        for path in sorted(wanted, key=lambda path: small[path][0]):
+            # A commit is built in memory, so past a point the rest go as large files.
+            if (room := room - small[path][0]) >= 0:
+                name = path.removeprefix("new/")
+                blobs[name] = blob_payload(files[name].read_bytes())
+        return blobs | super().upload({n: f for n, f in files.items() if n not in blobs}, arrived, meter, afresh)
+
+    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
+        ours: set[str] = set()
+
+        def attempt() -> Ledger:
+            ledger, lease = self._read_when_free(ours)
+            if not lease:
+                ledger, lease = self._apply(edit(ledger), ledger, tidy, ours)
+            if lease:
+                self._tidy(ledger, lease, ours)
+            return ledger
+
+        return self.client.retrying(attempt, (Conflict, Expiring))
+
+    def _read(self) -> Ledger:
+        try:
+            self._history = self._git.history("main")
+        except Missing:
+            self.exists = False
+            return Ledger()
+        self.exists = True
+        try:
+            found = self._git.stat(self._history[0].id, [_RECORD, self.dest.path(_LEDGER)])
+            self._record = self._document(RepoRecord, _RECORD, found) or (RepoRecord() if _RECORD in found else None)
+            ledger = self._document(Ledger, self.dest.path(_LEDGER), found)
+        except Missing as missing:
+            raise Conflict(f"{self.dest} keeps being squashed while it is read; try again.") from missing
+        return ledger or self._rebuilt()
+
+    def _document(self, kind: type[D], path: str, found: Mapping[str, Stored]) -> D | None:
+        if path not in found:
+            return None
+        blob, known = self._documents.get(path, (None, None))
+        if blob == found[path].git_blob and isinstance(known, kind):
+            return known
+        for last_try in (False, False, True):
+            data = self._get(self._git.url(self._history[0].id, path), path)
+            if last_try or found[path].is_copy_of(blob_payload(data)):
+                break
+        try:
+            self._documents[path] = found[path].git_blob, (document := kind.decode(data, path))
+        except Damaged:
+            return None
+        return document
+
+    def _read_when_free(self, ours: Collection[str]) -> tuple[Ledger, Lease | None]:
+        """Waits out any other writer's lease. Finds our own if the commit that took it got no reply."""
+        pause = 0.1
+        while True:
+            ledger = self._read()
+            if not self.exists:
+                raise Error(f"{self.dest} no longer exists; run this again to create it.")
+            live = next((x for x in Lease.unreleased(self._history) if x.expires_at > self.client.now()), None)
+            if not live or live.nonce in ours:
+                return ledger, live
+            if 1 < pause <= 1.5:
+                log.info("waiting for a lease", run=str(self.dest), seconds=round(live.expires_at - self.client.now()))
+            self.client.sleep(min(pause, max(0, live.expires_at - self.client.now())))
+            pause = min(pause * 1.5, 10)
+
+    def _apply(self, change: Change | None, ledger: Ledger, tidy: bool, ours: set[str]) -> tuple[Ledger, Lease | None]:
+        if not change and not (tidy and self._record):
+            return ledger, None
+        before, removed = ledger, {}
+        if change:
+            ledger = change.ledger
+            there = self.stat(change.remove)
+            removed = {p: s for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
+        record = self._record_for(ledger)
+        self.kept_history = self._why_no_squash(ledger, record)
+        ledger = self._with_debts(ledger, change, forget_paid=tidy and not self.kept_history)
+        title, lease = change.title if change else "Tidy up", None
+        if tidy:
+            branch = self._branch.history()
+            died_squashing = any(lease.squashes for lease in Lease.unreleased(self._history))
+            squashes = not self.kept_history and bool(removed or died_squashing or self._unreferenced(ledger))
+            if squashes or self._branch.is_stale(branch, ledger.newest_verified()):
+                lease = Lease.new(self.client.now(), squashes)
+                ours.add(lease.nonce)
+                record = record.but(nonce=lease.nonce)
+                title = f"{title}{'' if branch else ' ' + self._branch.claim} {lease.tag}"
+        if not (change or lease):
+            return before, None
+        put = {self.dest.path(path): content for path, content in (change.put if change else {}).items()}
+        self._commit(title, record, put | {self.dest.path(_LEDGER): ledger.encode()}, removed)
+        self._documents[self.dest.path(_LEDGER)] = blob_payload(ledger.encode()).git_blob, ledger
+        return ledger, lease
+
+    def _commit(
+        self, title: str, record: RepoRecord, put: Mapping[str, Payload | bytes], remove: Collection[str]
+    ) -> None:
+        if record != self._record:
+            put = {**put, _RECORD: record.encode()}
+        made = self._git.commit("main", self._history[0].id, title, put, map(self.dest.path, remove))
+        self._history.insert(0, Commit(made, title))
+        self._record = record
+        self._documents[_RECORD] = blob_payload(record.encode()).git_blob, record
+
+    def _record_for(self, ledger: Ledger) -> RepoRecord:
+        record = self._record
+        if not record:
+            untouched = [commit.title for commit in self._history] == ["initial commit"]
+            was_new = untouched and self._git.tree("main").keys() <= {".gitattributes", "README.md"}
+            record = RepoRecord(was_new=was_new)
+        forbidding = set(record.keep_history)
+        if ledger.rules.squash is not None:
+            (forbidding.discard if ledger.rules.squash else forbidding.add)(self.dest.prefix)
+        return record.but(keep_history=tuple(sorted(forbidding)))
+
+    def _why_no_squash(self, ledger: Ledger, record: RepoRecord) -> str | None:
+        if self.dest.prefix in record.keep_history:
+            return "the run has --no-squash"
+        if record.keep_history:
+            return f"the run under {record.keep_history[0] or 'the root'} has --no-squash"
+        if not (record.was_new or ledger.rules.squash):
+            return "the repo was in use before ckptsync came (--squash opts in)"
+        return None
+
+    def _with_debts(self, ledger: Ledger, change: Change | None, *, forget_paid: bool) -> Ledger:
+        """Debts are paid after the commit that records them, so it takes a later one to strike them out."""
+        if forget_paid and ledger.owed:
+            stored = self._git.objects()
+            ledger = ledger.but(owed={sha: size for sha, size in ledger.owed.items() if sha in stored})
+        if not change:
+            return ledger
+        debts = {p.sha256: p.bytes for p in change.remove.values() if p and not p.git_blob}
+        in_use = [payload for payload in change.put.values() if isinstance(payload, Payload)]
+        if debts and (newest := ledger.newest_good()):
+            with contextlib.suppress(Damaged):
+                in_use += self.manifest(newest).payloads.values()
+        for payload in in_use:
+            debts.pop(payload.sha256, None)
+        return ledger.owing(debts)
+
+    def _unreferenced(self, ledger: Ledger) -> dict[str, int]:
+        free = dict(ledger.owed)
+        try:
+            for head in self._git.heads() if free else ():
+                for stored in self._git.tree(head).values():
+                    free.pop(stored.sha256 or "", None)
+        except Missing as missing:
+            raise Conflict(f"The refs of {self.dest} keep changing while they are listed; try again.") from missing
+        return free
+
+    def _tidy(self, ledger: Ledger, lease: Lease, ours: set[str]) -> None:
+        unsure = False
+
+        def guard() -> None:
+            nonlocal unsure
+            unsure = False
+            lease.check(self.client.now())
+            unsure = True
+
+        try:
+            taken = next(commit for commit in self._history if lease.nonce in commit.title)
+            try:
+                self._branch.update(ledger.newest_verified(), taken, guard)
+            except Damaged as damage:
+                log.warning("could not fill the verified branch", run=str(self.dest), cause=str(damage))
+            unsure = False
+            if not lease.squashes:
+                self._release(lease)
+                return
+            free = self._unreferenced(ledger)
+            self._git.delete_objects(free, guard)
+            self.reclaimed += sum(free.values())
+            unsure = False
+            self._git.squash("main", "Squash the history to free storage", guard)
+            log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
+        except Error as error:
+            if isinstance(error, Conflict):
+                raise
+            ours.discard(lease.nonce)
+            if unsure and isinstance(error, Unanswered):
+                # The call may still act, so the lease must run its course. It now keeps us waiting too.
+                raise Conflict(str(error)) from error
+            with contextlib.suppress(Error):
+                self._release(lease)
+            raise
+
+    def _release(self, lease: Lease) -> None:
+        assert self._record
+        self._commit(lease.release_title, self._record.but(nonce=""), {}, ())
+
+    def _relative(self, files: Mapping[str, Stored]) -> dict[str, Stored]:
+        return {path.removeprefix(self.dest.path("")): stored for path, stored in files.items()}

@@ -1,0 +1,206 @@
+"""What a repo and a bucket both offer. Paths are relative to the destination's prefix."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ckptsync.destination import Destination
+from ckptsync.errors import NeedsPerson
+from ckptsync.hub.client import Client, Forbidden, Missing, current_token
+from ckptsync.hub.transfers import Transfers, Wanted
+from ckptsync.ledger import MANIFESTS, Entry, Ledger
+from ckptsync.log import log
+from ckptsync.manifest import Manifest, Payload
+from ckptsync.record import Damaged, Document
+from ckptsync.verdict import Verdict
+
+D = TypeVar("D", bound=Document)
+T = TypeVar("T")
+
+_MAX_RECORD = 50_000_000
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file as the Hub lists it."""
+
+    bytes: int
+    sha256: str | None = None
+    git_blob: str | None = None
+    xet_hash: str | None = None
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        large = row.get("lfs") or {}
+        return cls(row["size"], large.get("oid"), None if large else row.get("oid"), row.get("xetHash"))
+
+    def is_copy_of(self, payload: Payload) -> bool:
+        pairs = [(self.sha256, payload.sha256), (self.git_blob, payload.git_blob), (self.xet_hash, payload.xet_hash)]
+        # A repo may name its blobs with SHA-256, which cannot be compared with our SHA-1.
+        return self.bytes == payload.bytes and all(a == b for a, b in pairs if a and b and len(a) == len(b))
+
+
+@dataclass(frozen=True)
+class Change:
+    """One step of a run's record. `put` is stored before the ledger names it, and `remove` goes only after."""
+
+    title: str
+    ledger: Ledger
+    put: Mapping[str, Payload | bytes] = field(default_factory=dict)
+    remove: Mapping[str, Payload | None] = field(default_factory=dict)
+    """A file with a payload is removed only if it still has those bytes."""
+
+
+Edit = Callable[[Ledger], Change | None]
+"""It may be called again, even after its change has landed, and must then return `None`."""
+
+
+class Store(ABC):
+    exists = True
+    """What the last read found."""
+    public = True
+    """Until `create` has learnt otherwise."""
+
+    def __init__(self, dest: Destination, client: Client, transfers: Transfers) -> None:
+        self.dest, self.client, self.transfers = dest, client, transfers
+        self.reclaimed = 0
+        self.kept_history: str | None = None
+        """Why the last removal freed no storage."""
+        self._manifests: dict[str, Manifest] = {}
+
+    @abstractmethod
+    def create(self, public: bool) -> None:
+        """Makes the repo or bucket if it is missing."""
+
+    @abstractmethod
+    def read(self) -> Ledger: ...
+
+    @abstractmethod
+    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
+        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and brings the verified branch up to date."""
+
+    @abstractmethod
+    def stat(self, paths: Collection[str]) -> dict[str, Stored]: ...
+
+    @abstractmethod
+    def list(self, folder: str) -> dict[str, Stored]: ...
+
+    @abstractmethod
+    def url(self, path: str) -> str: ...
+
+    @abstractmethod
+    def revision(self, entry: Entry) -> str | None:
+        """The commit of the verified branch, if that holds this checkpoint."""
+
+    def upload(
+        self,
+        files: Mapping[str, Path],
+        arrived: Callable[[str, Payload], None] = lambda *_: None,
+        meter: Callable[[int], None] = lambda _: None,
+        afresh: bool = False,
+    ) -> dict[str, Payload]:
+        """Sends the bytes. They have no path on the Hub until a change puts them somewhere."""
+        payloads: dict[str, Payload] = {}
+
+        def note(name: str, payload: Payload) -> None:
+            payloads[name] = payload
+            arrived(name, payload)
+
+        self.transfers.upload(files, note, meter, afresh)
+        return payloads
+
+    def hash(
+        self,
+        folder: str | None,
+        wanted: Mapping[str, Wanted],
+        arrived: Callable[[str, str], None],
+        meter: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Fetches files of `folder`, past every cache. With no folder, fetches uploads that have no path yet."""
+        self.transfers.fetch(wanted, (lambda name: self.url(f"{folder}/{name}")) if folder else None, arrived, meter)
+
+    def fetch(self, path: str, sha256: str | None = None) -> bytes:
+        """A small file. One bad download does not condemn it."""
+        for _ in range(3):
+            data = self._get(self.url(path), path)
+            if sha256 in (None, hashlib.sha256(data).hexdigest()):
+                break
+        return data
+
+    def document(self, kind: type[D], path: str) -> D:
+        try:
+            return kind.decode(self.fetch(path), path)
+        except Damaged:
+            return kind.decode(self.fetch(path), path)
+
+    def manifest(self, entry: Entry, *, afresh: bool = False) -> Manifest:
+        if afresh or entry.manifest_sha256 not in self._manifests:
+            data = self.fetch(entry.manifest_path, entry.manifest_sha256)
+            manifest = Manifest.decode(data, entry.manifest_path)
+            if hashlib.sha256(data).hexdigest() != entry.manifest_sha256:
+                raise Damaged(f"{entry.manifest_path} on the Hub was changed; push {entry.name} again to mend it.")
+            self._manifests = dict([*self._manifests.items()][-7:]) | {entry.manifest_sha256: manifest}
+        return self._manifests[entry.manifest_sha256]
+
+    def lacks(self, folder: str, payloads: Mapping[str, Payload]) -> Sequence[str]:
+        """The files that the Hub does not list as the manifest has them."""
+        found = self.stat([f"{folder}/{name}" for name in payloads])
+        return [n for n, p in payloads.items() if not ((there := found.get(f"{folder}/{n}")) and there.is_copy_of(p))]
+
+    def carry(self, path: str, payload: Payload) -> Payload | bytes:
+        """What to `put` in order to copy a stored file. Only a blob's bytes travel again."""
+        if not payload.git_blob:
+            return payload
+        data = self.fetch(path, payload.sha256)
+        if hashlib.sha256(data).hexdigest() != payload.sha256:
+            raise Damaged(f"{path} on the Hub differs from its manifest; run `ckptsync verify`.")
+        return data
+
+    def check_visible(self) -> None:
+        """A private repo that the token may not see looks just like a missing one."""
+        if not current_token():
+            raise NeedsPerson(f"{self.dest} is missing or private; run `hf auth login`, or set HF_TOKEN.")
+        token = self.client.json("GET", "/api/whoami-v2").get("auth", {}).get("accessToken", {})
+        if token.get("role") == "fineGrained":
+            scopes = {scope.get("entity", {}).get("name") for scope in token.get("fineGrained", {}).get("scoped", [])}
+            if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
+                raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
+
+    def _get(self, url: str, path: str) -> bytes:
+        def attempt() -> bytes:
+            data = bytearray()
+            with self.client.stream("GET", url) as response:
+                for block in response.iter_bytes():
+                    data += block
+                    if len(data) > _MAX_RECORD:
+                        raise Damaged(f"{path} on the Hub is far too large to be ours; restore or delete it.")
+            return bytes(data)
+
+        try:
+            return self.client.retrying(attempt)
+        except Missing as missing:
+            if missing.code == "RevisionNotFound":
+                raise
+            raise Damaged(f"{path} is missing from {self.dest}; push that checkpoint again to mend it.") from missing
+
+    def _rebuilt(self) -> Ledger:
+        """The ledger as the manifests and verdicts imply it. With no rules, it keeps everything."""
+        entries = []
+        for path in self.list(MANIFESTS):
+            try:
+                data = self.fetch(path)
+                entries.append(Entry.of(Manifest.decode(data, path), data))
+                entries[-1] = entries[-1].judged(self.document(Verdict, entries[-1].verdict_path))
+            except (Damaged, Forbidden):
+                continue
+        if entries:
+            log.warning("rebuilt the ledger; its rules and marks are lost", run=str(self.dest))
+        return Ledger().having(*entries)
+
+
+def chunks(items: Collection[T], size: int) -> Iterator[Sequence[T]]:
+    everything = tuple(items)
+    return (everything[start : start + size] for start in range(0, len(everything), size))

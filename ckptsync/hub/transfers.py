@@ -1,0 +1,264 @@
+"""Uploads and downloads: runs the mover, kills it when bytes stop moving, and tries again."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from ckptsync import text, tuning
+from ckptsync.children import Child, ChildDied
+from ckptsync.errors import NeedsPerson, QuotaFull
+from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
+from ckptsync.manifest import Payload
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A file to fetch and hash. With no `to`, nothing is written."""
+
+    payload: Payload
+    to: Path | None = None
+    ranges: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return sum(end - start for start, end in self.ranges) or self.payload.bytes
+
+
+class _Gone(Exception):
+    """The Hub has no such object."""
+
+
+class Transfers:
+    def __init__(self, client: Client, token_route: str, cache: Path, memory: int, repo: str | None) -> None:
+        """`repo` is `None` for a bucket, which has no route but Xet."""
+        self._client, self._token_route, self._cache, self._memory, self._repo = (
+            client,
+            token_route,
+            cache,
+            memory,
+            repo,
+        )
+        self._tokens: dict[str, Row] = {}
+
+    def has_xet(self, right: str) -> bool:
+        if constants.HF_HUB_DISABLE_XET and self._repo:
+            return False
+        try:
+            self._access(right)
+        except Missing:
+            if not self._repo:
+                raise NeedsPerson("This endpoint has no Xet storage, which buckets need; use a repo.") from None
+            return False
+        return True
+
+    def upload(
+        self,
+        files: Mapping[str, Path | bytes],
+        arrived: Callable[[str, Payload], None],
+        meter: Callable[[int], None],
+        afresh: bool,
+    ) -> None:
+        """`afresh` sends every byte, whatever the Hub is thought to have."""
+        rows: dict[str, Row] = {
+            name: {"path": str(file), "bytes": file.stat().st_size}
+            if isinstance(file, Path)
+            else {"text": file.decode("latin-1"), "bytes": len(file)}
+            for name, file in files.items()
+        }
+        if afresh:
+            self._forget()
+
+        def job() -> Row:
+            if not self.has_xet("write"):
+                return {"do": "upload_lfs", "endpoint": endpoint(), "token": current_token(), "repo": self._repo}
+            config = self._config() | {"deduplication.global_dedup_query_enabled": not afresh}
+            return {"do": "upload", "access": self._access("write"), "config": config}
+
+        self._move(job, rows, lambda name, fields: arrived(name, Payload(**fields)), meter)
+
+    def fetch(
+        self,
+        wanted: Mapping[str, Wanted],
+        url: Callable[[str], str] | None,
+        arrived: Callable[[str, str], None],
+        meter: Callable[[int], None],
+    ) -> None:
+        """Reports each file's sha256. One that the Hub does not have is not reported.
+
+        With no `url`, only what can be fetched by its Xet hash is.
+        """
+        # Starting the mover costs more than a plain request for a small file does.
+        large = {n: w for n, w in wanted.items() if w.payload.xet_hash and w.bytes > (1_000_000 if url else 0)}
+        rows = {
+            name: {"xet_hash": w.payload.xet_hash, "size": w.payload.bytes, "bytes": w.bytes, "ranges": w.ranges}
+            | {"to": w.to and str(w.to)}
+            for name, w in (large.items() if large and self.has_xet("read") else ())
+        }
+        plain = {name: w for name, w in wanted.items() if name not in rows}
+        done = dict.fromkeys(["", *plain], 0)
+
+        def advance(name: str, count: int) -> None:
+            done[name] = count
+            meter(sum(done.values()))
+
+        def get(name: str) -> None:
+            assert url
+            with contextlib.suppress(Missing, Forbidden):
+                arrived(name, self._client.retrying(lambda: self._get(url(name), plain[name], name, advance)))
+
+        def job() -> Row:
+            return {"do": "fetch", "access": self._access("read"), "config": self._config()}
+
+        pool = ThreadPoolExecutor(4)
+        try:
+            results = pool.map(get, plain if url else ())
+            with contextlib.suppress(_Gone):
+                self._move(job, rows, arrived, lambda count: advance("", count))
+            list(results)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _get(self, url: str, wanted: Wanted, name: str, advance: Callable[[str, int], None]) -> str:
+        digest, count = hashlib.sha256(), 0
+        with wanted.to.open("wb") if wanted.to else contextlib.nullcontext() as out:
+            for headers in [{"Range": f"bytes={start}-{end - 1}"} for start, end in wanted.ranges] or [{}]:
+                with self._client.stream("GET", url, headers=headers | {"Cache-Control": "no-cache"}) as response:
+                    for block in response.iter_bytes(1 << 20):
+                        self._client.sleep(0)
+                        digest.update(block)
+                        advance(name, count := count + len(block))
+                        if count > wanted.bytes:
+                            return digest.hexdigest()
+                        if out:
+                            out.write(block)
+        return digest.hexdigest()
+
+    def _move(
+        self,
+        job: Callable[[], Row],
+        rows: Mapping[str, Row],
+        arrived: Callable[[str, Any], None],
+        meter: Callable[[int], None],
+    ) -> None:
+        left = dict(rows)
+        stall = tuning.seconds("timeout")
+
+        def attempt() -> None:
+            nonlocal stall
+            before = sum(row["bytes"] for name, row in rows.items() if name not in left)
+            files = [row | {"name": name} for name, row in left.items()]
+            order = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
+            command = [sys.executable, "-P", str(Path(__file__).with_name("mover.py"))]
+            with Child(command, self._environment(order["do"]), self._client.cancel, nice=10) as child:
+                try:
+                    child.send(order)
+                    state, moved_at = None, time.monotonic()
+                    while "end" not in (message := child.receive(max(stall, 10))):
+                        if "error" in message:
+                            raise self._failure(order, message)
+                        for name, result in message.get("finished", {}).items():
+                            del left[name]
+                            arrived(name, result)
+                        if message != state:
+                            state, moved_at = message, time.monotonic()
+                            if "done" in message:
+                                meter(before + message["done"])
+                        elif time.monotonic() - moved_at > stall:
+                            raise TimeoutError
+                except TimeoutError:
+                    # The Hub may really need longer, as it can to register a very large file.
+                    waited, stall = stall, stall * 2
+                    raise Transient(f"A transfer stood still for {text.duration(waited)}; try again later.") from None
+                except ChildDied as death:
+                    raise Transient(f"The transfer process died ({death}); try again.") from None
+
+        if left:
+            self._client.retrying(attempt)
+
+    def _failure(self, order: Row, message: Row) -> Exception:
+        # Signed URLs are credentials.
+        said = re.sub(r"\?[^\s)\"']+", "", " ".join(message["error"].split()))[:300]
+        local = re.search(r"os error (2|13|21|28|30|122)\)", said)
+        if number := message["errno"] or (local and int(local[1])):
+            if number in (
+                errno.ENOENT,
+                errno.EACCES,
+                errno.EISDIR,
+                errno.ENOSPC,
+                errno.EROFS,
+                errno.EDQUOT,
+                errno.EFBIG,
+            ):
+                return OSError(number, os.strerror(number))
+        if is_quota(said):
+            return QuotaFull("The Hub's storage quota is full; free some or raise it.")
+        if order["do"] == "fetch" and (message["kind"] == "XetObjectNotFoundError" or "404 Not Found" in said):
+            return _Gone()
+        if order["do"] == "upload" and re.search(r"\b4(00|04|22) [A-Z]", said):
+            # The cache may name chunks that the Hub has deleted since.
+            self._forget()
+        self._tokens.clear()
+        return Transient(f"A transfer failed ({said}); try again later.")
+
+    def _access(self, right: str) -> Row:
+        route = self._token_route.format(right)
+        if self._tokens.get(right, {}).get("exp", 0) < self._client.now() + 60:
+            self._tokens[right] = self._client.json("GET", route)
+        token = self._tokens[right]
+        return {
+            "endpoint": token["casUrl"],
+            "token": token["accessToken"],
+            "token_expiry_unix_secs": int(token["exp"]),
+            "token_refresh_url": endpoint() + route,
+            "token_refresh_headers": self._client.headers(),
+        }
+
+    def _config(self) -> Row:
+        streams = max(2, self._memory // 250_000_000)
+        buffer = max(self._memory // 8, 64_000_000)
+        return {
+            "client.ac_initial_upload_concurrency": streams // 2,
+            "client.ac_max_upload_concurrency": streams // 2,
+            "client.ac_max_download_concurrency": 2 * streams,
+            "data.max_concurrent_file_ingestion": streams // 2,
+            "reconstruction.download_buffer_size": buffer,
+            "reconstruction.download_buffer_perfile_size": 0,
+            "reconstruction.download_buffer_limit": buffer,
+            # What has arrived is noted often, so that a killed upload starts again near where it was.
+            "data.session_xorb_metadata_flush_interval": "2s",
+            "data.session_xorb_metadata_flush_max_count": 4,
+            "shard.cache_size_limit": 1_000_000_000,
+            # A slow link is no fault. Standing still is, and that is watched for from here.
+            "client.read_timeout": "86400s",
+            "client.retry_max_attempts": 3,
+            "client.retry_base_delay": f"{min(10, tuning.seconds('patience')):.0f}ms",
+            "telemetry.enabled": False,
+        }
+
+    def _environment(self, task: str) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)", k)}
+        return inherited | {
+            "HF_XET_CACHE": str(self._cache),
+            "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
+            "HF_HUB_DISABLE_XET": "1" if task == "upload_lfs" else "0",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            # Else the allocator keeps a freed block for each thread that ever used one.
+            "MALLOC_ARENA_MAX": "2",
+        }
+
+    def _forget(self) -> None:
+        shutil.rmtree(self._cache, ignore_errors=True)
