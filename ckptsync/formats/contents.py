@@ -98,7 +98,7 @@ def _inspect(file: File) -> Contents:
             return _needing(sizes)
         case "shard" if dcp.is_plain(file):
             # It can be shown torn, but only the metadata knows whether more items are to come.
-            zips.ending_at(file, file.size)
+            dcp.item_ending_at(file, file.size)
         case "safetensors":
             safetensors.tensors(file)
             return Contents(proved=True)

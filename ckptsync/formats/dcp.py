@@ -39,11 +39,18 @@ def shard_tensors(shard: File) -> Iterator[tuple[int, list[Tensor]]]:
         raise Unsupported
     end = shard.size
     while end:
-        archive = zips.ending_at(shard, end)
+        archive = item_ending_at(shard, end)
         if not (saved := torch_file.from_zip(shard, archive)):
             raise Torn("has an item that torch did not write")
         yield archive.start, saved.tensors()
         end = archive.start
+
+
+def item_ending_at(shard: File, end: int) -> zips.Zip:
+    archive = zips.last_before(shard, end)
+    if archive.end != end:
+        raise Torn("has an item that is not whole")
+    return archive
 
 
 def is_plain(shard: File) -> bool:

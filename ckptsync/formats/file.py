@@ -7,6 +7,8 @@ from typing import Self
 READ_LIMIT = 64 << 20
 """The most bytes of a header, a pickle or a JSON text that are held in memory."""
 
+_SHRANK = "shrank while it was being read"
+
 
 class Torn(Exception):
     """The file is not whole. The message is a clause that follows the file's name."""
@@ -32,15 +34,18 @@ class File:
         self.must_reach(start + length, what)
         if length > READ_LIMIT:
             raise Unsupported
-        data = bytearray(length)
-        self.read_into(memoryview(data), start)
-        return bytes(data)
+        data = b""
+        while len(data) < length:
+            if not (more := os.pread(self.descriptor, length - len(data), start + len(data))):
+                raise Torn(_SHRANK)
+            data += more
+        return data
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         done = 0
         while done < len(buffer):
             if not (count := os.preadv(self.descriptor, [buffer[done:]], start + done)):
-                raise Torn("shrank while it was being read")
+                raise Torn(_SHRANK)
             done += count
 
     def must_reach(self, end: int, what: str) -> None:

@@ -4,8 +4,8 @@ from ckptsync.formats.file import File, Torn, Unsupported
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 
-# For each version of the superblock: where the width of an address is given, and where the addresses begin.
-_LAYOUTS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+# For each version of the superblock: the offsets of an address's width, of the flags and of the first address.
+_LAYOUTS = {0: (13, 20, 24), 1: (13, 20, 28), 2: (9, 11, 12), 3: (9, 11, 12)}
 
 
 def is_whole(file: File) -> bool:
@@ -13,11 +13,11 @@ def is_whole(file: File) -> bool:
     version = fixed[8]
     if version not in _LAYOUTS:
         raise Unsupported
-    if version == 3 and fixed[11] & 1:
+    width_at, flags_at, addresses_at = _LAYOUTS[version]
+    width, is_open = fixed[width_at], fixed[flags_at] & 1
+    # Before version 3 the flag binds nobody, and a file that has it set still opens.
+    if is_open and version == 3:
         raise Torn("is still open for writing")
-    width_at, addresses_at = _LAYOUTS[version]
-    width = fixed[width_at]
     end = int.from_bytes(file.read(addresses_at + 2 * width, width, "its superblock"), "little")
     file.must_reach(end, "its data")
-    # The superblock is brought up to date last, so a longer file may be one that is being written.
-    return end == file.size
+    return end == file.size and not is_open

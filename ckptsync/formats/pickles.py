@@ -16,6 +16,7 @@ OPCODE_LIMIT = 8_000_000
 _LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
 _LITERALS |= {"STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
 _LITERALS |= {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
+_SUBCLASS_MAKER = "torch._tensor._rebuild_from_type"
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -36,7 +37,7 @@ class StandIn:
 
 class Pickle(NamedTuple):
     value: Any
-    references: list[Any]
+    references: list[StandIn]
     """The persistent ids, by which torch names storages."""
     end: int
 
@@ -48,6 +49,9 @@ def load(file: File, start: int, end: int) -> Pickle:
     machine = _Machine()
     try:
         value = machine.run(stream)
+    except UnicodeError as error:
+        # `pickletools` takes the name of a class to be ASCII, which it need not be.
+        raise Unsupported from error
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         if stream.tell() < length:
             raise Garbled("has a damaged pickle") from error
@@ -59,7 +63,7 @@ def load(file: File, start: int, end: int) -> Pickle:
 
 class _Machine:
     def __init__(self) -> None:
-        self.references: list[Any] = []
+        self.references: list[StandIn] = []
         self._stack: list[Any] = []
         self._marks: list[int] = []
 
@@ -105,7 +109,8 @@ class _Machine:
                 if isinstance(self._stack[-1], StandIn):
                     self._stack[-1].state = state
             case "BINPERSID":
-                self.references.append(self._stack[-1])
+                self.references.append(StandIn("reference", (pop(),)))
+                push(self.references[-1])
             case "EMPTY_LIST" | "EMPTY_SET":
                 push([])
             case "APPEND":
@@ -163,4 +168,8 @@ def _call(function: Any, args: Any) -> Any:
         raise TypeError
     if function.name == "collections.OrderedDict" and not args:
         return {}
+    match args:
+        # A tensor that is of a subclass or has attributes comes with its maker and that maker's arguments apart.
+        case (StandIn(name=maker), _, tuple(inner), state) if function.name.startswith(_SUBCLASS_MAKER):
+            return StandIn(function.name, (StandIn(maker, inner),), state)
     return StandIn(function.name, args)

@@ -5,6 +5,7 @@ import json
 from ckptsync.formats.file import File, Torn, in_bytes
 from ckptsync.formats.tensor import ITEM_SIZES, Tensor, is_count, is_shape
 
+_FORMAT_LIMIT = 100_000_000
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -22,6 +23,8 @@ _DTYPES = {
 
 def tensors(file: File) -> list[Tensor]:
     length = int.from_bytes(file.read(0, 8, "its header"), "little")
+    if length > _FORMAT_LIMIT:
+        raise Torn("has a damaged header")
     try:
         header = json.loads(file.read(8, length, "its header"))
     except (ValueError, RecursionError):

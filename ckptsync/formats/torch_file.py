@@ -72,14 +72,15 @@ class TorchFile:
             case [_, _, StandIn(name=given), *_] if call.name.endswith("_v3"):
                 dtype = given.removeprefix("torch.")
         start, available = self._extents[storage.key]
-        size, elements = ITEM_SIZES.get(dtype, 1), math.prod(shape)
-        span = 1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)) if elements else 0
         # FSDP and ZeRO free a storage and keep the tensor, which then holds nothing.
-        if not span or not available:
+        if 0 in shape or not available:
             return Tensor(name, dtype, shape, start, 0)
+        size, axes = ITEM_SIZES.get(dtype, 1), list(zip(shape, strides, strict=True))
+        span = 1 + sum((count - 1) * stride for count, stride in axes)
+        has_gaps = span > math.prod(count for count, stride in axes if stride)
         if (offset + span) * size > available and not call.name.endswith("_qtensor"):
             raise Torn(f"has too short a storage for tensor {name}")
-        return Tensor(name, dtype, shape, start + offset * size, span * size, strides if span > elements else None)
+        return Tensor(name, dtype, shape, start + offset * size, span * size, strides if has_gaps else None)
 
     def _number(self, tensor: Tensor) -> Any:
         if tensor.shape or not tensor.length:
@@ -138,7 +139,7 @@ def from_legacy(file: File) -> TorchFile:
 
 def _storage(reference: Any) -> _Storage | None:
     match reference:
-        case ("storage", StandIn(name=kind), str(key), _, count, *_) if is_count(count):
+        case StandIn(args=(("storage", StandIn(name=kind), str(key), _, count, *_),)) if is_count(count):
             dtype = _STORAGE_DTYPES.get(kind.rpartition(".")[2], "uint8")
             return _Storage(key, dtype, count * ITEM_SIZES[dtype])
     return None

@@ -13,8 +13,8 @@ CONTAINER_LIMIT = 1_000_000
 
 TENSOR_MAKERS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_qtensor")
 NUMPY_SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
-# These keys hold a pickled nn.Module's contents, and its state dict would not name them.
-_SILENT_KEYS = ("_modules", "_parameters", "_buffers")
+# These keys hold the contents of a pickled nn.Module or DTensor, and a state dict would not name them.
+_SILENT_KEYS = ("_modules", "_parameters", "_buffers", "_local_tensor")
 
 
 def leaves(root: Any) -> Iterator[tuple[str, Any]]:
@@ -42,8 +42,10 @@ def _is_container(value: Any) -> bool:
 
 def _children(container: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(container, StandIn):
+        # The state of an object with `__slots__` is a pair of dicts.
+        states = container.state if isinstance(container.state, tuple) else (container.state,)
+        wrapped = (*container.args[:ARGUMENT_LIMIT], *states[:ARGUMENT_LIMIT], container.items)
         # A wrapper such as nn.Parameter lends its own name to what it wraps.
-        wrapped = (*container.args[:ARGUMENT_LIMIT], container.state, container.items)
         yield from (("", value) for value in wrapped if value and isinstance(value, StandIn | dict | list | tuple))
     elif isinstance(container, dict):
         for key, value in container.items():

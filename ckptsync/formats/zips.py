@@ -24,11 +24,12 @@ class Member(NamedTuple):
 
 class Zip(NamedTuple):
     start: int
+    end: int
     members: dict[str, Member]
 
 
-def ending_at(file: File, end: int) -> Zip:
-    directory_end, length, offset = _find_directory(file, end)
+def last_before(file: File, limit: int) -> Zip:
+    end, directory_end, length, offset = _find_directory(file, limit)
     directory_start = directory_end - length
     start = directory_start - offset
     if start < 0:
@@ -47,35 +48,36 @@ def ending_at(file: File, end: int) -> Zip:
             position += extra + comment
     except struct.error:
         raise Torn(_DAMAGED) from None
-    return Zip(start, members)
+    return Zip(start, end, members)
 
 
 def whole(file: File) -> Zip:
-    found = ending_at(file, file.size)
+    found = last_before(file, file.size)
     if found.start:
         # The file was cut just after a zip that it stores.
         raise Torn("ends before its zip directory")
     return found
 
 
-def _find_directory(file: File, end: int) -> tuple[int, int, int]:
-    """Where the directory ends in the file, its length, and its offset in the zip."""
+def _find_directory(file: File, limit: int) -> tuple[int, int, int, int]:
+    """Where the zip and its directory end in the file, then the directory's length and its offset in the zip."""
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
-        start = max(0, end - reach)
-        tail = file.read(start, end - start, "its zip directory")
+        start = max(0, limit - reach)
+        tail = file.read(start, limit - start, "its zip directory")
         if 0 <= (found := tail.rfind(b"PK\x05\x06")) <= len(tail) - _END.size:
             break
     else:
         raise Torn("ends before its zip directory")
     _, length, offset, comment = _END.unpack_from(tail, found)
     position = start + found
-    file.must_reach(position + _END.size + comment, "its zip directory")
+    end = position + _END.size + comment
+    file.must_reach(end, "its zip directory")
     if position >= _END_64.size:
         record = file.read(position - _END_64.size, _END_64.size, "its zip directory")
         magic, wide_length, wide_offset, locator = _END_64.unpack(record)
         if (magic, locator) == (b"PK\x06\x06", b"PK\x06\x07"):
-            return position - _END_64.size, wide_length, wide_offset
-    return position, length, offset
+            return end, position - _END_64.size, wide_length, wide_offset
+    return end, position, length, offset
 
 
 def _widen(numbers: list[int], extra: bytes) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 import re
 from enum import Enum, auto
-from functools import cache
+from functools import lru_cache
 
 
 class Role(Enum):
@@ -29,13 +29,11 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _MODEL = _any_of("model", "module", "net", "network", "(model_)?state_dict", "model_state", "params", "weights")
 _OPTIMIZER = _any_of(
     r"optim(izer)?s?([_\d-].*)?",
-    r"(?!model_and_).*_optim(izer)?(_states?|_state_dict)?",
-    "opt_state(_dict)?",
+    r"(?!model_and_).*[_-]optim(izer)?(_states?|_state_dict)?",
+    "opt_state(_dict)?|adamw?|muon",
     "param_groups",
 )
-_AVERAGE = _any_of(
-    r"(?!non?[_-]ema)(.*[_-])?(ema|swa)([_\d-].*)?", "shadow(_params)?", "EMA[A-Z].*(Callback|Averaging)"
-)
+_AVERAGE = _any_of(r"(?!non?[_-]ema)(.*[_-])?(ema|swa)([_\d-].*)?", "shadow(_params)?", "ema(callback|model)")
 _OTHER_KEY = _any_of(
     "callbacks?|loops|hyper_parameters|hparams|args|config|metrics|history|losses|early_stop(ping|per)?",
     r"(.*_)?(schedulers?|scaler|rng|random|dataloader|sampler)(_states?|_state_dict)?",
@@ -45,16 +43,16 @@ _OTHER_FILE = _any_of(
     r"training_args|custom_checkpoint_\d+|state_rank_?\d+|data|metrics|history|losses",
 )
 
+_LAYER_KEYS = ("weight", "bias")
+
 # These are looked for in a tensor's whole name.
 _ZERO_3_WEIGHTS = _any_of(r"\bfp32_flat_groups\b")
-_MOMENT = _any_of(
-    r"\b(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)\b", r"(^|\.)state\.\d+\.\w+(?<!weight)(?<!bias)$"
-)
+_MOMENT = _any_of(r"\b(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)\b", r"\bopt\w*\.state\.")
 _SCORE = _any_of(
-    r"(?<![a-z])(best|loss(es)?|metrics?|scores?|acc(uracy)?|err(or)?|ppl|perplexity|fid|epoch|step|iter|lr)(?![a-z])"
+    r"(?<![a-z])(best|worst|lowest|eval|loss(es)?|metrics?|scores?|acc(uracy)?|err(or)?|ppl|epoch|step|lr)(?![a-z])"
 )
 _BOUND = _any_of(r"(\b|_)(masks?|masked_bias|mask_(bias|value)|alibi|tri[lu]|(min|max)_val(ue)?s?|neg_inf)$")
-_ATTENTION_BIAS = _any_of(r"(attn|attention|causal)[._]bias$")
+_ATTENTION_BIAS = _any_of(r"\b(attn|attention|causal)[._]bias$")
 _STATISTIC = _any_of(r"(\b|_)(running_(mean|var)|inv_freq|freqs(_cis)?|(cos|sin)_cached|pe)$")
 
 
@@ -65,7 +63,7 @@ def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
     if _MOMENT.search(name):
         return Role.OPTIMIZER
     is_loose = math.prod(shape) == 1 or (len(keys) == 1 and len(shape) < 2)
-    if is_loose and keys[-1] not in ("weight", "bias") and _SCORE.search(name):
+    if is_loose and keys[-1] not in _LAYER_KEYS and _SCORE.search(name):
         return Role.OTHER
     by_file, by_keys = _role_of_file(file), _role_of_keys(keys)
     # A file of moments or averages repeats the model's own names, so they say nothing there.
@@ -78,7 +76,13 @@ def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
     return Role.STATISTIC if role is Role.WEIGHT and _STATISTIC.search(name) else role
 
 
-@cache
+def second_guess(role: Role, name: str) -> Role:
+    """A tensor's role in a checkpoint that seems to have no weights, as `ema.pt` or `with_optimizer.pt` alone does."""
+    is_model = role is Role.OPTIMIZER and _MODEL.fullmatch(name.partition(".")[0]) and not _MOMENT.search(name)
+    return Role.WEIGHT if is_model or role is Role.AVERAGE else role
+
+
+@lru_cache(maxsize=64)
 def _role_of_file(file: str) -> Role:
     for part in file.split("/"):
         stem = part.partition(".")[0]
@@ -94,7 +98,11 @@ def _role_of_keys(keys: list[str]) -> Role | None:
     if any(map(_AVERAGE.fullmatch, outer)):
         return Role.AVERAGE
     for key in outer:
-        for pattern, role in ((_MODEL, Role.WEIGHT), (_OPTIMIZER, Role.OPTIMIZER), (_OTHER_KEY, Role.OTHER)):
-            if pattern.fullmatch(key):
-                return role
+        if _MODEL.fullmatch(key):
+            return Role.WEIGHT
+        if _OPTIMIZER.fullmatch(key):
+            return Role.OPTIMIZER
+        # A layer may be called `up_sampler`.
+        if _OTHER_KEY.fullmatch(key) and keys[-1] not in _LAYER_KEYS:
+            return Role.OTHER
     return None

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ckptsync.checks.scan.floats import FLOATS, Found
-from ckptsync.checks.scan.roles import MODEL_ROLES, Role, role_of
+from ckptsync.checks.scan.roles import MODEL_ROLES, Role, role_of, second_guess
 from ckptsync.formats import dcp
 from ckptsync.formats.file import File, Torn, Unsupported
 from ckptsync.verdict import Scan, Unnamed
@@ -70,8 +70,7 @@ class Tally:
     def as_whole(self, parts: Sequence[Scan] = ()) -> Scan:
         entries = self.entries + self._pieces
         if not any(part.weights for part in parts) and not any(entry.role in MODEL_ROLES for entry in entries):
-            # With no other weights, the averaged ones are the model.
-            entries = [entry._replace(role=Role.WEIGHT) if entry.role is Role.AVERAGE else entry for entry in entries]
+            entries = [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
         scan = _combine([*parts, self._judge(entries)])
         for mark in self.unnamed:
             if mark.found != "zero" and (mark.file, mark.offset) not in self._named:
