@@ -1,6 +1,5 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Literal, Self
 
@@ -35,7 +34,6 @@ class Entry(Save):
 
     folder: SafePath
     digest: Hash
-    manifest_sha256: str
     status: Status = "pending"
     reason: str | None = None
     resumable: bool = False
@@ -47,9 +45,8 @@ class Entry(Save):
     removed_at: Time | None = None
 
     @classmethod
-    def of(cls, manifest: Manifest, encoded: bytes) -> Self:
-        summary = {key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")}
-        return cls(**summary, manifest_sha256=hashlib.sha256(encoded).hexdigest())
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(**{key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")})
 
     def judged(self, verdict: Verdict) -> Self:
         has_optimizer = self.has_optimizer or verdict.scan.has_optimizer

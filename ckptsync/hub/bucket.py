@@ -108,7 +108,14 @@ class BucketStore(Store):
         there = self.stat(change.remove.keys() - change.put.keys())
         debts = {p: s.bytes for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
         ledger = change.ledger.but(owed=change.ledger.owed | debts)
-        self._write(ledger, change.put)
+        try:
+            self._write(ledger, change.put)
+        except QuotaFull:
+            if not debts or any(isinstance(content, Payload) for content in change.put.values()):
+                raise
+            # There is no room even for the tombstones. The manifests stay, so a rerun can repeat this removal.
+            self._delete(path for path in debts if not path.startswith(MANIFESTS))
+            self._write(ledger, change.put)
         return ledger
 
     def _write(self, ledger: Ledger, put: Mapping[str, Payload | bytes]) -> None:

@@ -13,7 +13,7 @@ from ckptsync.hub.client import Client, Forbidden, Missing, current_token
 from ckptsync.hub.transfers import Transfers, Wanted
 from ckptsync.ledger import MANIFESTS, Entry, Ledger
 from ckptsync.log import log
-from ckptsync.manifest import Manifest, Payload
+from ckptsync.manifest import Manifest, Payload, digest
 from ckptsync.record import Damaged, Document
 from ckptsync.verdict import Verdict
 
@@ -80,7 +80,7 @@ class Store(ABC):
 
     @abstractmethod
     def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
-        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and brings the verified branch up to date."""
+        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and updates the verified branch."""
 
     @abstractmethod
     def stat(self, paths: Collection[str]) -> dict[str, Stored]: ...
@@ -137,13 +137,15 @@ class Store(ABC):
             return kind.decode(self.fetch(path), path)
 
     def manifest(self, entry: Entry, *, afresh: bool = False) -> Manifest:
-        if afresh or entry.manifest_sha256 not in self._manifests:
-            data = self.fetch(entry.manifest_path, entry.manifest_sha256)
-            manifest = Manifest.decode(data, entry.manifest_path)
-            if hashlib.sha256(data).hexdigest() != entry.manifest_sha256:
-                raise Damaged(f"{entry.manifest_path} on the Hub was changed; push {entry.name} again to mend it.")
-            self._manifests = dict([*self._manifests.items()][-7:]) | {entry.manifest_sha256: manifest}
-        return self._manifests[entry.manifest_sha256]
+        if afresh or entry.folder not in self._manifests:
+            for last_try in (False, True):
+                manifest = self.document(Manifest, entry.manifest_path)
+                if (digest(manifest.payloads), manifest.folder) == (entry.digest, entry.folder):
+                    break
+                if last_try:
+                    raise Damaged(f"{entry.manifest_path} on the Hub was changed; push {entry.name} again to mend it.")
+            self._manifests = dict([*self._manifests.items()][-7:]) | {entry.folder: manifest}
+        return self._manifests[entry.folder]
 
     def lacks(self, folder: str, payloads: Mapping[str, Payload]) -> Sequence[str]:
         """The files that the Hub does not list as the manifest has them."""
@@ -191,8 +193,7 @@ class Store(ABC):
         entries = []
         for path in self.list(MANIFESTS):
             try:
-                data = self.fetch(path)
-                entries.append(Entry.of(Manifest.decode(data, path), data))
+                entries.append(Entry.of(self.document(Manifest, path)))
                 entries[-1] = entries[-1].judged(self.document(Verdict, entries[-1].verdict_path))
             except (Damaged, Forbidden):
                 continue

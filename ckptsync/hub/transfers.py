@@ -24,6 +24,8 @@ from ckptsync.manifest import Payload
 
 Row = dict[str, Any]
 
+_DISK_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EFBIG)
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -192,18 +194,9 @@ class Transfers:
     def _failure(self, order: Row, message: Row) -> Exception:
         # Signed URLs are credentials.
         said = re.sub(r"\?[^\s)\"']+", "", " ".join(message["error"].split()))[:300]
-        local = re.search(r"os error (2|13|21|28|30|122)\)", said)
-        if number := message["errno"] or (local and int(local[1])):
-            if number in (
-                errno.ENOENT,
-                errno.EACCES,
-                errno.EISDIR,
-                errno.ENOSPC,
-                errno.EROFS,
-                errno.EDQUOT,
-                errno.EFBIG,
-            ):
-                return OSError(number, os.strerror(number))
+        system = re.search(r"os error (\d+)\)", said)
+        if (number := message["errno"] or (system and int(system[1]))) in _DISK_ERRORS:
+            return OSError(number, os.strerror(number))
         if is_quota(said):
             return QuotaFull("The Hub's storage quota is full; free some or raise it.")
         if order["do"] == "fetch" and (message["kind"] == "XetObjectNotFoundError" or "404 Not Found" in said):

@@ -1,0 +1,124 @@
+"""A checkpoint's step and metrics: from its name, from inside it, or from a log."""
+
+import contextlib
+import csv
+import json
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from ckptsync import formats
+from ckptsync.source import names
+
+Metrics = dict[str, float | None]
+
+_MAX_STORED = 20
+_STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter", "global_steps", "_step")
+_SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|merges|trainer_state")
+_LOOKS_LIKE_ONE = re.compile(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d")
+_TRAINING_LOSS = ("loss", "train_loss", "train/loss", "train.loss")
+
+
+def inside(folder: Path, paths: Collection[str], metric: str | None) -> tuple[int | None, Metrics]:
+    """The step and the metrics that a checkpoint's own files state."""
+    sources = [path for path in paths if path.endswith(".json") and not _SETTINGS_FILE.search(path)][:50]
+    sources = [path for path in sources if "/" not in path]
+    torch_files = [path for path in paths if names.is_weights(path) and not path.endswith((".safetensors", ".distcp"))]
+    if len(torch_files) == 1 and "trainer_state.json" not in paths:
+        sources.append(torch_files[0])
+    values = {key: value for path in reversed(sources) for key, value in formats.values(folder / path).items()}
+    step = next((s for key in (*_STEP_KEYS, "epoch") if (s := _step(values.get(key))) is not None), None)
+    found = {k: v for k, v in _numbers(values).items() if k == metric or not re.match(r"loops\.|optimizer|lr_sched", k)}
+    with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
+        if "trainer_state.json" in paths:
+            state = formats.read_json(folder / "trainer_state.json")
+            step = _step(state["global_step"])
+            rows = ((_step(row.get("step")), row) for row in state["log_history"] if isinstance(row, dict))
+            found |= _at_steps(rows, [step or 0]).get(step or 0, {})
+    return step, found
+
+
+def in_name(name: str) -> Metrics:
+    pairs = re.findall(r"([A-Za-z][\w/]*)=(-?\d+(?:\.\d+)?(?:e-?\d+)?|nan|-?inf)", name)
+    found = {key: float(value) for key, value in pairs}
+    # `epoch=1-val/loss=0.5.ckpt` is a subfolder and a file, and `checkpoints/loss=0.5.ckpt` is not `checkpoints/loss`.
+    return _numbers({key.rpartition("/")[2]: value for key, value in found.items()} | found)
+
+
+def in_logs(logs: Collection[Path], steps: Collection[int]) -> dict[int, Metrics]:
+    found: dict[int, Metrics] = {}
+    for log in logs if steps else ():
+        for step, metrics in _at_steps(_rows(log), steps).items():
+            found.setdefault(step, {}).update(metrics)
+    return found
+
+
+def last_logged_step(logs: Collection[Path]) -> int | None:
+    """The step of the last line that reports a save, or else of the last line."""
+    last = saved = None
+    for log in logs:
+        for step, row in _rows(log):
+            last = last if step is None else step
+            if any("save" in str(item).lower() for pair in row.items() for item in pair if isinstance(item, str)):
+                saved = last
+    return last if saved is None else saved
+
+
+def worth_storing(metrics: Metrics, metric: str | None) -> Metrics:
+    keys = (key for key in metrics if key == metric or (key not in _STEP_KEYS and len(key) <= 100))
+    ranked = sorted(keys, key=lambda key: (key != metric, not _LOOKS_LIKE_ONE.search(key)))
+    return {key: metrics[key] for key in ranked[:_MAX_STORED]}
+
+
+def _at_steps(rows: Iterator[tuple[int | None, Mapping[str, object]]], steps: Collection[int]) -> dict[int, Metrics]:
+    """A metric counts only at its own step, but the training loss is seldom logged at just that one."""
+    ordered = sorted(steps)
+    exact: dict[int, Metrics] = {}
+    latest_loss: dict[int, Metrics] = {}
+    for step, row in rows:
+        if step is None or (index := bisect_left(ordered, step)) == len(ordered):
+            continue
+        if step == ordered[index]:
+            exact.setdefault(step, {}).update(_numbers(row))
+        elif losses := {key: row[key] for key in _TRAINING_LOSS if key in row}:
+            latest_loss[ordered[index]] = _numbers(losses)
+    return {step: latest_loss.get(step, {}) | exact.get(step, {}) for step in latest_loss | exact}
+
+
+def _rows(log: Path) -> Iterator[tuple[int | None, Mapping[str, object]]]:
+    with contextlib.suppress(OSError, csv.Error), log.open(encoding="utf-8-sig", errors="replace") as stream:
+        lines = iter(lambda: stream.readline(1 << 20), "")
+        if log.suffix != ".csv":
+            for line in lines:
+                with contextlib.suppress(ValueError, RecursionError):
+                    row = json.JSONDecoder().raw_decode(line, line.index("{"))[0]
+                    yield next((_step(row[key]) for key in _STEP_KEYS if key in row), None), row
+            return
+        # A cut last line would still parse, with a wrong number in it.
+        for cells in csv.DictReader(line for line in lines if line.endswith("\n")):
+            row = {}
+            for key, cell in cells.items():
+                with contextlib.suppress(ValueError, TypeError, AttributeError):
+                    row[key.strip()] = float(cell)
+            step = _step(row.get("step" if "step" in cells else "epoch"))
+            if step is not None and "step" in cells and "epoch" in cells:
+                # Lightning logs the batch's index, and names a checkpoint by how many batches are done.
+                yield step + 1, row
+            yield step, row
+
+
+def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> Metrics:
+    found: Metrics = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and depth < 8:
+            found |= _numbers(value, f"{prefix}{key}.", depth + 1)
+        elif isinstance(value, float) or (type(value) is int and abs(value) < 1 << 63):
+            found[f"{prefix}{key}"] = float(value) if math.isfinite(value) else None
+    return found
+
+
+def _step(value: object) -> int | None:
+    whole = type(value) in (int, float) and isinstance(value, int | float) and 0 <= value < 1 << 62 and value % 1 == 0
+    return int(value) if whole else None  # type: ignore[call-overload]

@@ -1,0 +1,274 @@
+"""Follows a source from scan to scan: what is whole, what has lain still, and what is pinned."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptsync import text, tuning
+from ckptsync.config import Settings
+from ckptsync.log import log
+from ckptsync.manifest import Order, Save
+from ckptsync.source import attachments, metrics, names, secrets, times
+from ckptsync.source.candidate import Candidate
+from ckptsync.source.discovery import Discovery, File, Found
+from ckptsync.source.spool import Spool
+from ckptsync.source.wholeness import Judge, NotWhole, Whole
+
+_SETTLE_MARKED, _SETTLE_UNKNOWN = 5, 30
+
+
+@dataclass(frozen=True)
+class Held:
+    """A checkpoint that is not ready to be sent."""
+
+    name: str
+    reason: str
+    step: int | None
+    saved_at: float
+    ready_at: float | None = None
+    """Set if it is whole, and only has to lie still until then."""
+
+
+class Source:
+    def __init__(self, settings: Settings, spool: Spool, token: Callable[[], str | None], *, daemon: bool) -> None:
+        assert settings.source
+        self.path, self.spool = settings.source, spool
+        self._settings, self._token, self._daemon = settings, token, daemon
+        self._log = log.bind(run=str(settings.dest))
+        self.candidates = {candidate.stamp: candidate for candidate in spool.recover()}
+        self.found: dict[str, Found] = {}
+        self.held: list[Held] = []
+        self.notes: set[str] = set()
+        self.trainers: set[str] = set()
+        self.is_one_checkpoint = False
+        self.bursts: dict[str, float] = {}
+        self._first_seen: dict[str, float] = {}
+        self._last_whole: dict[str, dict[str, File]] = {}
+        self._seals: dict[str, float] = {}
+        self._metric: str | None = None
+        self._scanned = False
+
+    def attachments(self) -> dict[str, Path]:
+        return attachments.find(self.path, self._settings.attach)
+
+    def scan(self, stored: Collection[Save], settled: Collection[str], metric: str | None) -> list[Candidate]:
+        """The candidates that are ready. `settled` has the stamps that need nothing more."""
+        now = time.time()
+        attached = list(self.attachments().values())
+        discovery = Discovery(self.path, self._settings.exclude, attached, self._settings.weights_only)
+        self.found = {found.stamp: found for found in discovery.run()}
+        self.is_one_checkpoint = [self._is_root(found) for found in self.found.values()] == [True]
+        for note in discovery.notes:
+            self.note(note)
+        # File times can come from another machine's clock, so a change that we saw counts from when we saw it.
+        self._first_seen = {
+            stamp: self._first_seen.get(stamp, now if self._scanned else min(now, found.changed_at))
+            for stamp, found in self.found.items()
+        }
+        self._scanned = True
+        for stamp in self.candidates.keys() & settled:
+            self.forget(self.candidates[stamp])
+        self._last_whole = {f.name: self._last_whole[f.name] for f in self.found.values() if f.name in self._last_whole}
+        self._last_whole |= {found.name: found.files for stamp, found in self.found.items() if stamp in settled}
+        new = [found for stamp, found in self.found.items() if stamp not in settled and not self._is_remnant(found)]
+        new = [found for found in new if not ((known := self.candidates.get(found.stamp)) and known.save)]
+        self.bursts = _bursts(self.found.values()) if new else self.bursts
+        seals = self._seals | {save.seal: save.saved_at for save in stored if save.seal}
+        judge = Judge(self._settings.ready_when, seals, self.bursts)
+        held = [hold for found in new if (hold := self._consider(found, judge, stored, now))]
+        for hold in held:
+            if not hold.ready_at and (hold.name, hold.reason) not in {(h.name, h.reason) for h in self.held}:
+                self._log.info("held back", checkpoint=hold.name, reason=hold.reason)
+        self.held = held
+        self._review_departed()
+        waiting = {hold.name for hold in held}
+        ready = [c for c in self.candidates.values() if c.save or c.stamp not in self.found or c.name not in waiting]
+        self._describe([c for c in ready if not c.save or metric != self._metric], attached, metric)
+        self._metric = metric
+        self.spool.heartbeat()
+        return [candidate for candidate in self.candidates.values() if candidate.save]
+
+    def pin(self, candidate: Candidate, *, may_copy: bool = True, reused: bool = False) -> None:
+        if candidate.pinned:
+            return
+        self.leave_out_secrets(candidate)
+        held = sum(map(self.spool.held_bytes, self.candidates.values())) if may_copy else 0
+        may_copy = may_copy and self.spool.excess(held, candidate.bytes, candidate.bytes) <= 0
+        # A hard link does not survive an overwrite in place. A one-shot push would rather start again than copy.
+        copy_first = may_copy and self._daemon and (reused or not candidate.number)
+        if not copy_first and self.spool.pin(candidate, copy=False):
+            return
+        if may_copy and not self.spool.pin(candidate, copy=True) and candidate.is_unchanged():
+            self.note(f"{self.spool.folder} cannot be written, so nothing is pinned; choose another with --spool")
+
+    def leave_out_secrets(self, candidate: Candidate) -> None:
+        for name, path in candidate.paths().items():
+            with contextlib.suppress(OSError):
+                if candidate.files[name].size <= secrets.SMALL and secrets.holds_token(path, self._token()):
+                    candidate.files = {other: file for other, file in candidate.files.items() if other != name}
+                    self.note(f"{candidate.name}/{name} holds a Hub token, so it is left out")
+
+    def unpin(self, candidate: Candidate) -> None:
+        """Lets the trainer's rotation take it. It stays a candidate for as long as the trainer keeps it."""
+        if candidate.pinned:
+            self.spool.release(candidate)
+            if found := self.found.get(candidate.stamp):
+                candidate.folder, candidate.files, candidate.pinned = found.base, found.files, False
+            else:
+                del self.candidates[candidate.stamp]
+
+    def forget(self, candidate: Candidate) -> None:
+        self.spool.release(candidate)
+        self.candidates.pop(candidate.stamp, None)
+
+    def trim(self, expendable: Sequence[Candidate]) -> None:
+        """Drops pins, in the order given, until the spool is within its limits."""
+        held = {candidate.stamp: self.spool.held_bytes(candidate) for candidate in self.candidates.values()}
+        largest = max((candidate.bytes for candidate in self.candidates.values()), default=0)
+        for candidate in expendable:
+            if held.get(candidate.stamp) and self.spool.excess(sum(held.values()), 0, largest) > 0:
+                freed = text.size(held.pop(candidate.stamp))
+                self._log.warning("dropped from the full spool", checkpoint=candidate.name, freed=freed)
+                self.unpin(candidate)
+
+    def close(self) -> None:
+        """Keeps, for the next start, only the pins that the trainer no longer has."""
+        for candidate in list(self.candidates.values()):
+            if candidate.stamp in self.found:
+                self.forget(candidate)
+            elif candidate.pinned:
+                self._log.warning("left in the spool", checkpoint=candidate.name, folder=str(candidate.folder))
+        self.spool.close()
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.add(note)
+            self._log.warning("passed over", reason=note)
+
+    def _is_root(self, found: Found) -> bool:
+        return self.path.resolve() in (found.base, found.base / found.name) and (not found.loose or self.path.is_file())
+
+    def _is_remnant(self, found: Found) -> bool:
+        whole = self._last_whole.get(found.name, {})
+        return len(found.files) < len(whole) and found.files.items() <= whole.items() and not found.temporary
+
+    def _consider(self, found: Found, judge: Judge, stored: Collection[Save], now: float) -> Held | None:
+        step = found.number.value if found.number else None
+        named = self.is_one_checkpoint and not self._daemon
+        try:
+            whole, is_whole = self._judged(found, judge)
+        except NotWhole as reason:
+            if found.stamp in self.candidates:
+                self.forget(self.candidates[found.stamp])
+            # Nothing was written since this name was stored, so the trainer is deleting it.
+            untouched_since = max((file.modified_at for file in found.files.values()), default=0)
+            if not named and any(s.name == found.name and s.found_at >= untouched_since for s in stored):
+                return None
+            return Held(found.name, str(reason), step, found.saved_at)
+        self.trainers.update(whole.trainers)
+        still_since = self._first_seen[found.stamp]
+        still_since = max(still_since, found.changed_at) if found.changed_at <= now else still_since
+        if whole.doubt and not named and now < still_since + tuning.seconds("doubt"):
+            return Held(found.name, whole.doubt, step, found.saved_at)
+        candidate = self.candidates.get(found.stamp) or self._admit(found, whole, is_whole, now)
+        settle = self._settings.settle
+        if settle is None:
+            settle = _SETTLE_MARKED if whole.marked else _SETTLE_UNKNOWN
+        if named or now >= still_since + settle:
+            return None
+        self.pin(candidate, may_copy=self._daemon, reused=any(save.name == found.name for save in stored))
+        return Held(found.name, f"it must lie unchanged for {settle:g} s", step, found.saved_at, still_since + settle)
+
+    def _judged(self, found: Found, judge: Judge) -> tuple[Whole, bool]:
+        try:
+            whole = judge(found)
+            if not (self._settings.node and whole.doubt):
+                return whole, True
+        except NotWhole:
+            if not self._settings.node:
+                raise
+        return judge(found, part=True), False
+
+    def _admit(self, found: Found, whole: Whole, is_whole: bool, now: float) -> Candidate:
+        for earlier in list(self.candidates.values()):
+            # It was taken for whole and then grew or changed, before it had lain still or before it was sent.
+            grew = self._last_whole.get(found.name, {}).items() <= found.files.items()
+            if earlier.name == found.name and not earlier.save and (grew or not earlier.marked):
+                self.forget(earlier)
+        if found.logs:
+            self.note(f"{found.logs[0]} is a log and no part of a checkpoint; --attach sends it")
+        began = (times.began_at(found.base / path, *file[:1], file.modified_at) for path, file in found.files.items())
+        self._last_whole[found.name] = found.files
+        self.candidates[found.stamp] = Candidate(
+            stamp=found.stamp,
+            name=found.name,
+            folder=found.base,
+            files=found.files,
+            number=found.number,
+            one_file=found.is_one_file,
+            marked=whole.marked,
+            whole=is_whole,
+            needs=whole.needs if self._settings.node else {},
+            seal=whole.seal,
+            saved_at=min(found.saved_at, now),
+            found_at=now,
+            began_at=min(began) if self._settings.node else 0,
+        )
+        if whole.seal:
+            self._seals = dict([*self._seals.items()][-100:]) | {whole.seal: found.saved_at}
+        return self.candidates[found.stamp]
+
+    def _review_departed(self) -> None:
+        """A pin outlives the trainer's own copy, if it was finished: it had lain still, or a marker vouched for it."""
+        for candidate in list(self.candidates.values()):
+            finished = candidate.save or (candidate.marked and candidate.whole)
+            if candidate.stamp not in self.found and not (candidate.pinned and finished and candidate.is_unchanged()):
+                self.forget(candidate)
+
+    def _describe(self, candidates: Sequence[Candidate], logs: Collection[Path], metric: str | None) -> None:
+        facts = {}
+        for candidate in candidates:
+            step, found = metrics.inside(candidate.folder, candidate.files, metric)
+            if candidate.number and (candidate.number.is_step or step is None):
+                step = candidate.number.value
+            if step is None and len(self.found) == 1:
+                step = metrics.last_logged_step(logs)
+            facts[candidate.stamp] = step, metrics.in_name(candidate.name) | found
+        logged = metrics.in_logs(logs, {step for step, _ in facts.values() if step is not None})
+        for candidate in candidates:
+            step, found = facts[candidate.stamp]
+            # What a person pushes by name is the newest, however old its files are.
+            placed_at = candidate.found_at if self.is_one_checkpoint and not self._daemon else candidate.saved_at
+            try:
+                candidate.save = Save(
+                    name=candidate.name,
+                    step=step,
+                    bytes=candidate.bytes,
+                    files=len(candidate.files),
+                    has_optimizer=any(map(names.is_optimizer, candidate.files)),
+                    saved_at=candidate.saved_at,
+                    found_at=candidate.found_at,
+                    order=Order(0, 0, int(placed_at * 1000)),
+                    stamps=(candidate.stamp,),
+                    sketch=candidate.save.sketch if candidate.save else candidate.sketch(),
+                    seal=candidate.seal,
+                    metrics=metrics.worth_storing(logged.get(-1 if step is None else step, {}) | found, metric),
+                )
+            except OSError:
+                self.forget(candidate)
+            else:
+                self.spool.note(candidate)
+
+
+def _bursts(founds: Iterable[Found]) -> dict[str, float]:
+    """For each checkpoint, when the run of writes that made it began. A copy makes many in one such run."""
+    starts: dict[str, float] = {}
+    start = last_write = float("-inf")
+    for found in sorted(founds, key=lambda found: found.saved_at):
+        if first := min(found.files.items(), key=lambda item: item[1].mtime_ns, default=None):
+            began = times.began_at(found.base / first[0], first[1].size, first[1].modified_at)
+            starts[found.stamp] = start = began if began > last_write + times.PAUSE else start
+            last_write = max(last_write, *(file.modified_at for file in found.files.values()))
+    return starts
