@@ -1,0 +1,90 @@
+"""Starts the worker, and turns whatever becomes of it into a `Forward`."""
+
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from ckptsync.checks.forward.detect import detect
+from ckptsync.checks.forward.device import Placement, Unavailable, place
+from ckptsync.checks.forward.options import Options
+from ckptsync.checks.forward.worker.protocol import Request, Stopped, quote
+from ckptsync.children import Child, ChildDied
+from ckptsync.verdict import Forward
+
+WORKER = Path(__file__).with_name("worker") / "__main__.py"
+SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"
+LAUNCHER = r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ACCELERATE_USE_\w+|NOTIFY_SOCKET"
+"""Inherited from torchrun, accelerate or systemd, these would make the worker act as part of the job."""
+
+
+def forward(folder: Path, names: Sequence[str], options: Options, cancel: threading.Event) -> Forward:
+    """Runs the checkpoint made of `names` in `folder`. Raises only `Cancelled`."""
+    try:
+        placement = place(options)
+        kind = detect(folder, names, options)
+        if isinstance(placement, Unavailable):
+            return Forward(outcome="skipped", reason=placement.reason, retry=placement.retry)
+        request = Request(
+            folder=str(folder.absolute()),
+            names=list(names),
+            kind=kind,
+            loader=options.loader,
+            trust_remote_code=options.trust_remote_code,
+            # The worker sees only the chosen GPU.
+            device="cuda:0" if placement.gpu else "cpu",
+            memory=placement.memory,
+            host_memory=placement.host_memory,
+        )
+        result = _ask(request, placement, options, cancel)
+    except Stopped as stopped:
+        return Forward(outcome=stopped.outcome, reason=str(stopped))
+    except TimeoutError:
+        reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
+        return Forward(outcome="skipped", reason=reason)
+    except OSError as error:
+        reason = f"the forward pass could not start ({quote(error)}); check --check-python and TMPDIR"
+        return Forward(outcome="skipped", reason=reason)
+    if placement.gpu and result.outcome == "skipped" and options.device == "auto":
+        # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
+        return forward(folder, names, replace(options, device="cpu"), cancel)
+    return result
+
+
+def _ask(request: Request, placement: Placement, options: Options, cancel: threading.Event) -> Forward:
+    command = [options.python or sys.executable, str(WORKER)]
+    with (
+        tempfile.TemporaryDirectory(prefix="ckptsync-forward-", ignore_cleanup_errors=True) as scratch,
+        Child(command, _environment(placement, Path(scratch)), cancel, nice=10) as child,
+    ):
+        try:
+            child.send(asdict(request))
+            result = Forward.model_validate(child.receive(options.timeout))
+        except (ChildDied, ValueError) as error:
+            reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
+            result = Forward(outcome="skipped", reason=reason)
+    gpu = placement.gpu
+    # Waiting helps only if it was others' use of the GPU that left too little.
+    crowded = gpu is not None and gpu.free < 0.9 * gpu.total and placement.memory != options.memory
+    return result.but(device=placement.device, device_name=gpu and gpu.name, retry=result.retry and crowded)
+
+
+def _environment(placement: Placement, scratch: Path) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not re.fullmatch(f"{SECRETS}|{LAUNCHER}", name)}
+    return kept | {
+        # By UUID, because CUDA and NVML may number the devices differently.
+        "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
+        "HF_TOKEN_PATH": str(scratch / "no-token"),
+        # transformers keeps a copy of each checkpoint's code here, and never removes one.
+        "HF_MODULES_CACHE": str(scratch / "modules"),
+        # Its loading threads would run ahead, and hold all converted weights in memory at once.
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        # Kernels from the Hub are code that the user has not asked to run.
+        "USE_HUB_KERNELS": "0",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }

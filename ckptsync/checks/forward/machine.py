@@ -1,0 +1,63 @@
+"""How much memory the host and its GPUs have free, read without making a CUDA context."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptsync.checks.forward.worker.protocol import proc_bytes
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    total: int
+    free: int
+    shareable: bool = True
+
+
+def gpus() -> list[Gpu]:
+    """In NVML's order, whatever CUDA_VISIBLE_DEVICES says."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
+
+
+def _gpu(index: int) -> Gpu:
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        # In exclusive mode, a context of ours would lock out a trainer that is restarting.
+        shareable = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_DEFAULT
+    except pynvml.NVMLError:
+        # It keeps its place, so that the others keep their numbers.
+        return Gpu("", "", 0, 0, shareable=False)
+    with contextlib.suppress(pynvml.NVMLError):
+        # Under MIG, the whole card's free memory says nothing about the slice that CUDA would use.
+        shareable &= pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE
+    return Gpu(uuid, name, memory.total, memory.free, shareable)
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """What is available under every cgroup limit above this process, such as a SLURM job's or a container's."""
+    available = proc_bytes(root / "proc/meminfo", "MemAvailable")
+    with contextlib.suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().partition("0::/")[2].strip())
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / group
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                # memory.current would count the page cache, which the kernel gives back on demand.
+                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                room = int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+                available = min(available, max(room, 0))
+    return available

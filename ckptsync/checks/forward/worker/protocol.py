@@ -1,0 +1,66 @@
+"""What the parent and the worker both know. Nothing here imports torch."""
+
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+REFERENCE = "ckptsync-reference.safetensors"
+USE_LOADER = "give --loader FILE.py:FUNCTION to run a forward pass"
+OUT_OF_MEMORY = "the forward pass ran out of memory; raise --check-memory, or run `ckptsync verify` on a larger machine"
+
+Kind = Literal["pretrained", "adapter", "loader"]
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: str
+    names: list[str]
+    kind: Kind
+    loader: str | None
+    trust_remote_code: bool
+    device: str
+    memory: int
+    """Bytes that tensors may take on the device."""
+    host_memory: int
+
+
+class Stopped(Exception):
+    """Ends a pass. The message is the verdict's reason, so text from elsewhere goes through `quote`."""
+
+    outcome: Literal["failed", "skipped"]
+
+
+class Failed(Stopped):
+    """The checkpoint is to blame."""
+
+    outcome = "failed"
+
+
+class Skipped(Stopped):
+    """Nothing is known against the checkpoint."""
+
+    outcome = "skipped"
+
+
+def quote(error: BaseException | str) -> str:
+    """The first line of an error, without the paths, hosts and tokens that must not reach the Hub."""
+    text = str(error).strip().partition("\n")[0]
+    for pattern, replacement in (
+        (r"\w+://[^\s'\")]+", "<url>"),
+        (r"(['\"])[~.]*/[^'\"]*?([^/'\"]*)\1", r"\1\2\1"),
+        (r"(?<![\w.])[~.]*/(?:[^\s/]+/)*(?=[^\s/])", ""),
+        (r"\bhf_[A-Za-z0-9]{20,}", "<token>"),
+        (rf"\b{re.escape(socket.gethostname().partition('.')[0])}\b(\.[\w-]+)*", "<host>"),
+        (r"(?<=host=')[^']+|\b\d{1,3}(\.\d{1,3}){3}\b", "<host>"),
+    ):
+        text = re.sub(pattern, replacement, text)
+    text = text[:200].rstrip(" .:")
+    return text if isinstance(error, str) else f"{type(error).__name__}: {text}".rstrip(" :")
+
+
+def proc_bytes(path: Path, field: str) -> int:
+    """A size from a file such as /proc/meminfo, or 0 where a sandbox's kernel leaves it out."""
+    match = re.search(rf"^{field}:\s+(\d+) kB", path.read_text(), re.MULTILINE)
+    return int(match[1]) * 1024 if match else 0

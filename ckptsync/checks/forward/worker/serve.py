@@ -1,0 +1,58 @@
+"""The worker as a process: its channel to the parent, and the two things that end it early."""
+
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .protocol import OUT_OF_MEMORY, Request, proc_bytes, quote
+
+
+def serve() -> None:
+    # The channel moves to descriptors of its own, out of reach of a model's prints and prompts.
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    request = Request(**json.loads(requests.readline()))
+    first = threading.Lock()
+
+    def finish(report: dict[str, Any]) -> None:
+        first.acquire()
+        print(json.dumps(report), file=replies, flush=True)
+        # A loader may have left threads that would hold up a normal exit.
+        os._exit(0)
+
+    threading.Thread(target=_follow_parent, args=(requests.read,), daemon=True).start()
+    try:
+        from .run import run
+    except Exception as error:
+        reason = f"torch cannot be imported ({quote(error)}); name a Python that has it with --check-python"
+        return finish({"outcome": "skipped", "reason": reason})
+    # Room for the code that is still to be imported, which is far larger with CUDA.
+    libraries = (1 if request.device == "cpu" else 4) << 30
+    limit = _own_memory() + libraries + request.host_memory
+    threading.Thread(target=_cap_memory, args=(limit, finish), daemon=True).start()
+    return finish(run(request))
+
+
+def _follow_parent(read: Callable[[], str]) -> None:
+    read()
+    if os.getpgrp() == os.getpid():
+        # The group holds whatever a loader has started.
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _cap_memory(limit: int, finish: Callable[[dict[str, Any]], None]) -> None:
+    # RLIMIT_AS and RLIMIT_DATA would count the mapped weights, which cost the host nothing that it cannot take back.
+    while _own_memory() <= limit:
+        time.sleep(0.02)
+    finish({"outcome": "skipped", "reason": OUT_OF_MEMORY})
+
+
+def _own_memory() -> int:
+    return proc_bytes(Path("/proc/self/status"), "RssAnon")
