@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptsync.checks.forward import machine
 from ckptsync.checks.forward.machine import Gpu
@@ -78,6 +78,8 @@ def choose(options: Options, gpus: Sequence[Gpu], host_available: int) -> Placem
         return Placement("cpu", host, host)
     remedy = "--device auto would use the CPU"
     if usable:
+        if all(_room(replace(card, free=card.total)) < WORTHWHILE for card in usable.values()):
+            return Unavailable(f"the GPU is too small to share; {remedy}")
         return Unavailable(f"the GPU is busy, with {gpu.free / GIB:.1f} GiB free; {remedy}", retry=True)
     if asked:
         return Unavailable(f"the GPU cannot be shared (exclusive mode, MIG, or no memory figures); {remedy}")

@@ -62,7 +62,7 @@ def _ask(request: Request, placement: Placement, options: Options, cancel: threa
         Child(command, _environment(placement, Path(scratch)), cancel, nice=10) as child,
     ):
         try:
-            child.send(asdict(request))
+            child.send(asdict(replace(request, scratch=scratch)))
             result = Forward.model_validate(child.receive(options.timeout))
         except (ChildDied, ValueError) as error:
             reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"

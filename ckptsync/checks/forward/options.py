@@ -23,3 +23,5 @@ class Options:
             raise UsageError(f"{self.device!r} is not a device; give --device auto, cpu, cuda or cuda:N.")
         if self.loader is not None and not re.fullmatch(r".+\.py:\w+", self.loader):
             raise UsageError(f"{self.loader!r} does not name a function; give --loader FILE.py:FUNCTION.")
+        if not self.timeout > 0 or (self.memory is not None and self.memory <= 0):
+            raise UsageError("--check-timeout and --check-memory must be greater than zero.")

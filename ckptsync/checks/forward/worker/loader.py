@@ -25,7 +25,7 @@ def load(request: Request) -> tuple[Any, Any]:
         _blame(str(error), files)
         raise
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], torch.nn.Module)):
-        raise Skipped("the loader returned something else than a torch module and its inputs; return both")
+        raise Skipped("the loader must return a torch.nn.Module and its inputs; check --loader")
     unfilled = [name for name, parameter in result[0].named_parameters() if parameter.is_meta]
     if unfilled:
         raise Skipped(f"the loader left {unfilled[0]} on the meta device; load it with strict=True and assign=True")
@@ -56,7 +56,7 @@ def _blame(message: str, files: list[Path]) -> None:
         return re.findall(r'"([^"]+)"', line[1]) if line else []
 
     keys.require_present(listed("Missing"), listed("Unexpected"), renamed=True)
-    if missing := re.search(r"Missing key in checkpoint state_dict: (\S+?)\.?$", message, re.MULTILINE):
+    if missing := re.search(r"Error: Missing key in checkpoint state_dict: (\S+?)\.?$", message, re.MULTILINE):
         # DCP does not say what it has instead.
         if any(file.name == ".metadata" and b"_orig_mod." in file.read_bytes() for file in files):
             raise keys.wrapped("_orig_mod.")

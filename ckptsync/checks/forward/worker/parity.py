@@ -68,7 +68,8 @@ def compare(
     """The fields of a `Parity` for each output, and the worst that they show."""
     here = torch.device(device).type
     dtypes = {parameter.dtype for parameter in model.parameters()}
-    rows, objection = [], None
+    rows = []
+    objection: Stopped | None = None
     for name, (actual, expected) in _pair(reference, outputs).items():
         rtol, atol = _tolerances(expected, dtypes, on_cpus=here == reference.device == "cpu")
         row = _measure(

@@ -24,6 +24,8 @@ class Request:
     memory: int
     """Bytes that tensors may take on the device."""
     host_memory: int
+    scratch: str = ""
+    """A temporary folder, which the worker removes if its parent is killed."""
 
 
 class Stopped(Exception):

@@ -11,7 +11,7 @@ import torch
 
 from . import layers, loader, parity
 from .inputs import invent_inputs
-from .protocol import OUT_OF_MEMORY, REFERENCE, Failed, Request, Skipped, Stopped, quote
+from .protocol import OUT_OF_MEMORY, REFERENCE, Request, Skipped, Stopped, quote
 from .tensors import arguments, call, flatten, require_sound
 
 WORKSPACE = 256 << 20
@@ -63,13 +63,11 @@ def _run(request: Request, report: dict[str, Any]) -> None:
     with torch.no_grad():
         outputs = {name: tensor.cpu() for name, tensor in flatten(call(model, inputs, request.device)).items()}
 
-    if reference:
-        report["parity"], mismatch = parity.compare(reference, outputs, model, request.device)
-        if isinstance(mismatch, Failed):
-            raise mismatch
     require_sound(outputs)
-    if reference and mismatch:
-        raise mismatch
+    if reference:
+        report["parity"], objection = parity.compare(reference, outputs, model, request.device)
+        if objection:
+            raise objection
 
 
 def _load(request: Request) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import threading
 import time
@@ -26,7 +27,7 @@ def serve() -> None:
         # A loader may have left threads that would hold up a normal exit.
         os._exit(0)
 
-    threading.Thread(target=_follow_parent, args=(requests.read,), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(requests.read, request.scratch), daemon=True).start()
     try:
         from .run import run
     except Exception as error:
@@ -39,8 +40,9 @@ def serve() -> None:
     return finish(run(request))
 
 
-def _follow_parent(read: Callable[[], str]) -> None:
+def _follow_parent(read: Callable[[], str], scratch: str) -> None:
     read()
+    shutil.rmtree(scratch, ignore_errors=True)
     if os.getpgrp() == os.getpid():
         # The group holds whatever a loader has started.
         os.killpg(0, signal.SIGKILL)

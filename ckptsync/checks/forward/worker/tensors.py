@@ -39,7 +39,7 @@ def flatten(value: Any, name: str = "") -> dict[str, torch.Tensor]:
         items = arguments(value)
     else:
         items = vars(value) if is_dataclass(value) else {}
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for key, item in items.items():
         found |= flatten(item, f"{name}.{key}" if name else str(key))
     return found
