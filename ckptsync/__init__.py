@@ -1,1 +1,47 @@
 """Checkpoints on the Hugging Face Hub that you can trust."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ckptsync.errors import BadCheckpoint, Error, NeedsPerson, NoCheckpoint, Unreachable, UsageError
+from ckptsync.results import Checkpoint, Pruned, Pulled, Pushed, Verified
+
+if TYPE_CHECKING:
+    from ckptsync.checks.forward.reference import save_reference
+    from ckptsync.sync.api import compare, list_checkpoints, mark, prune, pull, push, receipt, resume, verify
+
+__all__ = [
+    "BadCheckpoint",
+    "Checkpoint",
+    "Error",
+    "NeedsPerson",
+    "NoCheckpoint",
+    "Pruned",
+    "Pulled",
+    "Pushed",
+    "Unreachable",
+    "UsageError",
+    "Verified",
+    "compare",
+    "list_checkpoints",
+    "mark",
+    "prune",
+    "pull",
+    "push",
+    "receipt",
+    "resume",
+    "save_reference",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> object:
+    """The functions are imported on first use, so that `import ckptsync` costs a training script nothing."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ckptsync' has no attribute {name!r}")
+    module = "checks.forward.reference" if name == "save_reference" else "sync.api"
+    return getattr(importlib.import_module(f"ckptsync.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -79,6 +79,9 @@ class Settings(_Schema):
     label: Annotated[dict[str, str], BeforeValidator(values.labels)] = _setting(
         "Files", "KEY=VALUE", "Add this to the run's receipt.", {}
     )
+    started_from: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
+        "Files", "FOLDER", "The pulled checkpoint that the run began from, for its receipt."
+    )
     public: bool = _setting("Files", "", "Make a missing repo or bucket public.", False)
 
     delete_local: bool = _setting("This machine", "", "Delete local checkpoints whose Hub copy is good.", False)
@@ -181,7 +184,7 @@ def _expanded(key: str, value: object, folder: Path) -> object:
     text = re.sub(
         r"\$(?:\$|\{(\w+)\}|([A-Za-z_]\w*))", lambda m: os.environ[m[1] or m[2]] if m.lastindex else "$", value
     )
-    is_path = key in ("source", "spool", "loader") or (key == "check_python" and "/" in text)
+    is_path = key in ("source", "spool", "loader", "started_from") or (key == "check_python" and "/" in text)
     return str(folder / values.home(text)) if is_path and text else text
 
 

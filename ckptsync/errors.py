@@ -5,6 +5,8 @@ class Error(Exception):
     """The base of every failure that ckptsync reports on purpose."""
 
     exit_code = 1
+    result: object = None
+    """What the job had achieved when it failed, for those jobs that can say."""
 
 
 class UsageError(Error):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ckptsync.manifest import Hash, Manifest, Payload, SafePath, Save
 from ckptsync.record import Document, Record, Time
-from ckptsync.verdict import Status, Verdict
+from ckptsync.verdict import Scan, Status, Verdict
 
 # With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
@@ -34,6 +34,8 @@ class Entry(Save):
 
     folder: SafePath
     digest: Hash
+    manifest_id: str | None = None
+    """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
     status: Status = "pending"
     reason: str | None = None
     resumable: bool = False
@@ -45,8 +47,9 @@ class Entry(Save):
     removed_at: Time | None = None
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Self:
-        return cls(**{key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")})
+    def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
+        summary = {key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")}
+        return cls(**summary, manifest_id=manifest_id)
 
     def judged(self, verdict: Verdict) -> Self:
         has_optimizer = self.has_optimizer or verdict.scan.has_optimizer
@@ -82,6 +85,7 @@ class Part(Save):
     node: int
     nodes: int
     began_at: Time
+    ended_at: Time
     coordinator: bool = False
     """It holds DCP's `.metadata`, which is written after every node's shards."""
     view: str
@@ -94,6 +98,17 @@ class Part(Save):
     @property
     def folder(self) -> str:
         return f".ckptsync/parts/{self.id}"
+
+
+class PartManifest(Document):
+    payloads: dict[SafePath, Payload]
+    held: tuple[str, ...]
+    """What `pull --node` gives this node."""
+    needs: dict[str, int | None]
+    proved: tuple[str, ...]
+    """The files that the node has read back."""
+    sampled: bool = False
+    scan: Scan
 
 
 class Written(Payload):

@@ -20,7 +20,7 @@ from ckptsync.errors import QuotaFull
 from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
 from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
 from ckptsync.hub.transfers import Transfers
-from ckptsync.ledger import MANIFESTS, Entry, Ledger
+from ckptsync.ledger import MANIFESTS, Ledger
 from ckptsync.log import log
 from ckptsync.manifest import Payload, SafePath
 from ckptsync.record import Damaged, Document, fingerprint
@@ -62,8 +62,10 @@ class BucketStore(Store):
     def url(self, path: str) -> str:
         return f"/buckets/{self.dest.id}/resolve/{quote(self.dest.path(path), safe='')}"
 
-    def revision(self, entry: Entry) -> str | None:
-        return None
+    def id_of(self, data: bytes) -> str | None:
+        payloads: dict[str, Payload] = {}
+        self.transfers.upload({"record": data}, payloads.__setitem__, lambda _: None, afresh=False)
+        return payloads["record"].xet_hash
 
     def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
         ledger = self.read()

@@ -12,7 +12,7 @@ from ckptsync.hub.git import Commit, Git
 from ckptsync.hub.lease import Expiring, Lease
 from ckptsync.hub.store import Change, D, Edit, Store, Stored
 from ckptsync.hub.transfers import Transfers
-from ckptsync.ledger import Entry, Ledger
+from ckptsync.ledger import Entry, Ledger, Rules
 from ckptsync.log import log
 from ckptsync.manifest import Payload, blob_payload
 from ckptsync.record import Damaged, Document
@@ -61,6 +61,12 @@ class RepoStore(Store):
 
     def url(self, path: str) -> str:
         return self._git.url("main", self.dest.path(path))
+
+    def id_of(self, data: bytes) -> str | None:
+        return blob_payload(data).git_blob
+
+    def head(self) -> str | None:
+        return self._history[0].id
 
     def revision(self, entry: Entry) -> str | None:
         history = self._branch.history()
@@ -155,14 +161,13 @@ class RepoStore(Store):
             ledger = change.ledger
             there = self.stat(change.remove)
             removed = {p: s for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
-        record = self._record_for(ledger)
-        self.kept_history = self._why_no_squash(ledger, record)
-        ledger = self._with_debts(ledger, change, forget_paid=tidy and not self.kept_history)
+        record, may_squash = self._record_for(ledger.rules), not self.why_history_stays(ledger.rules)
+        ledger = self._with_debts(ledger, change, forget_paid=tidy and may_squash)
         title, lease = change.title if change else "Tidy up", None
         if tidy:
             branch = self._branch.history()
             died_squashing = any(lease.squashes for lease in Lease.unreleased(self._history))
-            squashes = not self.kept_history and bool(removed or died_squashing or self._unreferenced(ledger))
+            squashes = may_squash and bool(removed or died_squashing or self._unreferenced(ledger))
             if squashes or self._branch.is_stale(branch, ledger.newest_verified()):
                 lease = Lease.new(self.client.now(), squashes)
                 ours.add(lease.nonce)
@@ -185,23 +190,24 @@ class RepoStore(Store):
         self._record = record
         self._documents[_RECORD] = blob_payload(record.encode()).git_blob, record
 
-    def _record_for(self, ledger: Ledger) -> RepoRecord:
+    def _record_for(self, rules: Rules) -> RepoRecord:
         record = self._record
         if not record:
             untouched = [commit.title for commit in self._history] == ["initial commit"]
             was_new = untouched and self._git.tree("main").keys() <= {".gitattributes", "README.md"}
             record = RepoRecord(was_new=was_new)
         forbidding = set(record.keep_history)
-        if ledger.rules.squash is not None:
-            (forbidding.discard if ledger.rules.squash else forbidding.add)(self.dest.prefix)
+        if rules.squash is not None:
+            (forbidding.discard if rules.squash else forbidding.add)(self.dest.prefix)
         return record.but(keep_history=tuple(sorted(forbidding)))
 
-    def _why_no_squash(self, ledger: Ledger, record: RepoRecord) -> str | None:
+    def why_history_stays(self, rules: Rules) -> str | None:
+        record = self._record_for(rules)
         if self.dest.prefix in record.keep_history:
             return "the run has --no-squash"
         if record.keep_history:
             return f"the run under {record.keep_history[0] or 'the root'} has --no-squash"
-        if not (record.was_new or ledger.rules.squash):
+        if not (record.was_new or rules.squash):
             return "the repo was in use before ckptsync came (--squash opts in)"
         return None
 

@@ -11,7 +11,7 @@ from ckptsync.destination import Destination
 from ckptsync.errors import NeedsPerson
 from ckptsync.hub.client import Client, Forbidden, Missing, current_token
 from ckptsync.hub.transfers import Transfers, Wanted
-from ckptsync.ledger import MANIFESTS, Entry, Ledger
+from ckptsync.ledger import MANIFESTS, Entry, Ledger, Rules
 from ckptsync.log import log
 from ckptsync.manifest import Manifest, Payload, digest
 from ckptsync.record import Damaged, Document
@@ -36,6 +36,10 @@ class Stored:
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         large = row.get("lfs") or {}
         return cls(row["size"], large.get("oid"), None if large else row.get("oid"), row.get("xetHash"))
+
+    @property
+    def id(self) -> str | None:
+        return self.git_blob or self.xet_hash
 
     def is_copy_of(self, payload: Payload) -> bool:
         pairs = [(self.sha256, payload.sha256), (self.git_blob, payload.git_blob), (self.xet_hash, payload.xet_hash)]
@@ -67,8 +71,6 @@ class Store(ABC):
     def __init__(self, dest: Destination, client: Client, transfers: Transfers) -> None:
         self.dest, self.client, self.transfers = dest, client, transfers
         self.reclaimed = 0
-        self.kept_history: str | None = None
-        """Why the last removal freed no storage."""
         self._manifests: dict[str, Manifest] = {}
 
     @abstractmethod
@@ -92,8 +94,20 @@ class Store(ABC):
     def url(self, path: str) -> str: ...
 
     @abstractmethod
+    def id_of(self, data: bytes) -> str | None:
+        """The `Stored.id` that a record with these bytes will have."""
+
+    def head(self) -> str | None:
+        """The commit that was last read, where there are commits."""
+        return None
+
     def revision(self, entry: Entry) -> str | None:
         """The commit of the verified branch, if that holds this checkpoint."""
+        return None
+
+    def why_history_stays(self, rules: Rules) -> str | None:
+        """Why removing a checkpoint frees no storage, if that is so."""
+        return None
 
     def upload(
         self,
@@ -122,10 +136,10 @@ class Store(ABC):
         """Fetches files of `folder`, past every cache. With no folder, fetches uploads that have no path yet."""
         self.transfers.fetch(wanted, (lambda name: self.url(f"{folder}/{name}")) if folder else None, arrived, meter)
 
-    def fetch(self, path: str, sha256: str | None = None) -> bytes:
+    def fetch(self, path: str, sha256: str | None = None, limit: int = _MAX_RECORD) -> bytes:
         """A small file. One bad download does not condemn it."""
         for _ in range(3):
-            data = self._get(self.url(path), path)
+            data = self._get(self.url(path), path, limit)
             if sha256 in (None, hashlib.sha256(data).hexdigest()):
                 break
         return data
@@ -171,13 +185,13 @@ class Store(ABC):
             if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
                 raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
 
-    def _get(self, url: str, path: str) -> bytes:
+    def _get(self, url: str, path: str, limit: int = _MAX_RECORD) -> bytes:
         def attempt() -> bytes:
             data = bytearray()
             with self.client.stream("GET", url) as response:
                 for block in response.iter_bytes():
                     data += block
-                    if len(data) > _MAX_RECORD:
+                    if len(data) > limit:
                         raise Damaged(f"{path} on the Hub is far too large to be ours; restore or delete it.")
             return bytes(data)
 
@@ -191,9 +205,9 @@ class Store(ABC):
     def _rebuilt(self) -> Ledger:
         """The ledger as the manifests and verdicts imply it. With no rules, it keeps everything."""
         entries = []
-        for path in self.list(MANIFESTS):
+        for path, stored in self.list(MANIFESTS).items():
             try:
-                entries.append(Entry.of(self.document(Manifest, path)))
+                entries.append(Entry.of(self.document(Manifest, path), stored.id))
                 entries[-1] = entries[-1].judged(self.document(Verdict, entries[-1].verdict_path))
             except (Damaged, Forbidden):
                 continue

@@ -82,7 +82,7 @@ class Transfers:
             for name, file in files.items()
         }
         if afresh:
-            self._forget()
+            self.forget()
 
         def job() -> Row:
             if not self.has_xet("write"):
@@ -203,7 +203,7 @@ class Transfers:
             return _Gone()
         if order["do"] == "upload" and re.search(r"\b4(00|04|22) [A-Z]", said):
             # The cache may name chunks that the Hub has deleted since.
-            self._forget()
+            self.forget()
         self._tokens.clear()
         return Transient(f"A transfer failed ({said}); try again later.")
 
@@ -253,5 +253,6 @@ class Transfers:
             "MALLOC_ARENA_MAX": "2",
         }
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
+        """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
         shutil.rmtree(self._cache, ignore_errors=True)

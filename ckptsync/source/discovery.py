@@ -145,7 +145,7 @@ class Discovery:
         lone, rest = self._lone_files(folder)
         # `checkpoint-5/global_step5` is one checkpoint, and `42/checkpoint-5` is a run.
         steps = [found for found in inside + lone if found.number and found.number.is_deliberate]
-        is_run = any(not number or found.number and found.number.value != number.value for found in steps)
+        is_run = any(not number or (found.number and found.number.value != number.value) for found in steps)
         is_date = numbered and folder.path.name.isdigit() and any(found.is_one_file for found in inside + lone)
         encloses = bool(layouts.matching(layouts.ENCLOSES, folder.files))
         if ((numbered and not is_date) or encloses) and not is_run:

@@ -1,6 +1,7 @@
 """Follows a source from scan to scan: what is whole, what has lain still, and what is pinned."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Held:
     """A checkpoint that is not ready to be sent."""
 
     name: str
+    stamp: str
     reason: str
     step: int | None
     saved_at: float
@@ -93,7 +95,6 @@ class Source:
     def pin(self, candidate: Candidate, *, may_copy: bool = True, reused: bool = False) -> None:
         if candidate.pinned:
             return
-        self.leave_out_secrets(candidate)
         held = sum(map(self.spool.held_bytes, self.candidates.values())) if may_copy else 0
         may_copy = may_copy and self.spool.excess(held, candidate.bytes, candidate.bytes) <= 0
         # A hard link does not survive an overwrite in place. A one-shot push would rather start again than copy.
@@ -103,12 +104,15 @@ class Source:
         if may_copy and not self.spool.pin(candidate, copy=True) and candidate.is_unchanged():
             self.note(f"{self.spool.folder} cannot be written, so nothing is pinned; choose another with --spool")
 
-    def leave_out_secrets(self, candidate: Candidate) -> None:
-        for name, path in candidate.paths().items():
-            with contextlib.suppress(OSError):
-                if candidate.files[name].size <= secrets.SMALL and secrets.holds_token(path, self._token()):
-                    candidate.files = {other: file for other, file in candidate.files.items() if other != name}
-                    self.note(f"{candidate.name}/{name} holds a Hub token, so it is left out")
+    def without_secrets(self, candidate: Candidate) -> Candidate:
+        """A copy, which later scans leave alone."""
+        secret = [name for name, path in candidate.paths().items() if self.is_secret(path, f"{candidate.name}/{name}")]
+        return candidate.model_copy(update={"files": {n: f for n, f in candidate.files.items() if n not in secret}})
+
+    def is_secret(self, path: Path, name: str, limit: float = secrets.SMALL) -> bool:
+        if found := path.stat().st_size <= limit and secrets.holds_token(path, self._token()):
+            self.note(f"{name} holds a Hub token, so it is left out")
+        return found
 
     def unpin(self, candidate: Candidate) -> None:
         """Lets the trainer's rotation take it. It stays a candidate for as long as the trainer keeps it."""
@@ -132,6 +136,21 @@ class Source:
                 freed = text.size(held.pop(candidate.stamp))
                 self._log.warning("dropped from the full spool", checkpoint=candidate.name, freed=freed)
                 self.unpin(candidate)
+
+    def delete(self, found: Found, stored_files: int) -> None:
+        """Deletes the trainer's own copy, if the Hub has every file of it and the trainer is done with its name."""
+        if not found.number or self._is_root(found):
+            return
+        if found.excluded or found.logs or len(found.files) != stored_files:
+            self.note(f"{found.name} is not deleted here, since some of its files were left out")
+            return
+        with contextlib.suppress(OSError):
+            if all(File.of((found.base / name).stat()) == file for name, file in found.files.items()):
+                for name in found.files:
+                    (found.base / name).unlink()
+                self._log.info("deleted the local copy", checkpoint=found.name)
+                for folder, _, _ in () if found.loose else os.walk(found.base, topdown=False):
+                    Path(folder).rmdir()
 
     def close(self) -> None:
         """Keeps, for the next start, only the pins that the trainer no longer has."""
@@ -166,12 +185,12 @@ class Source:
             untouched_since = max((file.modified_at for file in found.files.values()), default=0)
             if not named and any(s.name == found.name and s.found_at >= untouched_since for s in stored):
                 return None
-            return Held(found.name, str(reason), step, found.saved_at)
+            return Held(found.name, found.stamp, found.stamp, str(reason), step, found.saved_at)
         self.trainers.update(whole.trainers)
         still_since = self._first_seen[found.stamp]
         still_since = max(still_since, found.changed_at) if found.changed_at <= now else still_since
         if whole.doubt and not named and now < still_since + tuning.seconds("doubt"):
-            return Held(found.name, whole.doubt, step, found.saved_at)
+            return Held(found.name, found.stamp, whole.doubt, step, found.saved_at)
         candidate = self.candidates.get(found.stamp) or self._admit(found, whole, is_whole, now)
         settle = self._settings.settle
         if settle is None:
@@ -199,7 +218,7 @@ class Source:
                 self.forget(earlier)
         if found.logs:
             self.note(f"{found.logs[0]} is a log and no part of a checkpoint; --attach sends it")
-        began = (times.began_at(found.base / path, *file[:1], file.modified_at) for path, file in found.files.items())
+        began = (times.began_at(found.base / path, file.size, file.modified_at) for path, file in found.files.items())
         self._last_whole[found.name] = found.files
         self.candidates[found.stamp] = Candidate(
             stamp=found.stamp,

@@ -1,0 +1,92 @@
+"""What the Python API returns. `--json` prints the same fields."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    step: int | None
+    status: Literal["pending", "intact", "verified", "rejected"]
+    path: str
+    """Its folder inside the repo or bucket."""
+    bytes: int
+    files: int
+    digest: str
+    generation: int
+    reason: str | None
+    """Why it is not `verified`, or why training cannot resume from it."""
+    mark: Literal["keep", "bad"] | None
+    resumable: bool
+    metrics: dict[str, float | None]
+    saved_at: str
+
+
+@dataclass(frozen=True)
+class Planned(Checkpoint):
+    keep: bool
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Pruned:
+    checkpoints: list[Planned]
+    dry_run: bool
+    paths_removed: int
+    bytes_removed: int
+    bytes_reclaimed: int
+    history_kept: str | None
+    """Why removing freed no storage."""
+
+
+@dataclass(frozen=True)
+class Pushed:
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """Those that this call sent or checked, and the source's newest. Newest first."""
+    sent: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    waiting: list[Waiting] = field(default_factory=list)
+    """What is in the source and not on the Hub."""
+    notes: list[str] = field(default_factory=list)
+    bytes_reclaimed: int = 0
+    history_kept: str | None = None
+    plan: list[Planned] | None = None
+    """In a dry run, what would be kept if all that is to be sent were good."""
+
+
+@dataclass(frozen=True)
+class Pulled:
+    checkpoint: Checkpoint
+    folder: str
+    expected_files: int
+    found_files: int
+    expected_bytes: int
+    found_bytes: int
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verified:
+    checkpoint: Checkpoint
+    verdict: dict[str, Any]
+    """What this check found, in the form that is stored."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    action: Literal["sending", "reading back", "fetching", "checking"]
+    name: str
+    done: int
+    total: int
+
+
+Progress = Callable[[Transfer | None], None]
+"""Called from any thread as bytes move, and with `None` when nothing is under way."""

@@ -1,0 +1,1 @@
+"""The jobs: push, prune, pull and verify."""

@@ -1,0 +1,149 @@
+"""Runs the checks on a checkpoint's local files, and records what they found."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from ckptsync import retention
+from ckptsync.checks.forward import Options, forward
+from ckptsync.checks.scan import scan
+from ckptsync.config import Settings
+from ckptsync.errors import Cancelled, NewerFormat
+from ckptsync.hub import Change
+from ckptsync.ledger import Entry, Ledger
+from ckptsync.record import Damaged, fingerprint
+from ckptsync.sync import pruning
+from ckptsync.sync.run import Run
+from ckptsync.verdict import Forward, ReadBack, Scan, Verdict, judge
+
+
+def options(settings: Settings) -> Options:
+    return Options(
+        device=settings.device,
+        loader=settings.loader,
+        trust_remote_code=settings.trust_remote_code,
+        python=settings.check_python,
+        timeout=settings.check_timeout,
+        memory=settings.check_memory,
+    )
+
+
+def options_id(settings: Settings) -> str:
+    return fingerprint(dataclasses.astuple(options(settings)))
+
+
+class Checks:
+    """The scan and the forward pass, running beside whatever the caller does next."""
+
+    def __init__(self, run: Run, future: Future[tuple[Scan, Forward]], name: str) -> None:
+        self._run, self._future, self._name = run, future, name
+
+    def result(self) -> tuple[Scan, Forward]:
+        self._run.meter("checking", self._name, 0)
+        while not self._run.cancel.is_set():
+            with contextlib.suppress(TimeoutError):
+                return self._future.result(0.1)
+        raise Cancelled
+
+
+@contextlib.contextmanager
+def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part: bool = False) -> Iterator[Checks]:
+    stop = threading.Event()
+
+    def check() -> tuple[Scan, Forward]:
+        scanned = scan(folder, list(names), stop, part)
+        if part:
+            return scanned, Forward(
+                outcome="skipped", reason="no node holds all of it; `ckptsync verify` runs it whole"
+            )
+        if scanned.outcome != "passed":
+            return scanned, Forward(outcome="skipped", reason="the tensor scan did not pass")
+        return scanned, forward(folder, list(names), options(run.settings), stop)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield Checks(run, pool.submit(check), name)
+        finally:
+            stop.set()
+
+
+def verdict_on(
+    entry: Entry, ledger: Ledger, read_back: ReadBack, found: tuple[Scan, Forward], backlog: Iterable[Entry] = ()
+) -> Verdict:
+    """`backlog` has checkpoints that were never sent, whose metrics the guard must still know."""
+    others = [*ledger.checkpoints.values(), *(unsent.but(status="intact") for unsent in backlog)]
+    status, reason = judge(*found, retention.diverged(entry, others, ledger.rules))
+    return Verdict(
+        digest=entry.digest,
+        status=status,
+        reason=reason,
+        checked_at=time.time(),
+        read_back=read_back,
+        scan=found[0],
+        forward=found[1],
+    )
+
+
+def record(run: Run, entry: Entry, verdict: Verdict, *, prune: bool) -> Entry:
+    """Stores the verdict and, in the same commit, unlists what it displaces."""
+    checked_with = None if verdict.forward.retry else options_id(run.settings)
+
+    def edit(ledger: Ledger) -> Change | None:
+        current = ledger.checkpoints.get(entry.folder)
+        if not current or current.removed_at or abs(current.checked_at - verdict.checked_at) < 1e-5:
+            return None
+        if _says_less(run, verdict, current) or (prune and _is_no_news(verdict, current, checked_with)):
+            return None
+        ledger = ledger.having(current.judged(verdict).but(checked_with=checked_with, metrics=entry.metrics))
+        change = Change(f"Mark {entry.folder[:80]} {verdict.status}", ledger, {entry.verdict_path: verdict.encode()})
+        return with_removal(run, change) if prune else change
+
+    stored = run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
+    announce(run, stored, verdict)
+    return stored
+
+
+def with_removal(run: Run, change: Change) -> Change:
+    try:
+        removal = pruning.removal(run.store, change.ledger)
+    except NewerFormat as error:
+        run.log.warning("nothing is pruned", cause=str(error))
+        return change
+    put = {path: content for path, content in change.put.items() if path not in removal.paths}
+    return Change(change.title, removal.ledger, put, {**change.remove, **removal.paths})
+
+
+def announce(run: Run, entry: Entry, verdict: Verdict) -> None:
+    report = run.log.info if entry.good else run.log.error if entry.bad else run.log.warning
+    report(entry.status, checkpoint=entry.name, device=verdict.forward.device, reason=entry.reason or verdict.reason)
+
+
+def demote(run: Run, entry: Entry, reason: str) -> None:
+    """A bad copy is not a bad checkpoint: it is pending until a node that has the files sends them again."""
+
+    def edit(ledger: Ledger) -> Change | None:
+        current = ledger.checkpoints.get(entry.folder)
+        if not current or current.removed_at or current.bad or (current.status, current.reason) == ("pending", reason):
+            return None
+        pending = current.but(status="pending", reason=reason, checked_at=time.time())
+        return Change(f"Mark {entry.folder[:80]} pending", ledger.having(pending), remove={entry.verdict_path: None})
+
+    run.update(edit, tidy=True)
+
+
+def _is_no_news(verdict: Verdict, current: Entry, checked_with: str | None) -> bool:
+    return verdict.status == current.status and (current.checked_with == checked_with or verdict.status != "intact")
+
+
+def _says_less(run: Run, verdict: Verdict, current: Entry) -> bool:
+    """A check that could not run overturns nothing that one which did run has found."""
+    if verdict.status != "intact":
+        return verdict.status == "pending"
+    if current.status == "rejected":
+        with contextlib.suppress(Damaged):
+            return run.store.document(Verdict, current.verdict_path).forward.outcome == "failed"
+    return current.status == "verified"

@@ -1,0 +1,213 @@
+"""What to do next. Retention's plan, asked about checkpoints that are not on the Hub yet, also plans their uploads."""
+
+import contextlib
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ckptsync import order, retention, state
+from ckptsync.ledger import Entry, newest_first
+from ckptsync.manifest import Save
+from ckptsync.source import Candidate, Source
+from ckptsync.sync import identity, judging
+from ckptsync.sync.run import Run
+
+_SPARE_PINS = 8
+"""Checkpoints that are not wanted now, but would be if the newer ones turned out bad."""
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["identify", "send", "check"]
+    entry: Entry
+    """For a checkpoint that is not listed, a stand-in whose folder is its stamp."""
+    candidate: Candidate | None
+
+    @property
+    def key(self) -> str:
+        return self.candidate.stamp if self.candidate else self.entry.folder
+
+
+class Planner:
+    def __init__(self, run: Run, source: Source, memory: Path) -> None:
+        self._run, self._source, self._memory = run, source, memory
+        self._kin: dict[str, list[str]] = {
+            k: v for k, v in state.load(memory).items() if isinstance(v, list) and len(v) == 3
+        }
+        """For each stamp that was identified: how it relates to a stored checkpoint, and that one's folder and digest."""
+        self._strangers: set[tuple[str, str]] = set()
+        self.jobs: list[Job] = []
+        self.unsent: list[Entry] = []
+        self.local: dict[str, Entry] = {}
+        """By stamp, the entry or the stand-in of each whole checkpoint in the source."""
+        self.active: str | None = None
+        self.paused: dict[str, float] = {}
+        """The jobs that failed, and when each may be tried again."""
+        self.doubted: set[str] = set()
+        """The folders whose copy on the Hub must be mended."""
+        self.finished: set[str] = set()
+        """The stamps that this process is done with."""
+        self._milestone_turn = False
+        self._planned_for: object = None
+
+    def survey(self) -> None:
+        """Scans the source, plans, and pins what the plan needs. It makes no request."""
+        ledger, rules = self._run.ledger, self._run.rules
+        known = self._known()
+        settled = {stamp for stamp, entry in known.items() if self._is_settled(stamp, entry)} | self.finished
+        ready = self._source.scan(ledger.checkpoints.values(), settled - {self.active}, rules.metric)
+        situation = id(ledger), [c.stamp for c in ready], [*self._source.found], len(self._kin), len(self._strangers)
+        if self.jobs or self._source.held or situation != self._planned_for:
+            self._planned_for = situation
+            self._plan([candidate for candidate in ready if candidate.stamp not in settled], known)
+
+    def next(self, scope: Collection[str] | None = None) -> Job | None:
+        jobs = [job for job in self.jobs if self.paused.get(job.key, 0) <= time.time()]
+        jobs = [job for job in jobs if scope is None or job.key in scope or not job.candidate]
+        sends = [job for job in jobs if job.kind == "send"]
+        begun = [job for job in jobs if job.kind == "check" and job.candidate and job.entry.status == "pending"]
+        if first := [job for job in jobs if job.kind == "identify"] or begun:
+            return first[0]
+        if not sends:
+            return jobs[0] if jobs else None
+        if self._run.settings.node:
+            # Nodes of different speeds finish the same checkpoints only if each joins what the others have begun.
+            others = [(part.name, part.step) for part in self._run.ledger.parts.values()]
+            return max(sends, key=lambda job: others.count((job.entry.name, job.entry.step)))
+        milestones = [job for job in sends if retention.is_milestone(job.entry, self._run.rules)]
+        job = milestones[-1] if milestones and self._milestone_turn else sends[0]
+        self._milestone_turn = not self._milestone_turn
+        return job
+
+    def newest_first_again(self) -> None:
+        self._milestone_turn = False
+
+    def identify(self, candidate: Candidate) -> None:
+        suspects = self._suspects(candidate)
+        if found := identity.identify(self._run, candidate, suspects):
+            self.remember(candidate.stamp, *found)
+        self._strangers |= {(candidate.stamp, entry.folder) for entry in suspects}
+
+    def remember(self, stamp: str, entry: Entry, relation: str) -> None:
+        if stamp not in entry.stamps:
+            present = {*self._source.found, *self._source.candidates}
+            self._kin = {k: v for k, v in self._kin.items() if k in present} | {
+                stamp: [relation, entry.folder, entry.digest]
+            }
+            state.save(self._memory, self._kin)
+
+    def is_whole_copy(self, stamp: str, entry: Entry) -> bool:
+        return entry.stamps[:1] == (stamp,) == entry.stamps[-1:] or self._relative(stamp, "same") is not None
+
+    def _relative(self, stamp: str, *relations: str) -> Entry | None:
+        relation, folder, digest = self._kin.get(stamp, ("", "", ""))
+        entry = self._run.ledger.checkpoints.get(folder)
+        return entry if relation in relations and entry and entry.digest == digest else None
+
+    def _known(self) -> dict[str, Entry]:
+        known = {stamp: entry for stamp in self._kin if (entry := self._relative(stamp, "same", "piece"))}
+        entries = sorted(self._run.ledger.checkpoints.values(), key=lambda entry: entry.removed_at is None)
+        return known | {stamp: entry for entry in entries for stamp in entry.stamps}
+
+    def _is_settled(self, stamp: str, entry: Entry) -> bool:
+        if entry.bad or not self.is_whole_copy(stamp, entry):
+            return True
+        # A tombstone stays in play, since the rules may come to want it again.
+        return not entry.removed_at and not self._needs_check(entry)
+
+    def _needs_check(self, entry: Entry) -> bool:
+        if entry.status == "intact" and entry.checked_with != judging.options_id(self._run.settings):
+            return entry == self._run.ledger.newest_good()
+        return entry.status == "pending" or entry.folder in self.doubted
+
+    def _suspects(self, candidate: Candidate) -> list[Entry]:
+        assert candidate.save
+        entries = identity.suspects(self._run.ledger.checkpoints.values(), candidate.save, candidate.one_file)
+        return [entry for entry in entries if (candidate.stamp, entry.folder) not in self._strangers]
+
+    def _plan(self, ready: list[Candidate], known: dict[str, Entry]) -> None:
+        ledger, rules = self._run.ledger, self._run.rules
+        listed = ledger.listed()
+        stored_parts = {stamp for part in ledger.parts.values() if part.whole_view for stamp in part.stamps}
+        holder = {known[c.stamp].folder: c for c in ready if c.stamp in known and not known[c.stamp].removed_at}
+        new = {c.stamp: c for c in ready if c.stamp not in known or known[c.stamp].removed_at}
+        self.unsent = newest_first(self._stand_ins(list(new.values()), known))
+        self.local = {s: known[s] for s in self._source.found if s in known} | {e.folder: e for e in self.unsent}
+        needed = {d.entry.folder for d in retention.plan([*listed, *self.unsent], rules) if d.keep}
+        stuck = {job.entry.folder for job in self.jobs if job.key in self.paused}
+        hoped = [
+            e.but(status="intact") if e.status == "pending" and e.folder not in stuck else e
+            for e in (*listed, *self.unsent)
+        ]
+        wanted = {d.entry.folder for d in retention.plan(hoped, rules) if d.keep}
+        if self._run.settings.node:
+            begun = {(part.name, part.step) for part in ledger.parts.values()}
+            wanted |= {e.folder for e in self.unsent if e.folder in needed and (e.name, e.step) in begun}
+        unknown = [e for e in self.unsent if e.folder not in known and self._suspects(new[e.folder])]
+        self.jobs = [
+            *(Job("identify", entry, new[entry.folder]) for entry in unknown),
+            *(
+                Job("send", e, new[e.folder])
+                for e in self.unsent
+                if e.folder in wanted and e.folder not in stored_parts
+            ),
+            *(
+                Job("check", entry, holder.get(entry.folder))
+                for entry in listed
+                if entry.folder in needed and not entry.bad and self._needs_check(entry)
+                if entry.folder in holder or entry.status == "pending"
+            ),
+        ]
+        self._pin([new[e.folder] for e in self.unsent if e.folder in needed - wanted - stored_parts])
+
+    def _stand_ins(self, candidates: list[Candidate], known: dict[str, Entry]) -> list[Entry]:
+        entries = self._run.ledger.checkpoints.values()
+        saves: list[Save] = []
+        fresh: list[Save] = []
+        for candidate in candidates:
+            save = candidate.save
+            assert save
+            if earlier := known.get(candidate.stamp) or self._relative(candidate.stamp, "grown"):
+                grown = candidate.stamp not in known
+                place = earlier.order._replace(sequence=earlier.order.sequence + grown)
+                changes = {"order": place, "generation_began_at": earlier.generation_began_at}
+                saves.append(save.but(**changes, replaces=earlier.folder if grown else None))
+            else:
+                fresh.append(save)
+        # What was written in one go with a copy of a stored checkpoint is part of that copy, however new it looks.
+        bursts, found = self._source.bursts, self._source.found
+        copies = {
+            bursts.get(s)
+            for s, e in known.items()
+            if s in found and s not in e.stamps and found[s].saved_at > e.found_at
+        }
+        names = {entry.name for entry in entries}
+        copied = {s.stamps[0] for s in fresh if s.name not in names and bursts.get(s.stamps[0]) in copies - {None}}
+        saves += order.place(entries, fresh, copied)
+        has_optimizer = any(entry.has_optimizer for entry in entries)
+        stand_ins = []
+        for save in saves:
+            earlier = known.get(save.stamps[0])
+            resumable = earlier.resumable if earlier else save.has_optimizer or (has_optimizer and save.files == 1)
+            stand_ins.append(Entry.model_construct(**vars(save), folder=save.stamps[0], digest="", resumable=resumable))
+        return stand_ins
+
+    def _pin(self, spare: list[Candidate]) -> None:
+        source = self._source
+        wanted = list({job.key: job.candidate for job in self.jobs if job.candidate}.values())
+        keep = {candidate.stamp for candidate in (*wanted, *spare)} | {self.active}
+        for candidate in list(source.candidates.values()):
+            if candidate.save and candidate.stamp not in keep:
+                source.unpin(candidate)
+        names = {entry.name for entry in self._run.ledger.checkpoints.values()}
+        sending = {job.key for job in self.jobs if job.kind == "send"}
+        for candidate in (*wanted, *spare[:_SPARE_PINS]):
+            source.pin(candidate, may_copy=candidate.stamp in sending, reused=candidate.name in names)
+        protected = sorted(
+            wanted[1:], key=lambda c: (bool(c.save and retention.is_milestone(c.save, self._run.rules)), c.saved_at)
+        )
+        with contextlib.suppress(OSError):
+            source.trim([c for c in (*reversed(spare), *protected) if c.stamp != self.active])
+        self.jobs = [job for job in self.jobs if not job.candidate or job.key in source.candidates]

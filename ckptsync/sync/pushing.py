@@ -1,0 +1,166 @@
+"""`push`: sends what a source holds now, and says how its newest checkpoint fared."""
+
+import dataclasses
+import time
+
+from ckptsync import retention
+from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
+from ckptsync.ledger import Entry, newest_first
+from ckptsync.record import Damaged
+from ckptsync.results import Pushed, Waiting
+from ckptsync.source import Held
+from ckptsync.sync import pruning
+from ckptsync.sync.run import Run
+from ckptsync.sync.syncer import Syncer
+
+_ROUNDS = 4
+"""How often a checkpoint that keeps changing is waited for."""
+
+
+def push(run: Run, *, dry_run: bool = False) -> Pushed:
+    source = run.settings.source
+    if source and not source.exists():
+        raise UsageError(f"{source} does not exist; give the folder that the trainer saves to.")
+    with Syncer(run, daemon=False) as syncer:
+        run.refresh()
+        _settle(syncer)
+        if not (syncer.source.found or syncer.source.candidates):
+            why = f" ({min(syncer.source.notes)})" if syncer.source.notes else ""
+            raise NoCheckpoint(f"There is no checkpoint in {source}{why}; give the folder that the trainer saves to.")
+        if run.settings.metric and (run.rules.keep_best or run.rules.guard):
+            _check_metric(syncer)
+        if dry_run:
+            return _rehearsal(syncer)
+        _audit(syncer)
+        scope, unsent = set(syncer.source.candidates), {entry.name for entry in syncer.planner.unsent}
+        for _ in range(_ROUNDS):
+            while syncer.step(scope):
+                pass
+            # A name whose attempt was void gets another, but saves that come later are not this call's.
+            unsent -= {entry.name for entry in syncer.sent}
+            if not any(found.name in unsent and stamp not in scope for stamp, found in syncer.source.found.items()):
+                break
+            _settle(syncer)
+            scope |= {stamp for stamp, candidate in syncer.source.candidates.items() if candidate.name in unsent}
+        if not syncer.sent or run.settings.attach or not _all_kept(run):
+            syncer.tidy()
+        syncer.survey()
+        result = _result(syncer)
+        if error := shortfall(syncer, scope):
+            error.result = result
+            raise error
+        return result
+
+
+def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
+    """What keeps the source's newest checkpoint from being safe, if anything does."""
+    newest = _newest(syncer, scope)
+    if isinstance(newest, Held):
+        return BadCheckpoint(f"{newest.name} is not whole, as {newest.reason}; push again once it is.")
+    for name, error in syncer.problems.values():
+        if newest and name == newest.name:
+            return error
+    if not newest or (newest.removed_at and not newest.bad):
+        return None
+    if newest.bad:
+        why = "marked bad" if newest.mark == "bad" else f"rejected: {newest.reason}"
+        return BadCheckpoint(f"{newest.name} is {why}; go back to a good one with `ckptsync pull`.")
+    if newest.status == "intact" and syncer.run.settings.require == "verified":
+        return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
+    if newest.status == "pending" and any(job.entry.folder == newest.folder for job in syncer.planner.jobs):
+        stored_part = any(newest.stamps == part.stamps for part in syncer.run.ledger.parts.values())
+        return None if stored_part else BadCheckpoint(f"{newest.name} did not get its verdict; push it again.")
+    return None
+
+
+def _newest(syncer: Syncer, scope: set[str] | None = None) -> Entry | Held | None:
+    source, local = syncer.source, syncer.planner.local
+    in_scope = {s: e for s, e in local.items() if scope is None or s in scope or e.digest}
+    stamp = max(in_scope, key=lambda stamp: in_scope[stamp].order, default=None)
+    held = [h for h in source.held if not (stamp and h.ready_at and scope is not None)]
+    if stamp is None:
+        return max(held, key=lambda h: (h.step or 0, h.saved_at), default=None)
+    entry = in_scope[stamp]
+    saved_at = source.found[stamp].saved_at if stamp in source.found else entry.saved_at
+
+    def is_newer(other: Held) -> bool:
+        # Within one copy, file times say nothing.
+        if (
+            other.step is not None
+            and entry.step is not None
+            and source.bursts.get(stamp) == source.bursts.get(other.stamp)
+        ):
+            return other.step >= entry.step
+        return other.saved_at >= saved_at
+
+    return max(filter(is_newer, held), key=lambda h: h.saved_at, default=entry)
+
+
+def _settle(syncer: Syncer) -> None:
+    """Waits until all that is whole has lain still, so that the newest is among the first to be sent."""
+    syncer.survey()
+    for _ in range(2):
+        if times := [held.ready_at for held in syncer.source.held if held.ready_at]:
+            pause = max(0, max(times) - time.time())
+            if pause > 1:
+                syncer.run.log.info("waiting for the newest to lie still", seconds=round(pause))
+            syncer.run.store.client.sleep(pause + 0.01)
+            syncer.survey()
+
+
+def _check_metric(syncer: Syncer) -> None:
+    entries = [*syncer.planner.unsent, *syncer.run.ledger.checkpoints.values()]
+    # Only the node that holds the trainer's state file knows the metrics.
+    if not syncer.run.settings.node:
+        pruning.check_metric(entries, syncer.run.rules.metric)
+
+
+def _audit(syncer: Syncer) -> None:
+    """A push that has nothing to send still makes sure that the Hub has what it is said to have."""
+    newest, store = _newest(syncer), syncer.run.store
+    if isinstance(newest, Entry) and newest.good and not newest.removed_at:
+        try:
+            sound = not store.lacks(newest.folder, store.manifest(newest).payloads)
+        except Damaged:
+            sound = False
+        if not sound:
+            syncer.planner.doubted.add(newest.folder)
+            syncer.survey()
+
+
+def _all_kept(run: Run) -> bool:
+    return all(decision.keep for decision in retention.plan(run.ledger.listed(), run.rules))
+
+
+def _rehearsal(syncer: Syncer) -> Pushed:
+    run = syncer.run
+    while identifying := [job for job in syncer.planner.jobs if job.kind == "identify" and job.candidate]:
+        syncer.planner.identify(syncer.source.without_secrets(identifying[0].candidate))  # type: ignore[arg-type]
+        syncer.survey()
+    hoped = [entry.but(status="intact") for entry in syncer.planner.unsent]
+    plan = [run.planned(decision) for decision in retention.plan([*run.ledger.listed(), *hoped], run.rules)]
+    return Pushed(
+        sent=[row.name for row in plan if row.keep and not row.digest],
+        removed=[row.name for row in plan if not row.keep and row.digest],
+        waiting=[Waiting(held.name, held.reason) for held in syncer.source.held],
+        notes=sorted(syncer.source.notes),
+        plan=[row if row.digest else dataclasses.replace(row, status="pending", path="") for row in plan],
+    )
+
+
+def _result(syncer: Syncer) -> Pushed:
+    run, newest = syncer.run, _newest(syncer)
+    folders = {entry.folder for entry in syncer.judged} | ({newest.folder} if isinstance(newest, Entry) else set())
+    notes = sorted(syncer.source.notes)
+    waiting = syncer.waiting()
+    if isinstance(newest, Entry) and not newest.digest and newest.name not in {row.name for row in waiting}:
+        notes.append(f"{newest.name} is not sent, since no rule would keep it")
+    return Pushed(
+        checkpoints=[run.checkpoint(e) for e in newest_first(run.ledger.checkpoints.values()) if e.folder in folders],
+        sent=[entry.name for entry in syncer.sent],
+        removed=[entry.name for entry in run.removed],
+        waiting=waiting,
+        notes=notes,
+        bytes_reclaimed=run.store.reclaimed,
+        history_kept=run.store.why_history_stays(run.rules) if run.removed else None,
+    )

@@ -1,0 +1,216 @@
+"""Keeps one source and one destination in step. `push` drives it until it is done, and `watch` for ever."""
+
+import contextlib
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import Self
+
+from ckptsync import hub, state, text, tuning
+from ckptsync.errors import BadCheckpoint, QuotaFull, UsageError
+from ckptsync.hub import Change, Vanished
+from ckptsync.ledger import Entry, Ledger, Segment
+from ckptsync.record import Damaged, fingerprint
+from ckptsync.results import Waiting
+from ckptsync.source import Candidate, Source, metrics
+from ckptsync.source.spool import Spool, choose_home
+from ckptsync.sync import fetching, judging, parts, pruning
+from ckptsync.sync.planning import Job, Planner
+from ckptsync.sync.run import Run
+from ckptsync.sync.sending import Sender, Void
+
+
+class Syncer:
+    def __init__(self, run: Run, *, daemon: bool, segment: Segment | None = None) -> None:
+        settings = run.settings
+        if not settings.source:
+            raise UsageError(f"The run for {run.dest} has no source; give the folder that the trainer saves to.")
+        home = choose_home(settings.source, state.home(), settings.spool)
+        self.slot = state.Slot(fingerprint([str(settings.source), hub.endpoint(), str(run.dest), settings.node]))
+        spool = Spool(home / self.slot.name, settings.spool_max, settings.min_free)
+        self.run, self.source = run, Source(settings, spool, hub.current_token, daemon=daemon)
+        self.planner = Planner(run, self.source, self.slot.folder / "identified.json")
+        self._sender = Sender(run, self.source, segment)
+        self._lock = threading.RLock()
+        self._created = False
+        self._failures: Counter[str] = Counter()
+        self.problems: dict[str, tuple[str, BadCheckpoint]] = {}
+        """By job, the checkpoint's name and what is wrong with it. The other jobs go on."""
+        self.sent: list[Entry] = []
+        self.judged: list[Entry] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.source.close()
+        self.slot.close()
+
+    def survey(self) -> None:
+        """Safe to call from another thread while a job runs."""
+        with self._lock:
+            self.planner.survey()
+
+    def has_work(self) -> bool:
+        return any(self.planner.paused.get(job.key, 0) <= time.time() for job in self.planner.jobs)
+
+    def step(self, scope: Collection[str] | None = None) -> bool:
+        """Does the most urgent job, if there is one. `scope` limits that to some stamps."""
+        with self._lock:
+            self.survey()
+            if not (job := self.planner.next(scope)):
+                return False
+            self.planner.active = job.key
+            candidate = job.candidate and job.candidate.model_copy()
+        try:
+            self._attempt(job, candidate)
+        finally:
+            self.planner.active = None
+            self.run.progress(None)
+        return True
+
+    def tidy(self) -> None:
+        """What is left when no checkpoint is: attached files, rules, and a prune that was cut short."""
+        run = self.run
+        if run.settings.node and run.ledger.parts:
+            with contextlib.suppress(parts.Mismatch):
+                parts.Joiner(run, self._sender).join()
+        if run.ledger.checkpoints:
+            self._sender.refresh_attachments()
+            run.update(self._attach_and_rescore)
+            pruning.prune(run)
+        self._delete_local()
+
+    def waiting(self) -> list[Waiting]:
+        with self._lock:
+            rows = [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
+            for job in self.planner.jobs:
+                problem = self.problems.get(job.key)
+                turn = "it is under way" if job.key == self.planner.active else "it is in the queue"
+                if job.entry.status == "pending":
+                    rows.append((job.entry.name, str(problem[1]) if problem else turn))
+        return [Waiting(name, reason) for name, reason in dict(reversed(rows)).items()]
+
+    def _attempt(self, job: Job, candidate: Candidate | None) -> None:
+        try:
+            self._within_quota(job, candidate and self.source.without_secrets(candidate))
+        except (Void, OSError, BadCheckpoint, Vanished) as error:
+            if isinstance(error, Void) or (candidate and not candidate.is_unchanged()):
+                self.run.log.warning("changed while it was being sent", checkpoint=job.entry.name)
+                with self._lock:
+                    if job.candidate:
+                        self.source.forget(job.candidate)
+                return
+            if not isinstance(error, BadCheckpoint):
+                raise
+            self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
+            self.problems[job.key] = job.entry.name, error
+        else:
+            self.problems.pop(job.key, None)
+            if job.kind == "identify":
+                return
+        # A job that is still wanted after this, as when the GPU was busy, must not spin.
+        self._failures[job.key] += 1
+        longest = tuning.seconds("backoff")
+        self.planner.paused[job.key] = time.time() + min(
+            longest / 10 * 2 ** min(self._failures[job.key], 10), 12 * longest
+        )
+
+    def _within_quota(self, job: Job, candidate: Candidate | None) -> None:
+        for last_try in (False, True):
+            try:
+                return self._do(job, candidate)
+            except Vanished:
+                if last_try:
+                    raise
+                self.run.store.transfers.forget()
+            except QuotaFull as full:
+                if last_try:
+                    kept = sum(entry.bytes for entry in self.run.ledger.listed())
+                    raise QuotaFull(
+                        f"The Hub's storage quota is full: {job.entry.name} needs {text.size(job.entry.bytes)} "
+                        f"({job.entry.bytes} bytes) beside the {text.size(kept)} that is kept, since keeping N needs "
+                        "room for N + 1; raise the quota or keep fewer."
+                    ) from full
+                with contextlib.suppress(QuotaFull):
+                    pruning.prune(self.run)
+        return None
+
+    def _do(self, job: Job, candidate: Candidate | None) -> None:
+        run = self.run
+        if job.kind == "identify":
+            assert candidate
+            return self.planner.identify(candidate)
+        if not self._created or not run.store.exists:
+            run.store.create(run.settings.public)
+            self._created = True
+        self._sender.refresh_attachments()
+        if run.settings.attach and run.ledger.checkpoints:
+            run.update(self._rescore)
+        if not candidate:
+            entry: Entry | None = self._check_from_hub(job.entry)
+        elif run.settings.node and job.kind == "send":
+            others = [other.name for other in self.planner.unsent if other is not job.entry]
+            entry = parts.Joiner(run, self._sender).send(candidate, job.entry, others)
+        else:
+            stored = job.entry if job.kind == "check" else None
+            save = job.entry.but(metrics=job.entry.metrics | (candidate.save.metrics if candidate.save else {}))
+            backlog = [other for other in self.planner.unsent if other.folder != job.key]
+            entry = self._sender.send(candidate, save, stored, backlog)
+            self.planner.remember(candidate.stamp, entry, "same")
+            self.planner.doubted.discard(entry.folder)
+        self.sent += [job.entry] * (job.kind == "send")
+        if entry:
+            self.judged.append(entry)
+            if entry.status == "pending":
+                raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")
+        return self._delete_local()
+
+    def _check_from_hub(self, entry: Entry) -> Entry:
+        """Finishes what a node that died left pending."""
+        scratch = self.source.spool.scratch("fetched")
+        try:
+            return judging.record(self.run, entry, fetching.examine(self.run, entry, scratch), prune=True)
+        except Damaged:
+            current = self.run.refresh().checkpoints.get(entry.folder, entry)
+            if current.removed_at:
+                return current.but(status="intact") if current.status == "pending" else current
+            raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _rescore(self, ledger: Ledger) -> Change | None:
+        """An evaluation can reach the log after its checkpoint was sent, and must count before that is pruned."""
+        metric, listed = ledger.rules.metric, ledger.listed()
+        lacking = [e for e in listed if metric not in e.metrics and e.order.generation == listed[0].order.generation]
+        logs = self.source.attachments().values() if metric else ()
+        logged = metrics.in_logs(logs, {entry.step for entry in lacking if entry.step is not None})
+        scored = [
+            entry.but(metrics=metrics.worth_storing(entry.metrics | found, metric))
+            for entry in lacking
+            if metric in (found := logged.get(-1 if entry.step is None else entry.step, {}))
+        ]
+        return Change("Record late metrics", ledger.having(*scored)) if scored else None
+
+    def _attach_and_rescore(self, ledger: Ledger) -> Change | None:
+        rescored = self._rescore(ledger)
+        change = self._sender.with_attachments(rescored or Change("Update attached files", ledger))
+        return change if rescored or change.put else None
+
+    def _delete_local(self) -> None:
+        if not self.run.settings.delete_local or self.run.settings.node:
+            return
+        with self._lock:
+            self.survey()
+            local, found = self.planner.local, self.source.found
+            good = {s: e for s, e in local.items() if s in found and e.good and not e.removed_at}
+            if not good:
+                return
+            # The trainer resumes from its newest, whether by step or by time.
+            spared = {max(good, key=lambda s: good[s].order), max(found, key=lambda s: found[s].saved_at)}
+            for stamp, entry in good.items():
+                if stamp not in spared and self.planner.is_whole_copy(stamp, entry):
+                    self.source.delete(found[stamp], entry.files)
