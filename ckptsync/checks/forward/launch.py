@@ -25,8 +25,8 @@ LAUNCHER = r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ACCELERATE_USE_\w+|NO
 def forward(folder: Path, names: Sequence[str], options: Options, cancel: threading.Event) -> Forward:
     """Runs the checkpoint made of `names` in `folder`. Raises only `Cancelled`."""
     try:
-        placement = place(options)
         kind = detect(folder, names, options)
+        placement = place(options)
         if isinstance(placement, Unavailable):
             return Forward(outcome="skipped", reason=placement.reason, retry=placement.retry)
         request = Request(
