@@ -132,7 +132,8 @@ def load(file: Path | None, flags: Mapping[str, object]) -> Config:
     def validate(schema: type[Any], table: Mapping[str, object], number: int = 0) -> Any:
         def where(key: str) -> str:
             if key in flags or not file:
-                return key if key in ("source", "dest") else f"--{key.replace('_', '-')}"
+                plain = {"source": "SOURCE", "dest": "DEST", "webhook": "CKPTSYNC_WEBHOOK"}
+                return plain.get(key, f"--{key.replace('_', '-')}")
             return f"{file}: " + (f"run {number}: {key}" if key in table or (key not in top and table) else key)
 
         ours = {k: v for k, v in (top | dict(flags)).items() if (k in Service.model_fields) == (schema is Service)}
@@ -147,6 +148,8 @@ def load(file: Path | None, flags: Mapping[str, object]) -> Config:
         except ValidationError as error:
             mistakes.extend(_explain(error, where))
 
+    if url := os.environ.get("CKPTSYNC_WEBHOOK"):
+        flags["webhook"] = url
     service = validate(Service, {})
     runs = [validate(Settings, table, number) for number, table in enumerate(tables, 1)]
     destinations = [run.dest for run in runs if run]

@@ -1,5 +1,7 @@
 """Expected failures. Each says its cause and its remedy in one sentence, and knows its exit code."""
 
+import errno
+
 
 class Error(Exception):
     """The base of every failure that ckptsync reports on purpose."""
@@ -53,3 +55,17 @@ class NewerFormat(UsageError):
 
 class Cancelled(Exception):
     """The work was called off. It is not an `Error`, so that no fallback mistakes it for a failure."""
+
+
+def explained(error: Exception) -> Error:
+    """Any failure as one of ours."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        where = f" at {error.filename}" if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return NeedsPerson(f"The local disk is full{where} ({error.strerror}); free some space and try again.")
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return NeedsPerson(f"{error.strerror}{where}; run as a user who may use it, or choose another place.")
+        return Error(f"{error.strerror}{where}; check that place and try again.")
+    return Error(f"Unexpected {type(error).__name__}: {error}; please report this.")

@@ -6,22 +6,25 @@ bytes, at a step no higher than the latest, that were saved after the latest had
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 from ckptsync.manifest import Order, Save
 
 S = TypeVar("S", bound=Save)
 
+_found_at = attrgetter("found_at")
+
 
 def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ()) -> list[S]:
     """Gives each new save its order. `copied` has the stamps of those whose file times come from a copy."""
     everything = list(known)
-    by_found = sorted(everything, key=lambda save: save.found_at)
+    by_found = sorted(everything, key=_found_at)
     began = {save.order.generation: save.generation_began_at for save in everything}
     placed = []
     for save in sorted(new, key=lambda save: (save.saved_at, save.step or 0)):
-        before = by_found[: bisect_left(by_found, save.saved_at, key=lambda save: save.found_at)]
-        latest = max(before, key=lambda save: save.order, default=None)
+        before = by_found[: bisect_left(by_found, save.saved_at, key=_found_at)]
+        latest = max(before, key=attrgetter("order"), default=None)
         generation = max((g for g, time in began.items() if time <= save.saved_at), default=min(began, default=0))
         if not set(save.stamps).isdisjoint(copied):
             generation = min(began, default=0) if latest is None else latest.order.generation
@@ -36,5 +39,5 @@ def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ())
         order = Order(generation, step, save.order.sequence)
         placed.append(save.but(order=order, generation_began_at=began[generation]))
         everything.append(placed[-1])
-        insort(by_found, placed[-1], key=lambda save: save.found_at)
+        insort(by_found, placed[-1], key=_found_at)
     return placed

@@ -16,6 +16,9 @@ class Node(NamedTuple):
     rank: int
     of: int
 
+    def __str__(self) -> str:
+        return f"{self.rank}/{self.of}"
+
 
 def size(value: object) -> int:
     match = re.fullmatch(rf"{_NUMBER} *(?:([kmgt])(i?))?b?", str(value).strip().lower())

@@ -173,7 +173,6 @@ class BucketStore(Store):
 
     def _batch(self, operations: Iterable[dict[str, Any]]) -> None:
         def attempt() -> None:
-            nonlocal left
             body = "".join(json.dumps(operation) + "\n" for operation in left).encode()
             headers = {"Content-Type": "application/x-ndjson"}
             reply = self.client.request_once("POST", f"{self._api}/batch", content=body, headers=headers, accept=422)
@@ -182,13 +181,14 @@ class BucketStore(Store):
             except ValueError:
                 raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
             if failed or reply.status_code == 422:
-                left = [operation for operation in left if operation["path"] in failed] or left
+                left[:] = [operation for operation in left if operation["path"] in failed] or left
                 cause = next(iter(failed.values()), "no reason given")
                 if is_quota(cause):
                     raise QuotaFull(f"The Hub's storage quota is full ({cause}); free some or raise it.")
                 raise Transient(f"The bucket refused {left[0]['path']} ({cause}); try again later.")
 
-        for left in chunks([op | {"path": self.dest.path(op["path"])} for op in operations], 1000):  # noqa: B007
+        for some in chunks([op | {"path": self.dest.path(op["path"])} for op in operations], 1000):
+            left = [*some]
             self.client.retrying(attempt)
 
     def _rows(self, folder: str) -> dict[str, Mapping[str, Any]]:
@@ -204,5 +204,5 @@ def _in_use(ledger: Ledger) -> Callable[[str], bool]:
     listed = ledger.listed()
     files = {*ledger.attached, *(path for entry in listed for path in (entry.manifest_path, entry.verdict_path))}
     files |= {f"{part.folder}.json" for part in ledger.parts.values()}
-    folders = tuple(f"{holder.folder}/" for holder in (*listed, *ledger.parts.values()))
+    folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in ledger.parts.values()))
     return lambda path: path in files or path.startswith(folders)

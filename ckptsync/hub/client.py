@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import tenacity
 from huggingface_hub import constants, get_session, get_token
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ckptsync import text, tuning
 from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from huggingface_hub import constants
+
 from ckptsync.destination import Destination
 from ckptsync.errors import NeedsPerson
 from ckptsync.hub.client import Client, Forbidden, Missing, current_token
@@ -175,15 +177,31 @@ class Store(ABC):
             raise Damaged(f"{path} on the Hub differs from its manifest; run `ckptsync verify`.")
         return data
 
+    def check_writable(self) -> bool:
+        """Raises if the token cannot write here. Returns whether transfers go over Xet."""
+        if not current_token():
+            raise NeedsPerson("There is no token; run `hf auth login`, or set HF_TOKEN.")
+        if not self.exists:
+            self.check_visible()
+            if self._token_details().get("role") == "read":
+                raise NeedsPerson("The token can only read; make one with write access.")
+            return self.dest.bucket or not constants.HF_HUB_DISABLE_XET
+        if not self.dest.bucket:
+            self.client.request("GET", f"/api/models/{self.dest.id}/auth-check/write")
+        return self.transfers.has_xet("write")
+
     def check_visible(self) -> None:
         """A private repo that the token may not see looks just like a missing one."""
         if not current_token():
             raise NeedsPerson(f"{self.dest} is missing or private; run `hf auth login`, or set HF_TOKEN.")
-        token = self.client.json("GET", "/api/whoami-v2").get("auth", {}).get("accessToken", {})
+        token = self._token_details()
         if token.get("role") == "fineGrained":
             scopes = {scope.get("entity", {}).get("name") for scope in token.get("fineGrained", {}).get("scoped", [])}
             if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
                 raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
+
+    def _token_details(self) -> Any:
+        return self.client.json("GET", "/api/whoami-v2").get("auth", {}).get("accessToken", {})
 
     def _get(self, url: str, path: str, limit: int = _MAX_RECORD) -> bytes:
         def attempt() -> bytes:

@@ -163,7 +163,7 @@ class Transfers:
             nonlocal stall
             before = sum(row["bytes"] for name, row in rows.items() if name not in left)
             files = [row | {"name": name} for name, row in left.items()]
-            order = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
+            order: Row = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
             command = [sys.executable, "-P", str(Path(__file__).with_name("mover.py"))]
             with Child(command, self._environment(order["do"]), self._client.cancel, nice=10) as child:
                 try:

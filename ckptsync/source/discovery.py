@@ -162,10 +162,10 @@ class Discovery:
 
     def _lone_files(self, folder: _Folder) -> tuple[list[Found], list[str]]:
         """The checkpoints that are single files or same-numbered sets of files, and the folder's other files."""
-        one_model = layouts.matching(layouts.ONE_MODEL, folder.files)
-        one_model = [name for name in one_model if not names.number(names.stem(name))] or any(
-            "-of-" in name for name in folder.files
-        )
+        signs = [
+            name for name in layouts.matching(layouts.ONE_MODEL, folder.files) if not names.number(names.stem(name))
+        ]
+        one_model = bool(signs) or any("-of-" in name for name in folder.files)
         groups: dict[str | int, list[str]] = defaultdict(list)
         rest = []
         for name in folder.files:

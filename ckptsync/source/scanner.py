@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ckptsync import text, tuning
 from ckptsync.config import Settings
@@ -51,6 +52,9 @@ class Source:
         self._seals: dict[str, float] = {}
         self._metric: str | None = None
         self._scanned = False
+        self.trainer_ended: Literal["well", "badly"] | None = None
+        """Once it has, nothing more will be written, so nothing is waited for."""
+        self.hurry = False
 
     def attachments(self) -> dict[str, Path]:
         return attachments.find(self.path, self._settings.attach)
@@ -185,20 +189,29 @@ class Source:
             untouched_since = max((file.modified_at for file in found.files.values()), default=0)
             if not named and any(s.name == found.name and s.found_at >= untouched_since for s in stored):
                 return None
-            return Held(found.name, found.stamp, found.stamp, str(reason), step, found.saved_at)
+            return Held(found.name, found.stamp, str(reason), step, found.saved_at)
         self.trainers.update(whole.trainers)
         still_since = self._first_seen[found.stamp]
         still_since = max(still_since, found.changed_at) if found.changed_at <= now else still_since
-        if whole.doubt and not named and now < still_since + tuning.seconds("doubt"):
+        if whole.doubt and not (named or self.trainer_ended == "well") and now < still_since + tuning.seconds("doubt"):
             return Held(found.name, found.stamp, whole.doubt, step, found.saved_at)
         candidate = self.candidates.get(found.stamp) or self._admit(found, whole, is_whole, now)
         settle = self._settings.settle
         if settle is None:
             settle = _SETTLE_MARKED if whole.marked else _SETTLE_UNKNOWN
-        if named or now >= still_since + settle:
+        if self.hurry and whole.marked:
+            settle = min(settle, 1)
+        if named or self.trainer_ended or now >= still_since + settle:
             return None
         self.pin(candidate, may_copy=self._daemon, reused=any(save.name == found.name for save in stored))
-        return Held(found.name, f"it must lie unchanged for {settle:g} s", step, found.saved_at, still_since + settle)
+        return Held(
+            found.name,
+            found.stamp,
+            f"it must lie unchanged for {settle:g} s",
+            step,
+            found.saved_at,
+            still_since + settle,
+        )
 
     def _judged(self, found: Found, judge: Judge) -> tuple[Whole, bool]:
         try:

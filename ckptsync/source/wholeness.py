@@ -205,7 +205,8 @@ def _satisfied(condition: str, found: Found, part: bool) -> str | None:
 
 def _siblings(found: Found, marker: str) -> tuple[bool, bool]:
     """Whether some like-named folder beside this one has the marker, and whether some lacks it."""
-    kind, has = re.sub(r"\d+", "", found.base.name), []
+    kind = re.sub(r"\d+", "", found.base.name)
+    has: list[bool] = []
     try:
         for sibling in found.base.parent.iterdir() if found.number and not found.loose else ():
             if sibling != found.base and re.sub(r"\d+", "", sibling.name) == kind and len(has) < 20:

@@ -87,11 +87,13 @@ class Joiner:
 
     def send(self, candidate: Candidate, save: Save, backlog: Sequence[str]) -> Entry | None:
         """Stores this node's part. Returns the checkpoint if that completed it."""
-        if candidate.whole and self._node.of > 1 and not self._must_send_all(candidate, wait=False):
+        only_share = candidate.whole and self._node.of > 1 and not self._must_send_all(candidate, wait=False)
+        if only_share:
             self._store(candidate, save, share(_sizes(candidate), *self._node), backlog)
-            if not self._must_send_all(candidate, wait=True):
-                return self.join(save.name)
-        self._store(candidate, save, list(candidate.files), backlog)
+        if not only_share or self._must_send_all(candidate, wait=True):
+            self._store(candidate, save, list(candidate.files), backlog)
+        # Of two nodes that write at once and then read, at least one sees the other.
+        self._run.refresh()
         return self.join(save.name)
 
     def join(self, name: str | None = None) -> Entry | None:
@@ -165,7 +167,7 @@ class Joiner:
             else:
                 raise BadCopy(save.name, bad[0])
         ensure_unchanged(candidate)
-        run.log.info("part stored", checkpoint=save.name, node=f"{self._node.rank}/{self._node.of}")
+        run.log.info("part stored", checkpoint=save.name, node=str(self._node))
 
     def _publish(
         self, part: Part, manifest: PartManifest, contents: Mapping[str, Payload | bytes], again: bool
@@ -228,9 +230,9 @@ class Joiner:
             if twin := find_twin(ledger, save, identity):
                 ledger = ledger.having(twin.but(stamps=(*twin.stamps, *save.stamps)))
                 return Change("Drop parts that were stored before", ledger, remove=remove)
-            manifest = new_manifest(run, ledger, save, payloads).but(parts=tuple(m.held for m in manifests))
-            change = self._sender.publication(ledger, manifest, contents)
-            entry = change.ledger.checkpoints[manifest.folder]
+            whole = new_manifest(run, ledger, save, payloads).but(parts=tuple(m.held for m in manifests))
+            change = self._sender.publication(ledger, whole, contents)
+            entry = change.ledger.checkpoints[whole.folder]
             verdicts.append(verdict := judging.verdict_on(entry, ledger, proof.record, (scan, skipped)))
             put = {**change.put, entry.verdict_path: verdict.encode()}
             return Change(change.title, change.ledger.having(entry.judged(verdict)), put, remove)

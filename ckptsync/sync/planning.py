@@ -36,7 +36,7 @@ class Planner:
         self._kin: dict[str, list[str]] = {
             k: v for k, v in state.load(memory).items() if isinstance(v, list) and len(v) == 3
         }
-        """For each stamp that was identified: how it relates to a stored checkpoint, and that one's folder and digest."""
+        """For each identified stamp: how it relates to a stored checkpoint, and that one's folder and digest."""
         self._strangers: set[tuple[str, str]] = set()
         self.jobs: list[Job] = []
         self.unsent: list[Entry] = []
@@ -81,7 +81,9 @@ class Planner:
         self._milestone_turn = not self._milestone_turn
         return job
 
-    def newest_first_again(self) -> None:
+    def start_afresh(self) -> None:
+        """The newest goes next, and every job gets another try."""
+        self.paused.clear()
         self._milestone_turn = False
 
     def identify(self, candidate: Candidate) -> None:

@@ -70,6 +70,8 @@ def _safe_plan(store: Store, ledger: Ledger) -> list[Decision]:
     decisions = retention.plan(listed, ledger.rules)
     if all(decision.keep for decision in decisions):
         return decisions
+    if ledger.rules.keep_best and not any(ledger.rules.metric in entry.metrics for entry in listed):
+        return [Decision(entry, True, (f"no checkpoint has the metric {ledger.rules.metric} yet",)) for entry in listed]
     there = store.stat([entry.manifest_path for entry in listed])
     damaged: dict[str, str] = {}
     for entry in listed:

@@ -1,7 +1,9 @@
 """`push`: sends what a source holds now, and says how its newest checkpoint fared."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 
 from ckptsync import retention
 from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
@@ -9,7 +11,7 @@ from ckptsync.ledger import Entry, newest_first
 from ckptsync.record import Damaged
 from ckptsync.results import Pushed, Waiting
 from ckptsync.source import Held
-from ckptsync.sync import pruning
+from ckptsync.sync import pruning, reporting
 from ckptsync.sync.run import Run
 from ckptsync.sync.syncer import Syncer
 
@@ -21,7 +23,7 @@ def push(run: Run, *, dry_run: bool = False) -> Pushed:
     source = run.settings.source
     if source and not source.exists():
         raise UsageError(f"{source} does not exist; give the folder that the trainer saves to.")
-    with Syncer(run, daemon=False) as syncer:
+    with _syncer(run, reported=not dry_run) as syncer:
         run.refresh()
         _settle(syncer)
         if not (syncer.source.found or syncer.source.candidates):
@@ -50,6 +52,21 @@ def push(run: Run, *, dry_run: bool = False) -> Pushed:
             error.result = result
             raise error
         return result
+
+
+@contextlib.contextmanager
+def _syncer(run: Run, *, reported: bool) -> Iterator[Syncer]:
+    syncer, problem = Syncer(run, daemon=False), None
+    try:
+        yield syncer
+    except Error as error:
+        problem = str(error)
+        raise
+    finally:
+        if reported and syncer.source.found:
+            status = reporting.of_syncer(syncer, "push")
+            dataclasses.replace(status, error=problem, process="stopped").save(syncer.slot.folder)
+        syncer.close()
 
 
 def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:

@@ -56,7 +56,7 @@ class Proof:
                         self.accept(payload)
 
     def early(self, name: str, payload: Payload) -> None:
-        """Reads an upload back by its Xet hash while the next goes up. If the Hub will not have that, `finish` does it."""
+        """Reads an upload back by its Xet hash while the next goes up. If the Hub refuses, `finish` does it."""
 
         def attempt() -> None:
             with contextlib.suppress(Error, OSError, Cancelled):

@@ -44,7 +44,7 @@ class Run:
 
     def refresh(self) -> Ledger:
         self.ledger = self.store.read()
-        self._with_flags(self.ledger)
+        _check(self.rules)
         return self.ledger
 
     def listed(self) -> list[Entry]:
@@ -136,7 +136,10 @@ def overlay(rules: Rules, settings: Settings) -> Rules:
     lifted = {key: None for key, value in given.items() if value == "off" or (value == "all" and key != "keep")}
     if settings.metric and settings.metric != rules.metric and not settings.mode:
         given["mode"] = "min" if _LOWER_IS_BETTER.search(settings.metric) else None
-    rules = rules.but(**given | lifted)
+    return rules.but(**given | lifted)
+
+
+def _check(rules: Rules) -> None:
     for flag in ("keep_best", "guard"):
         if getattr(rules, flag) and not rules.metric:
             raise UsageError(f"--{flag.replace('_', '-')} needs a metric; add one, such as --metric eval_loss.")
@@ -144,4 +147,3 @@ def overlay(rules: Rules, settings: Settings) -> Rules:
             raise UsageError(
                 f"It is not clear whether {rules.metric} should rise or fall; add --mode max or --mode min."
             )
-    return rules

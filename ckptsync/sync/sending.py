@@ -94,7 +94,7 @@ class Sender:
             twin = find_twin(ledger, save, identity)
             if twin and not mending:
                 return None
-            manifest = new_manifest(run, ledger, twin or save, payloads, twin and twin.folder)
+            manifest = new_manifest(run, ledger, twin or save, payloads, twin.folder if twin else None)
             return self.with_attachments(self.publication(ledger, manifest, contents, twin))
 
         stored = find_twin(run.update(edit), save, identity)

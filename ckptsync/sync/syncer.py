@@ -6,9 +6,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection
-from typing import Self
+from pathlib import Path
 
 from ckptsync import hub, state, text, tuning
+from ckptsync.config import Settings
 from ckptsync.errors import BadCheckpoint, QuotaFull, UsageError
 from ckptsync.hub import Change, Vanished
 from ckptsync.ledger import Entry, Ledger, Segment
@@ -22,12 +23,17 @@ from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
 
 
+def spool_home(settings: Settings) -> Path:
+    """Raises `UsageError` for settings that no syncer could start with."""
+    if not settings.source:
+        raise UsageError(f"The run for {settings.dest} has no source; give the folder that the trainer saves to.")
+    return choose_home(settings.source, state.home(), settings.spool)
+
+
 class Syncer:
     def __init__(self, run: Run, *, daemon: bool, segment: Segment | None = None) -> None:
         settings = run.settings
-        if not settings.source:
-            raise UsageError(f"The run for {run.dest} has no source; give the folder that the trainer saves to.")
-        home = choose_home(settings.source, state.home(), settings.spool)
+        home = spool_home(settings)
         self.slot = state.Slot(fingerprint([str(settings.source), hub.endpoint(), str(run.dest), settings.node]))
         spool = Spool(home / self.slot.name, settings.spool_max, settings.min_free)
         self.run, self.source = run, Source(settings, spool, hub.current_token, daemon=daemon)
@@ -41,10 +47,8 @@ class Syncer:
         self.sent: list[Entry] = []
         self.judged: list[Entry] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        self.run.cancel.set()
         with self._lock:
             self.source.close()
         self.slot.close()
@@ -85,14 +89,13 @@ class Syncer:
         self._delete_local()
 
     def waiting(self) -> list[Waiting]:
-        with self._lock:
-            rows = [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
-            for job in self.planner.jobs:
-                problem = self.problems.get(job.key)
-                turn = "it is under way" if job.key == self.planner.active else "it is in the queue"
-                if job.entry.status == "pending":
-                    rows.append((job.entry.name, str(problem[1]) if problem else turn))
-        return [Waiting(name, reason) for name, reason in dict(reversed(rows)).items()]
+        rows = [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
+        for job in self.planner.jobs:
+            problem = self.problems.get(job.key)
+            turn = "it is under way" if job.key == self.planner.active else "it is in the queue"
+            if job.entry.status == "pending":
+                rows.append((job.entry.name, str(problem[1]) if problem else turn))
+        return [Waiting(name, reason) for name, reason in reversed(dict(reversed(rows)).items())]
 
     def _attempt(self, job: Job, candidate: Candidate | None) -> None:
         try:

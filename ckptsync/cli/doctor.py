@@ -1,0 +1,148 @@
+"""`doctor`: tries each thing that a run needs, and says how to mend what fails."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ckptsync import config, hub, text
+from ckptsync.checks.forward import describe_device
+from ckptsync.cli import output
+from ckptsync.config import Settings
+from ckptsync.errors import Error, NeedsPerson, UsageError, explained
+from ckptsync.source.discovery import Discovery
+from ckptsync.source.wholeness import Judge, NotWhole
+from ckptsync.sync import judging
+from ckptsync.sync.run import Run
+from ckptsync.sync.syncer import spool_home
+
+Level = Literal["ok", "warning", "failed"]
+Findings = Iterator[tuple[str, Level, str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    run: str | None
+    check: str
+    level: Level
+    message: str
+
+
+def examine(file: Path | None, flags: dict[str, Any]) -> None:
+    # Someone who is looking for a fault should not wait through a minute of retries.
+    os.environ.setdefault("CKPTSYNC_PATIENCE", "2")
+    if not file and "dest" not in flags and "source" in flags and not Path(flags["source"]).exists():
+        flags["dest"] = flags.pop("source")
+    findings: list[Finding] = []
+    codes = []
+
+    def attempt(run: str | None, check: str, findings_of: Callable[[], Findings]) -> None:
+        try:
+            for finding in findings_of():
+                findings.append(Finding(run, *finding))
+        except (Error, OSError) as caught:
+            codes.append((error := explained(caught)).exit_code)
+            findings.extend(Finding(run, check, "failed", line) for line in str(error).split("\n"))
+
+    runs: list[Settings] = []
+
+    def load() -> Findings:
+        if file or "dest" in flags:
+            runs.extend(config.load(file, flags).runs)
+            yield "config", "ok", text.count(len(runs), "run")
+        else:
+            yield "config", "warning", "no run is named; give SOURCE and DEST, or --config FILE, to check one"
+
+    attempt(None, "config", load)
+    attempt(None, "token", _token)
+    for run in runs or [config.settings(dest="none/none", source=flags.get("source"))]:
+        for check, findings_of in (("access", _hub), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
+            if check == "gpu" or (runs if check == "access" else run.source):
+                attempt(str(run.dest) if runs else None, check, lambda: findings_of(run))  # noqa: B023
+    _print(findings)
+    sys.exit(codes[0] if codes else 0)
+
+
+def _print(findings: list[Finding]) -> None:
+    if output.as_json:
+        output.result({"checks": [asdict(finding) for finding in findings]})
+        return
+    run = None
+    for finding in findings:
+        if finding.run != run:
+            print(text.printable(run := finding.run or ""))
+        print(f"{'  ' if run else ''}{finding.level:<8} {finding.check:<8} {text.printable(finding.message)}")
+
+
+def _token() -> Findings:
+    if not hub.current_token():
+        raise NeedsPerson("There is no token; run `hf auth login`, or set HF_TOKEN.")
+    yield "token", "ok", "one is set"
+
+
+def _hub(settings: Settings) -> Findings:
+    run = Run(settings)
+    listed = run.refresh().listed()
+    xet = run.store.check_writable()
+    holds = f"it holds {text.count(len(listed), 'checkpoint')}" if run.store.exists else "it will be created"
+    yield "access", "ok", f"the token can write, and {holds}"
+    if xet:
+        yield "xet", "ok", "transfers go over Xet" if run.store.exists else "it is switched on"
+    else:
+        yield "xet", "warning", "transfers go over slower LFS; unset HF_HUB_DISABLE_XET, or use an endpoint with Xet"
+    if run.store.exists and (why := run.store.why_history_stays(run.rules)):
+        yield "squash", "warning", f"removing a checkpoint frees no storage, since {why}"
+
+
+def _source(settings: Settings) -> Findings:
+    assert settings.source
+    if not settings.source.exists():
+        yield "source", "warning", f"{settings.source} does not exist yet; `watch` waits for it, so check the spelling"
+        return
+    discovery = Discovery(settings.source, settings.exclude, (), settings.weights_only)
+    founds = sorted(discovery.run(), key=lambda found: found.saved_at)
+    unreadable = [f.base / name for f in founds for name in f.files if not os.access(f.base / name, os.R_OK)]
+    if unreadable or not os.access(settings.source, os.R_OK):
+        raise NeedsPerson(f"{[*unreadable, settings.source][0]} cannot be read; run ckptsync as the trainer's user.")
+    yield "source", "ok", f"it is readable, and has {text.count(len(founds), 'checkpoint')}"
+    yield from (("source", "warning", note) for note in sorted(discovery.notes))
+    for found in founds[-1:]:
+        try:
+            whole = Judge(settings.ready_when)(found, part=bool(settings.node))
+        except NotWhole as reason:
+            yield "trainer", "warning", f"{found.name} would be held back, as {reason}"
+            return
+        if whole.doubt:
+            yield "trainer", "warning", f"{found.name} would be held back for a while, as {whole.doubt}"
+        elif whole.marked:
+            yield (
+                "trainer",
+                "ok",
+                f"{' with '.join(dict.fromkeys(whole.trainers)) or 'its markers'}: {found.name} is whole",
+            )
+        else:
+            yield "trainer", "warning", "the layout is unknown, so a quiet time decides; --ready-when names a marker"
+
+
+def _spool(settings: Settings) -> Findings:
+    assert settings.source
+    home = spool_home(settings)
+    folder, source = (next(p for p in (path, *path.parents) if p.exists()) for path in (home, settings.source))
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"{home} cannot be written ({error.strerror}); choose another with --spool.") from None
+    free = text.size(shutil.disk_usage(folder).free)
+    if folder.stat().st_dev == source.stat().st_dev:
+        yield "spool", "ok", f"{home} pins by hard link, and has {free} free"
+    else:
+        yield "spool", "warning", f"{home} must copy each checkpoint; give --spool a folder on the source's file system"
+
+
+def _gpu(settings: Settings) -> Findings:
+    device = describe_device(judging.options(settings))
+    yield "gpu", "ok" if device.startswith("cuda") or settings.device == "cpu" else "warning", device

@@ -1,0 +1,89 @@
+"""`status`: is my run safe?"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from ckptsync import status, text
+from ckptsync.cli import output
+from ckptsync.destination import Destination
+from ckptsync.errors import BadCheckpoint, NoCheckpoint
+from ckptsync.status import RunStatus
+
+
+def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bool) -> None:
+    runs = [run for run in status.read_all() if wanted is None or run.dest in map(str, wanted)]
+    for dest in wanted or ():
+        local = [run for run in runs if run.dest == str(dest)]
+        if expect_daemon and not local:
+            runs.append(RunStatus(str(dest), process="stopped"))
+        elif not expect_daemon and all(run.mode == "push" for run in local):
+            runs = [run for run in runs if run not in local] + [_from_hub(dest)]
+    if output.as_json:
+        output.result({"runs": [_plain(run) for run in runs]})
+    elif runs:
+        print("\n\n".join("\n".join(_lines(run)) for run in runs))
+    else:
+        print("No daemon is running here, and none has lately; start one with `ckptsync watch SOURCE DEST`.")
+    if check and (not runs or any(run.trouble for run in runs)):
+        sys.exit(BadCheckpoint.exit_code if runs else NoCheckpoint.exit_code)
+
+
+def _from_hub(dest: Destination) -> RunStatus:
+    from ckptsync.config import settings
+    from ckptsync.sync import reporting
+    from ckptsync.sync.run import Run
+
+    run = Run(settings(dest=dest))
+    run.refresh()
+    return reporting.of_ledger(run)
+
+
+def _plain(run: RunStatus) -> dict[str, object]:
+    public = {key: value for key, value in asdict(run).items() if key != "pid_started"}
+    return public | {"safe": not run.trouble, "trouble": run.trouble, "behind": run.behind}
+
+
+def _lines(run: RunStatus) -> Iterator[str]:
+    word = run.trouble or ("safe" if run.newest_good else "no good checkpoint yet")
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        word = f"\x1b[1;{31 if run.trouble else 32 if run.newest_good else 33}m{word}\x1b[0m"
+    yield f"{text.printable(run.dest)}: {word}"
+    for label, value in _rows(run):
+        yield f"  {label:<12} {text.printable(value)}"
+
+
+def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
+    if run.source:
+        yield "source", run.source
+    if run.process == "running":
+        yield "daemon", f"running, pid {run.pid} on {run.host}"
+    elif run.mode != "hub" and run.updated_at:
+        ago = text.duration(time.time() - run.updated_at)
+        remedy = "; start it again" if run.process == "dead" or run.mode == "watch" else ""
+        yield (
+            ("last push", f"{ago} ago")
+            if run.mode == "push"
+            else ("daemon", f"{run.process}, last seen {ago} ago{remedy}")
+        )
+    if good := run.newest_good:
+        yield (
+            "newest good",
+            f"{good['name']}, {good['status']}, saved {text.duration(time.time() - (run.newest_good_at or 0))} ago",
+        )
+    if run.rejected:
+        yield "rejected", run.rejected
+    if transfer := run.transfer:
+        amount = f", {text.size(transfer['done'])} of {text.size(transfer['total'])}" if transfer["total"] else ""
+        yield "now", f"{transfer['action']} {transfer['name']}{amount}"
+    for row in run.waiting[:5]:
+        yield "waiting", f"{row['name']}: {row['reason']}"
+    if len(run.waiting) > 5:
+        yield "waiting", f"{len(run.waiting) - 5} more"
+    yield "stored", f"{text.count(run.checkpoints, 'checkpoint')}, {text.size(run.stored_bytes)}"
+    for note in run.notes:
+        yield "note", note
+    if run.error:
+        yield "error", run.error

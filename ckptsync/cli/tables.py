@@ -1,0 +1,130 @@
+"""Results as a person reads them."""
+
+import sys
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from functools import singledispatch
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ckptsync import text
+from ckptsync.results import Checkpoint, Planned, Pruned, Pulled, Pushed, Verified
+
+_COLOURS = {"verified": "green", "intact": "cyan", "pending": "yellow", "rejected": "red"}
+
+
+def console() -> Console:
+    # In a pipe a row stays on one line, so that grep finds all of it.
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def say(line: str) -> None:
+    print(text.printable(line))
+
+
+@singledispatch
+def show(result: object) -> None:
+    raise TypeError(result)
+
+
+@show.register(list)
+def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
+    stored = [name for checkpoint in checkpoints for name in checkpoint.metrics]
+    # The run's own metric is stored first.
+    metric = next(iter(stored), None)
+    planned = all(isinstance(checkpoint, Planned) for checkpoint in checkpoints)
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for title in ("NAME", "STEP", "STATUS", metric, "SIZE", "PLAN" if planned else "AGE", "WHY" if planned else "NOTE"):
+        if title:
+            justify = title in ("STEP", "SIZE", "AGE", metric)
+            table.add_column(
+                Text(text.printable(title)),
+                justify="right" if justify else "left",
+                no_wrap=title not in ("WHY", "NOTE"),
+            )
+    for c in checkpoints:
+        value = c.metrics.get(metric or "", "")
+        twins = sum(other.name == c.name for other in checkpoints) > 1 and c.path
+        if isinstance(c, Planned):
+            last = ["keep" if c.keep else "remove", ", ".join(c.reasons)]
+        else:
+            age = text.duration(time.time() - datetime.fromisoformat(c.saved_at).timestamp())
+            last = [age, "; ".join(filter(None, [c.mark and f"marked {c.mark}", c.reason]))]
+        cells = [
+            c.path.rpartition("/")[2] if twins else c.name,
+            "" if c.step is None else str(c.step),
+            c.status,
+            *(["NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else ""] if metric else []),
+            text.size(c.bytes),
+            *last,
+        ]
+        table.add_row(*(Text(text.printable(cell), _COLOURS[cell] if i == 2 else "") for i, cell in enumerate(cells)))
+    print_trimmed(table)
+
+
+def print_trimmed(table: Table) -> None:
+    out = console()
+    with out.capture() as captured:
+        out.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@show.register
+def _pushed(pushed: Pushed) -> None:
+    if rows := pushed.plan or pushed.checkpoints:
+        _checkpoints(rows)
+    for waiting in pushed.waiting:
+        say(f"Not listed yet: {waiting.name}, as {waiting.reason}.")
+    for note in pushed.notes:
+        say(f"Note: {note}.")
+    if pushed.plan is not None:
+        say(f"A dry run: {len(pushed.sent)} would be sent, and {len(pushed.removed)} removed if those are good.")
+    elif pushed.removed:
+        say(
+            f"Sent {len(pushed.sent)}, removed {', '.join(pushed.removed)}. {_freed(pushed.bytes_reclaimed, pushed.history_kept)}"
+        )
+    else:
+        say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}." if pushed.sent else "Nothing to send.")
+
+
+@show.register
+def _pruned(pruned: Pruned) -> None:
+    _checkpoints(pruned.checkpoints)
+    removed = f"{text.count(pruned.paths_removed, 'path')} ({text.size(pruned.bytes_removed)})"
+    if pruned.dry_run:
+        say(
+            f"A dry run: {removed} would be removed. {_freed(0, pruned.history_kept) if pruned.history_kept else ''}".strip()
+        )
+    else:
+        say(f"Removed {removed}. {_freed(pruned.bytes_reclaimed, pruned.history_kept)}")
+
+
+@show.register
+def _pulled(pulled: Pulled) -> None:
+    for note in pulled.notes:
+        say(f"Note: {note}.")
+    say(f"{pulled.checkpoint.name} ({pulled.checkpoint.status}) in {pulled.folder}")
+    say(f"Expected {text.count(pulled.expected_files, 'file')}, {pulled.expected_bytes:,} bytes.")
+    say(f"Found    {text.count(pulled.found_files, 'file')}, {pulled.found_bytes:,} bytes.")
+
+
+@show.register
+def _verified(verified: Verified) -> None:
+    scan, forward = verified.verdict["scan"], verified.verdict["forward"]
+    say(f"{verified.checkpoint.name} is {verified.checkpoint.status}.")
+    say(f"  read-back  matched, {text.size(verified.verdict['read_back']['bytes'])}")
+    say(f"  scan       {scan['outcome']}, {scan.get('reason') or text.count(scan['tensors'], 'tensor')}")
+    where = f"{forward.get('model')} on {forward.get('device_name') or forward.get('device')}"
+    say(f"  forward    {forward['outcome']}, {forward.get('reason') or where}")
+    for parity in forward["parity"]:
+        outcome = "matches" if parity["matches"] else "differs"
+        say(f"  parity     {parity['name']} {outcome}, max_abs_diff {parity.get('max_abs_diff')}")
+
+
+def _freed(reclaimed: int, history_kept: str | None) -> str:
+    if history_kept:
+        return f"No storage is freed: history and objects stay, since {history_kept}."
+    return f"Reclaimed {text.size(reclaimed)}."

@@ -1,0 +1,1 @@
+"""`watch`: the long-running form of `push`."""

@@ -1,0 +1,166 @@
+"""The daemon's main loop: signals, reloads, reports, and the trainer if it was given one."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+
+from ckptsync import status, text
+from ckptsync.config import Config
+from ckptsync.daemon.systemd import Notifier
+from ckptsync.daemon.webhook import Webhook
+from ckptsync.daemon.worker import Worker
+from ckptsync.errors import BadCheckpoint, Error, UsageError
+from ckptsync.log import log
+from ckptsync.results import Progress
+from ckptsync.sync import provenance
+from ckptsync.sync.syncer import spool_home
+
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+_FOR_THE_TRAINER = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
+
+
+class Daemon:
+    def __init__(self, load: Callable[[], Config], command: Sequence[str], progress: Progress | None) -> None:
+        self._load, self._command, self._progress = load, command, progress
+        self._config: Config | None = None
+        self._workers: list[Worker] = []
+        self._notifier, self._webhook = Notifier(), Webhook()
+        self._stop_metrics: Callable[[], None] = lambda: None
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._saved: dict[str, tuple[status.RunStatus, float]] = {}
+        self._segment = provenance.of_trainer(command) if command else None
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        for number in (*_STOPS, signal.SIGHUP, *(_FOR_THE_TRAINER if self._command else ())):
+            # Under nohup, a closed terminal must not reach the trainer through us.
+            if not (self._command and signal.getsignal(number) == signal.SIG_IGN):
+                signal.signal(number, lambda number, _: self._signals.put(number))
+        try:
+            self._configure(self._load())
+            trainer = self._start_trainer()
+            self._notifier.send("READY=1")
+            asked_to_stop = self._serve(trainer)
+            self._notifier.send("STOPPING=1")
+            code = trainer and (trainer.returncode if trainer.returncode >= 0 else 128 - trainer.returncode)
+            self._finish(code, hurried=asked_to_stop)
+            return self._exit_code(code)
+        finally:
+            for worker in self._workers:
+                worker.close()
+            self._webhook.flush(3)
+
+    def _serve(self, trainer: subprocess.Popen[bytes] | None) -> bool:
+        """Returns whether a signal asked for the end."""
+        asked = False
+        while not trainer or trainer.poll() is None:
+            number = self._tick(0.25 if trainer else 1)
+            asked = asked or number in _STOPS
+            if number == signal.SIGHUP:
+                self._reload()
+            elif number and not trainer:
+                break
+            # A terminal sends Ctrl-C to the trainer itself, and a second one would make it skip its last save.
+            elif number and trainer and not (number == signal.SIGINT and _in_foreground()):
+                trainer.send_signal(number)
+            if not trainer and all(errors := [worker.misconfigured for worker in self._workers]):
+                raise errors[0] or AssertionError
+        return asked
+
+    def _finish(self, trainer_code: int | None, *, hurried: bool) -> None:
+        assert self._config
+        grace = self._config.service.grace
+        deadline = time.monotonic() + grace if hurried else None
+        log.info("finishing", grace=grace if hurried else None, trainer_exit=trainer_code)
+        for worker in self._workers:
+            worker.finish(None if trainer_code is None else "badly" if trainer_code or hurried else "well")
+        while not all(worker.is_finished() for worker in self._workers) and time.monotonic() < (
+            deadline or float("inf")
+        ):
+            if self._tick(0.1) in _STOPS:
+                deadline = time.monotonic() + (0 if deadline else grace)
+        self._tick(0)
+
+    def _exit_code(self, trainer_code: int | None) -> int:
+        code = trainer_code or 0
+        for worker in self._workers:
+            if error := worker.shortfall():
+                log.error("the newest checkpoint is not safe", run=str(worker.settings.dest), cause=str(error))
+                # A trainer that crashed in the middle of a save has the more telling code.
+                if trainer_code is not None and not (trainer_code and isinstance(error, BadCheckpoint)):
+                    code = error.exit_code
+        return code
+
+    def _tick(self, seconds: float) -> int | None:
+        """Reports, then waits for a signal."""
+        statuses = [worker.status() for worker in self._workers]
+        for worker, now in zip(self._workers, statuses, strict=True):
+            self._webhook.observe(worker, now)
+            before, saved_at = self._saved.get(now.dest, (None, 0))
+            if now != before or time.monotonic() - saved_at > status.HEARTBEAT:
+                worker.save(now)
+                self._saved[now.dest] = dataclasses.replace(now), time.monotonic()
+        self._notifier.status(text.printable("; ".join(map(_summary, statuses))))
+        if all(worker.is_alive() for worker in self._workers):
+            self._notifier.feed_watchdog()
+        with contextlib.suppress(queue.Empty):
+            return self._signals.get(timeout=min(seconds, self._notifier.interval or seconds))
+        return None
+
+    def _reload(self) -> None:
+        self._notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            self._configure(self._load())
+            log.info("reloaded")
+        except Error as error:
+            log.error("kept the old config", cause=str(error))
+        self._notifier.send("READY=1")
+
+    def _configure(self, config: Config) -> None:
+        """Whatever can fail comes before any change. A run whose settings are the same is not disturbed."""
+        for settings in config.runs:
+            spool_home(settings)
+        if config.service.prometheus != (self._config and self._config.service.prometheus):
+            stop_old, self._stop_metrics = self._stop_metrics, self._serve_metrics(config)
+            stop_old()
+        self._config, self._webhook.url = config, config.service.webhook
+        for worker in self._workers:
+            if worker.settings not in config.runs:
+                worker.close()
+        kept = [worker for worker in self._workers if worker.settings in config.runs]
+        running = [worker.settings for worker in kept]
+        new = [Worker(settings, self._segment, self._progress) for settings in config.runs if settings not in running]
+        self._workers, self._saved = kept + new, {}
+        for worker in new:
+            worker.start()
+
+    def _serve_metrics(self, config: Config) -> Callable[[], None]:
+        if not config.service.prometheus:
+            return lambda: None
+        from ckptsync.daemon import prometheus
+
+        return prometheus.serve(*config.service.prometheus, lambda: self._workers)
+
+    def _start_trainer(self) -> subprocess.Popen[bytes] | None:
+        try:
+            return subprocess.Popen(self._command, close_fds=False) if self._command else None
+        except OSError as error:
+            raise UsageError(
+                f"Cannot run {self._command[0]!r} ({error.strerror}); check the command after --."
+            ) from None
+
+
+def _summary(run: status.RunStatus) -> str:
+    good = f"{run.newest_good['name']} {run.newest_good['status']}" if run.newest_good else "no good checkpoint yet"
+    return ", ".join(filter(None, [f"{run.dest}: {good}", run.waiting and f"{len(run.waiting)} waiting", run.trouble]))
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:  # noqa: PTH123
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -1,0 +1,73 @@
+"""`demo`: the real daemon and a real Trainer against a loopback Hub. The user's endpoint and token are never used."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ckptsync import text
+from ckptsync.errors import Error
+from ckptsync.testing import LoopbackHub
+
+_REPO = "demo/run"
+_PYTHON = [sys.executable, "-P", "-m"]
+
+
+def show() -> None:
+    with tempfile.TemporaryDirectory(prefix="ckptsync-demo-") as scratch, LoopbackHub() as hub:
+        env = hub.env(Path(scratch, "home")) | {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+
+        def start(*command: str, **pipes: int) -> subprocess.Popen[str]:
+            return subprocess.Popen([*_PYTHON, *command], env=env, cwd=scratch, text=True, **pipes)  # type: ignore[call-overload,no-any-return]
+
+        _say(f"A loopback Hub is at {hub.url}. Trainer saves four times and keeps one; the last save is NaN.\n")
+        _say(f"$ ckptsync watch out {_REPO} --keep 2")
+        daemon = start(
+            "ckptsync", "watch", "out", _REPO, "--keep", "2", "--settle", "0.2", "--json", stderr=subprocess.PIPE
+        )
+        trainer = start("ckptsync.demo.trainer", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        try:
+            freed = _follow(trainer, daemon)
+            _say(f"\n$ ckptsync list {_REPO}")
+            if start("ckptsync", "list", _REPO).wait():
+                raise Error("The demo could not list its run; see the message above.")
+            _say(f"\nThe Hub stores {text.size(hub.stats()['stored'])}, and {text.size(freed)} was freed.")
+            _say(f'\n>>> AutoModelForCausalLM.from_pretrained("{_REPO}", revision="verified")')
+            if not (loaded := trainer.communicate(f"{_REPO}\n")[0].strip()) or trainer.returncode:
+                raise Error("The demo could not load the verified revision; see the message above.")
+            _say(loaded)
+        finally:
+            for process in (trainer, daemon):
+                process.kill()
+                process.communicate() if process is daemon else process.wait()
+
+
+def _follow(trainer: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> int:
+    """Lets training go on after each verdict, so that every save is seen. Returns the bytes freed."""
+    assert trainer.stdin and trainer.stdout and daemon.stderr
+    freed = 0
+    while (saved := trainer.stdout.readline().strip()) != "done":
+        if not saved:
+            raise Error("The demo's trainer failed; see the message above.")
+        _say(f"  trainer   {saved}")
+        for line in daemon.stderr:
+            event = json.loads(line) if line.startswith("{") else {"event": ""}
+            kind, name = event["event"], event.get("checkpoint")
+            if kind in ("failing", "stuck"):
+                raise Error(f"The demo's daemon failed: {event['cause']}")
+            if kind == "reclaimed":
+                freed += event["bytes"]
+            if kind in ("published", "removed"):
+                _say(f"  ckptsync  {kind} {name}")
+            if kind in ("verified", "intact", "rejected"):
+                _say(
+                    f"  ckptsync  {kind} {name}: {event.get('reason') or 'read back, scanned and run on ' + event['device']}"
+                )
+                break
+        print(file=trainer.stdin, flush=True)
+    return freed
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

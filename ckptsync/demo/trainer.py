@@ -1,0 +1,54 @@
+"""The demo's training script. It waits for a line of input after each save, and at last loads the repo that it is told."""
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+_STEPS, _EVERY = 40, 10
+_stdout = sys.stdout
+
+
+class _Pace(TrainerCallback):  # type: ignore[misc]
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step == _STEPS:
+            model.transformer.h[1].mlp.c_fc.weight.data[0, 0] = float("nan")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        print(
+            f"saved checkpoint-{state.global_step}, loss {state.log_history[-1]['loss']:.2f}", file=_stdout, flush=True
+        )
+        input()
+
+
+def main() -> None:
+    transformers.set_seed(0)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=32, n_embd=128, n_layer=2, n_head=4))
+    counting = [torch.arange(start, start + 32) for start in range(224)]
+    arguments = TrainingArguments(
+        "out",
+        max_steps=_STEPS,
+        save_steps=_EVERY,
+        logging_steps=_EVERY,
+        save_total_limit=1,
+        learning_rate=3e-3,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    data = [{"input_ids": row, "labels": row} for row in counting]
+    with contextlib.redirect_stdout(None):
+        Trainer(model, arguments, train_dataset=data, callbacks=[_Pace()]).train()
+    print("done", flush=True)
+    verified = AutoModelForCausalLM.from_pretrained(input(), revision="verified")
+    counted = verified.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5, do_sample=False)[0].tolist()
+    print(f"Loaded {verified.num_parameters():,} parameters. Asked to go on from 1 2 3, it says", *counted[3:])
+
+
+if __name__ == "__main__":
+    main()
