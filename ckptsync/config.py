@@ -61,8 +61,12 @@ class Settings(_Schema):
     check_python: Annotated[str | None, BeforeValidator(values.program)] = _setting(
         "Checks", "PYTHON", "Run the forward pass in this Python."
     )
-    check_timeout: Duration = _setting("Checks", "TIME", "Give up on a forward pass after this long.", 1800)
-    check_memory: Size = _setting("Checks", "SIZE", "Run a model that is larger than this layer by layer.")
+    check_timeout: Annotated[Duration, Field(gt=0)] = _setting(
+        "Checks", "TIME", "Give up on a forward pass after this long.", 1800
+    )
+    check_memory: Annotated[int | None, BeforeValidator(values.size), Field(gt=0)] = _setting(
+        "Checks", "SIZE", "Run a model that is larger than this layer by layer."
+    )
 
     exclude: Texts = _setting("Files", "GLOB", "Leave out these files or folders.", ())
     attach: Texts = _setting("Files", "GLOB", "Send these logs or records along with the run.", ())
@@ -94,7 +98,9 @@ class Settings(_Schema):
         "This machine", "SIZE", "Memory for transfers; more can be faster on a fast link.", 1_000_000_000
     )
 
-    poll: Duration = _setting("Daemon", "TIME", "Scan this often even when no file event comes.", 5)
+    poll: Annotated[Duration, Field(gt=0)] = _setting(
+        "Daemon", "TIME", "Scan this often even when no file event comes.", 5
+    )
     behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
 
 

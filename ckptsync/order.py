@@ -4,7 +4,7 @@ File times alone mislead after `cp -r`, and steps alone after a rollback. So a n
 bytes, at a step no higher than the latest, that were saved after the latest had been found.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import TypeVar
@@ -39,5 +39,5 @@ def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ())
         order = Order(generation, step, save.order.sequence)
         placed.append(save.but(order=order, generation_began_at=began[generation]))
         everything.append(placed[-1])
-        insort(by_found, placed[-1], key=_found_at)
+        by_found.insert(bisect_left(by_found, save.found_at, key=_found_at), placed[-1])
     return placed

@@ -1,4 +1,4 @@
-"""How each run on this machine stands. A daemon writes it, and `status` reads it without a request or a heavy import."""
+"""How each run on this machine stands. A daemon writes it, and `status` reads it without a request."""
 
 import contextlib
 import os

@@ -83,11 +83,7 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.jso
 
 @pytest.mark.published
 @pytest.mark.parametrize("repo", ["distilbert/distilgpt2", "google-t5/t5-small", "facebook/dinov2-small"])
-def test_published_models(repo, request):
-    try:
-        outside_env = request.getfixturevalue("outside_env")
-    except pytest.FixtureLookupError:
-        outside_env = None
+def test_published_models(repo, outside_env):
     fetched = subprocess.run([sys.executable, "-c", DOWNLOAD, repo], env=outside_env, capture_output=True, text=True)
     if fetched.returncode:
         pytest.skip(f"{repo} cannot be downloaded")

@@ -83,9 +83,8 @@ def _pushed(pushed: Pushed) -> None:
     if pushed.plan is not None:
         say(f"A dry run: {len(pushed.sent)} would be sent, and {len(pushed.removed)} removed if those are good.")
     elif pushed.removed:
-        say(
-            f"Sent {len(pushed.sent)}, removed {', '.join(pushed.removed)}. {_freed(pushed.bytes_reclaimed, pushed.history_kept)}"
-        )
+        freed = _freed(pushed.bytes_reclaimed, pushed.history_kept)
+        say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}, and removed {', '.join(pushed.removed)}. {freed}")
     else:
         say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}." if pushed.sent else "Nothing to send.")
 
@@ -95,9 +94,8 @@ def _pruned(pruned: Pruned) -> None:
     _checkpoints(pruned.checkpoints)
     removed = f"{text.count(pruned.paths_removed, 'path')} ({text.size(pruned.bytes_removed)})"
     if pruned.dry_run:
-        say(
-            f"A dry run: {removed} would be removed. {_freed(0, pruned.history_kept) if pruned.history_kept else ''}".strip()
-        )
+        caveat = f" {_freed(0, pruned.history_kept)}" if pruned.history_kept else ""
+        say(f"A dry run: {removed} would be removed.{caveat}")
     else:
         say(f"Removed {removed}. {_freed(pruned.bytes_reclaimed, pruned.history_kept)}")
 

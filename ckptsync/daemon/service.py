@@ -47,7 +47,7 @@ class Daemon:
             self._notifier.send("READY=1")
             asked_to_stop = self._serve(trainer)
             self._notifier.send("STOPPING=1")
-            code = trainer and (trainer.returncode if trainer.returncode >= 0 else 128 - trainer.returncode)
+            code = None if not trainer else trainer.returncode if trainer.returncode >= 0 else 128 - trainer.returncode
             self._finish(code, hurried=asked_to_stop)
             return self._exit_code(code)
         finally:
@@ -157,7 +157,8 @@ class Daemon:
 
 def _summary(run: status.RunStatus) -> str:
     good = f"{run.newest_good['name']} {run.newest_good['status']}" if run.newest_good else "no good checkpoint yet"
-    return ", ".join(filter(None, [f"{run.dest}: {good}", run.waiting and f"{len(run.waiting)} waiting", run.trouble]))
+    waiting = f"{len(run.waiting)} waiting" if run.waiting else None
+    return ", ".join(filter(None, [f"{run.dest}: {good}", waiting, run.trouble]))
 
 
 def _in_foreground() -> bool:

@@ -57,13 +57,12 @@ def _follow(trainer: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> in
             if kind in ("failing", "stuck"):
                 raise Error(f"The demo's daemon failed: {event['cause']}")
             if kind == "reclaimed":
-                freed += event["bytes"]
+                freed += int(event["bytes"])
             if kind in ("published", "removed"):
                 _say(f"  ckptsync  {kind} {name}")
             if kind in ("verified", "intact", "rejected"):
-                _say(
-                    f"  ckptsync  {kind} {name}: {event.get('reason') or 'read back, scanned and run on ' + event['device']}"
-                )
+                detail = event.get("reason") or f"read back, scanned and run on {event['device']}"
+                _say(f"  ckptsync  {kind} {name}: {detail}")
                 break
         print(file=trainer.stdin, flush=True)
     return freed

@@ -1,6 +1,7 @@
-"""The demo's training script. It waits for a line of input after each save, and at last loads the repo that it is told."""
+"""The demo's training script. It waits for a line of input after each save, and then loads the repo it is told."""
 
 import contextlib
+import io
 import sys
 from typing import Any
 
@@ -21,7 +22,7 @@ class _Pace(TrainerCallback):  # type: ignore[misc]
         print(
             f"saved checkpoint-{state.global_step}, loss {state.log_history[-1]['loss']:.2f}", file=_stdout, flush=True
         )
-        input()
+        sys.stdin.readline()
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
         report_to=[],
     )
     data = [{"input_ids": row, "labels": row} for row in counting]
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         Trainer(model, arguments, train_dataset=data, callbacks=[_Pace()]).train()
     print("done", flush=True)
     verified = AutoModelForCausalLM.from_pretrained(input(), revision="verified")

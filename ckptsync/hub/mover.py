@@ -44,7 +44,7 @@ def upload(job: Job) -> None:
                 for file in files
             ]
         infos = {file["name"]: handle.result().xet_info for file, handle in zip(files, handles, strict=True)}
-        say(finished={n: {"bytes": i.file_size, "sha256": i.sha256, "xet_hash": i.hash} for n, i in infos.items()})
+        say(finished={name: _payload(info) for name, info in infos.items()})
 
     # A large file is finished by itself, so that it can be read back while the next goes up, and a kill keeps it.
     files = sorted(job["files"], key=lambda file: -file["bytes"])
@@ -89,6 +89,12 @@ def fetch(job: Job) -> None:
         say(finished={file["name"]: digest.hexdigest()})
 
     _in_parallel(get, sorted(job["files"], key=lambda file: -file["bytes"]), job["files_at_once"])
+
+
+def _payload(info: Any) -> Job:
+    # hf_xet's sha256 of an empty file is all zeros.
+    sha256 = info.sha256 if info.file_size else hashlib.sha256().hexdigest()
+    return {"bytes": info.file_size, "sha256": sha256, "xet_hash": info.hash}
 
 
 def _session(job: Job) -> Any:

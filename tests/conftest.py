@@ -1,0 +1,71 @@
+"""Every test runs against a loopback Hub. huggingface_hub reads its endpoint at import, so that is set first."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ckptsync.testing import LoopbackHub
+
+pytest.register_assert_rewrite("support")
+
+QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
+
+_stack = contextlib.ExitStack()
+_outside = dict(os.environ)
+_hub = LoopbackHub()
+
+
+def pytest_configure(config):
+    # Under xdist the workers inherit this process's environment, and must get the machine's own.
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        return
+    _stack.enter_context(_hub)
+    env = _hub.env(Path(_stack.enter_context(tempfile.TemporaryDirectory())))
+    os.environ.clear()
+    os.environ.update(env | QUICK)
+
+
+def pytest_unconfigure():
+    _stack.close()
+
+
+@pytest.fixture(scope="session")
+def outside_env():
+    """The machine's own environment, for the few tests that reach past the loopback Hub."""
+    return _outside
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty Hub, and no local state."""
+    _hub.clear()
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    yield _hub
+    _hub.faults()
+
+
+@pytest.fixture(params=["me/run", "hf://buckets/me/store/run"], ids=["repo", "bucket"])
+def dest(request, hub):
+    """A test that takes this is part of the conformance suite."""
+    return request.param
+
+
+@pytest.fixture
+def out(tmp_path):
+    """The trainer's output folder."""
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def watch(hub):
+    """Starts `ckptsync watch` with these arguments, and ends it with the test."""
+    from support import Daemon
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Daemon(*arguments, **options))

@@ -1,0 +1,140 @@
+"""What many tests need: small checkpoints, the installed command, and a daemon to listen to."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import ckptsync
+
+CKPTSYNC = str(Path(sys.executable).with_name("ckptsync"))
+ROOT = Path(__file__).parent.parent
+
+
+def tensors(path, seed, size=40_000, nan=False, name="layer.weight"):
+    values = np.random.default_rng(seed).standard_normal(size // 4, dtype=np.float32)
+    values[-1] = np.nan if nan else values[-1]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: values}, path)
+
+
+def save(out, step, *, seed=None, size=40_000, nan=False, optimizer=True, nan_optimizer=False, **metrics):
+    """A checkpoint in Trainer's layout with no config.json, so it is `intact` without the cost of importing torch."""
+    folder, seed = Path(out) / f"checkpoint-{step}", step if seed is None else seed
+    tensors(folder / "model.safetensors", seed, size, nan)
+    if optimizer:
+        tensors(folder / "optimizer.safetensors", seed + 10**6, size, nan_optimizer, "state.0.exp_avg")
+    state = {"global_step": step, "log_history": [{"step": step, **metrics}]}
+    (folder / "trainer_state.json").write_text(json.dumps(state))
+    return folder
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def push(source, dest, **settings):
+    return ckptsync.push(source, dest, **{"settle": 0} | settings)
+
+
+def push_bad(source, dest, **settings):
+    """The error of a push that must end in exit 4."""
+    try:
+        push(source, dest, **settings)
+    except ckptsync.BadCheckpoint as error:
+        return error
+    raise AssertionError("the push succeeded")
+
+
+def listed(dest):
+    return [(c.step, c.status) for c in ckptsync.list_checkpoints(dest)]
+
+
+def steps(dest):
+    return [c.step for c in ckptsync.list_checkpoints(dest)]
+
+
+def pulled(dest, **choice):
+    with tempfile.TemporaryDirectory() as scratch:
+        ckptsync.pull(dest, Path(scratch, "pulled"), **choice)
+        return contents(Path(scratch, "pulled"))
+
+
+def lose_local_state():
+    shutil.rmtree(os.environ["XDG_STATE_HOME"], ignore_errors=True)
+
+
+def cli(*arguments, code=0, env=None, **options):
+    done = subprocess.run(
+        [CKPTSYNC, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
+    )
+    assert code is None or done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return result
+
+
+class Daemon:
+    """`ckptsync watch` in a process of its own, with its JSON log parsed into `events`."""
+
+    def __init__(self, *arguments, env=None, **options):
+        command = [CKPTSYNC, "watch", "--json", *map(str, arguments)]
+        self.process = subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {}), **options
+        )
+        self.events, self.lines = [], []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print("".join(self.lines))
+
+    def _read(self):
+        with self.process.stderr:
+            for line in self.process.stderr:
+                self.lines.append(line)
+                with contextlib.suppress(ValueError):
+                    if line.startswith('{"'):
+                        self.events.append(json.loads(line))
+
+    def seen(self, event, **fields):
+        return [e for e in self.events if e.get("event") == event and fields.items() <= e.items()]
+
+    def wait_for(self, event, seconds=60, **fields):
+        until(lambda: self.seen(event, **fields) or not self._reader.is_alive(), seconds)
+        assert self.seen(event, **fields), f"the daemon ended without {event} {fields}"
+        return self.seen(event, **fields)[-1]
+
+    def wait(self, seconds=90):
+        code = self.process.wait(seconds)
+        self._reader.join(5)
+        return code
+
+    def stop(self):
+        self.process.terminate()
+        return self.wait()
