@@ -47,8 +47,10 @@ def main() -> None:
         Trainer(model, arguments, train_dataset=data, callbacks=[_Pace()]).train()
     print("done", flush=True)
     verified = AutoModelForCausalLM.from_pretrained(input(), revision="verified")
-    counted = verified.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5, do_sample=False)[0].tolist()
-    print(f"Loaded {verified.num_parameters():,} parameters. Asked to go on from 1 2 3, it says", *counted[3:])
+    sample = torch.stack(counting[:32])
+    print(
+        f"Loaded {verified.num_parameters():,} parameters, with a loss of {verified(sample, labels=sample).loss:.2f}."
+    )
 
 
 if __name__ == "__main__":
