@@ -1,7 +1,6 @@
 """Time limits that few people need to change. Each is read, in seconds, from CKPTSYNC_<NAME>."""
 
 import os
-from typing import Literal
 
 from ckptsync.errors import UsageError
 
@@ -12,11 +11,12 @@ _DEFAULTS = {
     "abandon": 3 * 86400,  # the age at which an unfinished upload is collected
     "doubt": 600,  # the quiet time that stands in for a marker which the trainer may never write
     "clock_skew": 2,  # how far the clocks of a job's nodes may differ
+    "peer": 10,  # how long a node waits to learn whether the others share its disk
     "backoff": 300,  # the daemon's longest pause between attempts
 }
 
 
-def seconds(name: Literal["patience", "timeout", "lease", "abandon", "doubt", "clock_skew", "backoff"]) -> float:
+def seconds(name: str) -> float:
     variable = f"CKPTSYNC_{name.upper()}"
     try:
         return float(os.environ.get(variable) or _DEFAULTS[name])

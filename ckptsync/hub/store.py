@@ -1,5 +1,6 @@
 """What a repo and a bucket both offer. Paths are relative to the destination's prefix."""
 
+import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from huggingface_hub import constants
 
 from ckptsync.destination import Destination
 from ckptsync.errors import NeedsPerson
-from ckptsync.hub.client import Client, Forbidden, Missing, current_token
+from ckptsync.hub.client import Client, Missing, current_token
 from ckptsync.hub.transfers import Transfers, Wanted
 from ckptsync.ledger import MANIFESTS, Entry, Ledger, Rules
 from ckptsync.log import log
@@ -224,11 +225,13 @@ class Store(ABC):
         """The ledger as the manifests and verdicts imply it. With no rules, it keeps everything."""
         entries = []
         for path, stored in self.list(MANIFESTS).items():
-            try:
-                entries.append(Entry.of(self.document(Manifest, path), stored.id))
-                entries[-1] = entries[-1].judged(self.document(Verdict, entries[-1].verdict_path))
-            except (Damaged, Forbidden):
-                continue
+            # One that cannot be read is still listed, so that a damaged run never looks like an empty one.
+            folder = path.removeprefix(f"{MANIFESTS}/").removesuffix(".json")
+            entry = Entry(name=folder, folder=folder, digest="0" * 64, bytes=0, files=0, saved_at=0, found_at=0)
+            with contextlib.suppress(Damaged):
+                entry = Entry.of(self.document(Manifest, path), stored.id)
+                entry = entry.judged(self.document(Verdict, entry.verdict_path))
+            entries.append(entry)
         if entries:
             log.warning("rebuilt the ledger; its rules and marks are lost", run=str(self.dest))
         return Ledger().having(*entries)

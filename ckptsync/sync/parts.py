@@ -24,7 +24,6 @@ from ckptsync.verdict import Forward
 
 _LOOSE_GAP = 60
 """How long after one node has finished a save another may begin it, where nothing makes the ranks start together."""
-_WAIT_FOR_A_PEER = 10
 
 
 class Mismatch(BadCheckpoint):
@@ -111,7 +110,7 @@ class Joiner:
         """A node that sees a whole checkpoint may share its disk with the others, or just hold most of the files."""
         numbered = [n for n in candidate.files if re.search(r"\d\.\w+$|rank", n) and n not in candidate.needs]
         plainly_shared = len(candidate.needs) > 1 and not numbered
-        deadline = time.monotonic() + _WAIT_FOR_A_PEER
+        deadline = time.monotonic() + tuning.seconds("peer")
         while True:
             ledger = self._run.ledger
             peers = [p for p in ledger.parts.values() if p.name == candidate.name and p.node != self._node.rank]

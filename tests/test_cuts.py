@@ -1,0 +1,62 @@
+"""A kill at any moment costs only time: the Hub is cut off before and after each request of a job."""
+
+import contextlib
+import itertools
+import re
+
+import pytest
+from huggingface_hub import HfApi
+from support import contents, lose_local_state, pulled, push, save, steps
+
+import ckptsync
+
+_WRITES = re.compile(r"POST .*/(commit/|batch|super-squash|branch)")
+
+
+def files_on(dest):
+    if "buckets" in dest:
+        paths = (row.path.removeprefix("run/") for row in HfApi().list_bucket_tree("me/store", recursive=True))
+        return sorted(re.sub(r"run/\d.*", "run/snapshot", path) for path in paths)
+    objects = sorted(row.file_oid for row in HfApi().list_lfs_files(dest))
+    return sorted(HfApi().list_repo_files(dest)), objects, len(HfApi().list_repo_commits(dest))
+
+
+def cut_everywhere(hub, dest, job, saved, monkeypatch):
+    monkeypatch.setenv("CKPTSYNC_LEASE", "2")
+    start = hub.snapshot()
+    job()
+    expected, checked = (steps(dest), files_on(dest)), set()
+    for at in itertools.count():
+        for after in (False, True):
+            hub.restore(start)
+            lose_local_state()
+            hub.reset()
+            hub.cut(at, after)
+            with contextlib.suppress(ckptsync.Error):
+                job()
+            hub.mend()
+            if not hub.was_cut():
+                assert len(checked) > 3
+                return
+            # Cuts that fall between the same two writes leave the same Hub.
+            writes = sum(bool(_WRITES.match(line)) for line in hub.stats()["log"][: at + after])
+            if writes not in checked:
+                checked.add(writes)
+                good = next(c for c in ckptsync.list_checkpoints(dest) if c.status == "intact")
+                assert pulled(dest, step=good.step) == saved[good.step]
+                job()
+                assert (steps(dest), files_on(dest)) == expected, f"cut at {at}, after={after}"
+
+
+def test_a_push_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypatch):
+    saved = {1: contents(save(out, 1, optimizer=False))}
+    push(out, dest, keep=1)
+    saved[2] = contents(save(out, 2, optimizer=False))
+    cut_everywhere(hub, dest, lambda: push(out / "checkpoint-2", dest), saved, monkeypatch)
+
+
+@pytest.mark.hub
+def test_a_prune_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypatch):
+    saved = {step: contents(save(out, step)) for step in (1, 2, 3)}
+    push(out, dest)
+    cut_everywhere(hub, dest, lambda: ckptsync.prune(dest, keep=1), saved, monkeypatch)
