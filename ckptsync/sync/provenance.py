@@ -18,10 +18,15 @@ from ckptsync.sync.run import Run
 
 _PACKAGES = "torch transformers accelerate peft deepspeed lightning diffusers safetensors jax flax keras timm".split()  # noqa: SIM905
 _ASK_VERSIONS = f"""
-import importlib.metadata as m, json, platform
-found = {{(d.metadata["Name"] or "").lower(): d.version for d in m.distributions()}}
-print(json.dumps({{"python": platform.python_version(), **{{p: found[p] for p in {_PACKAGES} if p in found}}}}))
+import contextlib, importlib.metadata as m, json, platform
+found = {{"python": platform.python_version()}}
+for package in {_PACKAGES}:
+    with contextlib.suppress(m.PackageNotFoundError):
+        found[package] = m.version(package)
+print(json.dumps(found))
 """
+
+Origin = dict[str, str | int | None]
 
 
 def of_trainer(command: Sequence[str]) -> Segment:
@@ -29,25 +34,21 @@ def of_trainer(command: Sequence[str]) -> Segment:
     began_at = time.time()
     slurm = {"slurm_job_id": "SLURM_JOB_ID", "slurm_restarts": "SLURM_RESTART_COUNT", "cluster": "SLURM_CLUSTER_NAME"}
     facts = {key: os.environ[variable] for key, variable in slurm.items() if variable in os.environ}
-    script = next((Path(word) for word in command if word.endswith((".py", ".sh")) and os.path.isfile(word)), None)  # noqa: PTH113
-    git = ["git", "--no-optional-locks", "-C", str(script.parent if script else Path())]
-    if commit := _output([*git, "rev-parse", "HEAD"]):
-        facts |= {"git_commit": commit, "git_dirty": str(bool(_output([*git, "status", "-suno"]))).lower()}
+    facts |= _code_version(command)
     if python := _interpreter(command[0]):
         with contextlib.suppress(ValueError):
-            facts |= json.loads(_output([python, "-c", _ASK_VERSIONS]))
+            facts |= json.loads(_output([python, "-c", _ASK_VERSIONS]) or "")
     return Segment(began_at=began_at, provenance=facts)
 
 
 def with_history(run: Run, ledger: Ledger, save: Save, segment: Segment | None) -> Ledger:
     """The ledger, once it knows which job saved this checkpoint and what the run started from."""
-    origins = _pulls(run)
-    elsewhere = next((origin for origin in origins if origin["dest"] != str(run.dest)), None)
-    ledger = ledger.but(started_from=ledger.started_from or elsewhere)
+    ledger = ledger.but(started_from=ledger.started_from or _origin(run, ledger))
     if not segment or save.saved_at < segment.began_at:
         return ledger
     key = iso(segment.began_at)
     if key not in ledger.segments:
+        # A cluster is often named after one of its hosts.
         facts = {k: v for k, v in segment.provenance.items() if k != "cluster" or not run.store.public}
         segment = segment.but(provenance=facts)
     segment = ledger.segments.get(key, segment)
@@ -59,21 +60,43 @@ def with_history(run: Run, ledger: Ledger, save: Save, segment: Segment | None) 
 def note_pull(run: Run, entry: Entry, folder: Path) -> None:
     origin = {"dest": str(run.dest), "name": entry.name, "step": entry.step, "digest": entry.digest}
     origin |= {"files": entry.files, "bytes": entry.bytes}
-    note = {"folder": str(folder.resolve()), "job": os.environ.get("SLURM_JOB_ID"), "at": time.time(), "origin": origin}
+    note = {"folder": str(folder.resolve()), "job": os.environ.get("SLURM_JOB_ID"), "origin": origin}
     state.save(state.home() / "pulls" / f"{fingerprint(note['folder'])}.json", note)
 
 
-def _pulls(run: Run) -> list[dict[str, str | int | None]]:
-    """What was pulled for this run, latest first: into its source, by its SLURM job, or as --started-from says."""
-    named, source = run.settings.started_from, run.settings.source
+def _origin(run: Run, ledger: Ledger) -> Origin | None:
+    """The other run's checkpoint that was pulled for this one: where --started-from says, or else by circumstance."""
+    named, source, is_first = run.settings.started_from, run.settings.source, len(ledger.checkpoints) == 1
     notes = [state.load(path) for path in (state.home() / "pulls").glob("*.json")]
-    notes = sorted((note for note in notes if note.keys() >= {"folder", "job", "at", "origin"}), key=lambda n: -n["at"])
+    notes = [n for n in notes if n.keys() >= {"folder", "job", "origin"} and n["origin"]["dest"] != str(run.dest)]
     if named:
-        return [note["origin"] for note in notes if note["folder"] == str(named.resolve())]
+        origin = next((note["origin"] for note in notes if note["folder"] == str(named.resolve())), None)
+        if not origin and is_first:
+            run.log.warning(
+                "the receipt will not say where the run started",
+                cause=f"no other run's checkpoint is known to have been pulled into {named}; pull it there again",
+            )
+        return origin
     job = os.environ.get("SLURM_JOB_ID", "none")
-    return [
-        n["origin"] for n in notes if n["job"] == job or (source and Path(n["folder"]).is_relative_to(source.resolve()))
-    ]
+    origins: dict[str, Origin] = {
+        note["origin"]["digest"]: note["origin"]
+        for note in notes
+        if note["job"] == job or (source and Path(note["folder"]).is_relative_to(source.resolve()))
+    }
+    # A job may also pull a teacher or a baseline, so one among several, or one that came later, proves nothing.
+    return next(iter(origins.values())) if len(origins) == 1 and is_first else None
+
+
+def _code_version(command: Sequence[str]) -> dict[str, str]:
+    """The commit of the repository that tracks the command's script or, if it names none, the working folder."""
+    script = next((Path(word) for word in command if word.endswith((".py", ".sh")) and os.path.isfile(word)), None)  # noqa: PTH113
+    folder, name = (script.resolve().parent, script.resolve().name) if script else (Path(), ".")
+    git = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", str(folder)]
+    # Code can lie inside a repository that knows nothing of it, such as one of a home folder's dotfiles.
+    if not (_output([*git, "ls-files", "--", name]) and (commit := _output([*git, "rev-parse", "HEAD"]))):
+        return {}
+    changes = _output([*git, "status", "--porcelain", "--untracked-files=no"])
+    return {"git_commit": commit} | ({} if changes is None else {"git_dirty": str(bool(changes)).lower()})
 
 
 def _interpreter(program: str) -> str | None:
@@ -86,9 +109,9 @@ def _interpreter(program: str) -> str | None:
     return None
 
 
-def _output(command: Sequence[str]) -> str:
+def _output(command: Sequence[str]) -> str | None:
     try:
         done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
+    except (OSError, UnicodeError, subprocess.SubprocessError):
+        return None
     return done.stdout.strip()

@@ -14,7 +14,7 @@ from ckptsync.sync.run import Run
 from ckptsync.verdict import Verdict
 
 _TRAINERS_RECORDS = ("manifest.json", "meta.json", "state.json", "config.json")
-_ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)|version|packages|python")
+_ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)|packages|python|provenance")
 
 
 def receipt(run: Run) -> dict[str, Any]:
