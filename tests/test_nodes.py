@@ -56,7 +56,9 @@ def test_torchrun_saves_and_pushes_and_dcp_loads_at_another_world_size(hub, tmp_
     (tmp_path / "saver.py").write_text(SAVER)
     assert torchrun(tmp_path / "saver.py", tmp_path) == [0, 0]
     assert os.listdir(tmp_path / "node1/step-1") == ["__1_0.distcp"]  # noqa: PTH208
-    assert torchrun("--no-python", CKPTSYNC, "push", tmp_path / "node{node}/step-1", "me/run", "--node", "auto") == [
+    assert torchrun(
+        "--no-python", "--", CKPTSYNC, "push", tmp_path / "node{node}/step-1", "me/run", "--node", "auto"
+    ) == [
         0,
         0,
     ]
@@ -114,8 +116,9 @@ def test_it_is_listed_only_when_every_part_is_there(dest, hub, tmp_path, node_pu
 
 
 def test_nan_on_one_node_rejects_the_whole(hub, tmp_path, node_push):
-    node_push(part(tmp_path, 0, 1, nan=True), "me/run", 0)
-    assert "model-rank0" in str(push_bad(part(tmp_path, 1, 1), "me/run", node="1/2"))
+    parts = [part(tmp_path, node, 1, nan=not node) for node in (0, 1)]
+    node_push(parts[0], "me/run", 0)
+    assert "model-rank0" in str(push_bad(parts[1], "me/run", node="1/2"))
     assert listed("me/run") == [(1, "rejected")]
 
 
@@ -136,7 +139,7 @@ def test_a_union_that_lacks_a_shard_of_its_index_is_not_listed(hub, tmp_path, no
 
 
 def test_parts_of_two_saves_of_one_step_are_never_combined(dest, tmp_path, node_push):
-    node_push(part(tmp_path, 0, 1, age=600), dest, 0)
+    node_push(part(tmp_path, 0, 1), dest, 0)
     second = [part(tmp_path, node, 1, seed=5) for node in (0, 1)]
     assert "from another save" in node_push(second[1], dest, 1).waiting[0].reason
     assert steps(dest) == []
@@ -146,8 +149,8 @@ def test_parts_of_two_saves_of_one_step_are_never_combined(dest, tmp_path, node_
 
 def test_the_parts_that_a_dead_node_never_joined_are_reclaimed(dest, hub, tmp_path, node_push):
     node_push(part(tmp_path, 0, 1, age=600), dest, 0)
-    for node in (0, 1):
-        node_push(part(tmp_path, node, 2), dest, node)
+    for node, folder in enumerate([part(tmp_path, node, 2) for node in (0, 1)]):
+        node_push(folder, dest, node)
     assert (steps(dest), cli_json("status", dest)["runs"][0]["waiting"]) == ([2], [])
     assert hub.stats()["stored"] < 90_000
 

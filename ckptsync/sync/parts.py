@@ -22,8 +22,8 @@ from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, contents_of, ensure_unchanged, find_twin, new_manifest
 from ckptsync.verdict import Forward
 
-_LOOSE_GAP = 60
-"""How long after one node has finished a save another may begin it, where nothing makes the ranks start together."""
+# How long after one node has finished a save another may begin it. DCP makes its ranks start together.
+_GAP, _DCP_GAP = 60, 2
 
 
 class Mismatch(BadCheckpoint):
@@ -46,9 +46,8 @@ def of_one_save(a: Part, b: Part) -> bool:
     if a.view == b.view:
         return True
     skew = tuning.seconds("clock_skew")
-    # DCP's coordinator begins with the other ranks, and ends after them.
-    gap = skew if a.coordinator or b.coordinator else _LOOSE_GAP
-    return all(x.began_at <= min(y.found_at + skew, y.ended_at + gap) for x, y in ((a, b), (b, a)))
+    gap = _DCP_GAP if a.coordinator or b.coordinator else _GAP
+    return all(x.began_at - skew <= min(y.found_at, y.ended_at + gap) for x, y in ((a, b), (b, a)))
 
 
 def saves(parts: Iterable[Part]) -> list[dict[int, Part]]:
