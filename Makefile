@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-old-hub test-gpu bench soak
+
+demo: .venv/.made
+	$(BIN)/ckptsync demo
+
+test: .venv/.made
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.made
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The oldest Hub clients that are supported, laid over the installed ones.
+test-old-hub: .venv/.made
+	$(BIN)/uv pip install -q -p .venv --compile-bytecode --target .venv/old-hub huggingface_hub==1.27.0 hf-xet==1.6.0
+	PYTHONPATH=$(CURDIR)/.venv/old-hub $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m hub
+
+test-gpu: .venv/.made
+	$(BIN)/pytest -m gpu
+
+bench: .venv/.made
+	$(BIN)/python -m benchmarks
+
+soak: .venv/.made
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak --bucket
+
+# pip installs torch, so that its own settings choose the build; uv is much quicker for the rest. The tests start
+# thousands of processes, which would each compile what they import where Python may not write bytecode.
+.venv/.made: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt uv torch
+	$(BIN)/uv pip install -q -p .venv --compile-bytecode -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m compileall -q ckptsync
+	touch $@

@@ -1,0 +1,41 @@
+"""python -m benchmarks [NAME…]: measures ckptsync beside the `hf` command, against a loopback Hub."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import footprint, forward_memory, nodes, scan, transfers
+from benchmarks.bench import Bench
+
+BENCHMARKS = {
+    "upload": transfers.upload,
+    "unthrottled": transfers.unthrottled,
+    "bucket": transfers.bucket,
+    "pull": transfers.pull,
+    "backlog": transfers.backlog,
+    "unchanged": transfers.unchanged,
+    "kill": transfers.kill,
+    "memory": footprint.memory,
+    "idle": footprint.idle,
+    "latency": footprint.latency,
+    "startup": footprint.startup,
+    "scaling": footprint.scaling,
+    "training": footprint.training,
+    "nodes": nodes.four_links,
+    "parts": nodes.many_parts,
+    "scan": lambda bench: scan.measure(bench.folder),
+    "forward": lambda bench: forward_memory.measure(bench.folder),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+parser.add_argument("--runs", type=int, default=3, help="how many alternating runs a median is taken of")
+parser.add_argument("--folder", type=Path, help="where to work; it needs 30 GB")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - BENCHMARKS.keys():
+    parser.error(f"there is no benchmark {unknown.pop()}")
+with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch, Bench(Path(scratch), arguments.runs) as bench:
+    for name in arguments.names or BENCHMARKS:
+        figures = {key: float(f"{value:.3g}") for key, value in BENCHMARKS[name](bench).items()}
+        print(name, json.dumps(figures), flush=True)

@@ -1,0 +1,153 @@
+"""What ckptsync costs the machine that it shares with a trainer."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+
+import psutil
+
+from benchmarks.bench import GIGABIT, checkpoint, finish, peak_memory
+
+_TRAINING_LOOP = """
+import sys, time, torch
+layer, batch = torch.nn.Linear(1024, 1024), torch.randn(256, 1024)
+print(flush=True)
+input()
+steps, end = 0, time.time() + 10
+while time.time() < end:
+    layer(batch).square().mean().backward()
+    steps += 1
+print(steps / 10)
+"""
+
+
+def _wait_for(daemon, event, times=1):
+    for line in daemon.stderr:
+        if json.loads(line)["event"] == event and not (times := times - 1):
+            return
+    raise RuntimeError(f"the daemon ended before {event}")
+
+
+def _stop(process):
+    process.kill()
+    process.communicate()
+
+
+def memory(bench):
+    def peak(rate, *command):
+        bench.fresh(rate)
+        most = peak_memory(
+            process := bench.start(*command, env={"HF_XET_HIGH_PERFORMANCE": "1"} if "push" in command else {})
+        )
+        finish(process)
+        return most / 1e6
+
+    return {
+        "push MB at 40 MB/s": peak(40e6, "ckptsync", "push", bench.gpt2, "me/run"),
+        "hf MB at 40 MB/s": peak(40e6, "hf", "upload", "me/run", bench.gpt2),
+        "push MB unthrottled": peak(0, "ckptsync", "push", bench.gpt2, "me/run"),
+    }
+
+
+def idle(bench):
+    with bench.scratch() as run:
+        for step in range(1, 1001):
+            folder = checkpoint(run, step, 1e4)
+            for number in range(5):
+                (folder / f"tokenizer{number}.txt").write_text("text")
+        bench.fresh()
+        daemon = bench.start("ckptsync", "watch", run, "me/run", "--keep", 2, "--settle", 0, "--json")
+        _wait_for(daemon, "intact", times=2)
+        time.sleep(10)
+        bench.hub.reset()
+        before, seconds = sum(daemon.cpu_times()[:2]), 120
+        time.sleep(seconds)
+        figures = {
+            "MB": daemon.memory_info().rss / 1e6,
+            "% of a core": 100 * (sum(daemon.cpu_times()[:2]) - before) / seconds,
+            "requests": len(bench.hub.stats()["log"]),
+        }
+        _stop(daemon)
+    return figures
+
+
+def latency(bench):
+    def case():
+        with bench.scratch() as run:
+            run.mkdir()
+            bench.fresh(GIGABIT)
+            daemon = bench.start("ckptsync", "watch", run, "me/run", "--settle", 2, "--json")
+            _wait_for(daemon, "watching")
+            quiet_until = (checkpoint(run, 1, 1e9) / "trainer_state.json").stat().st_mtime + 2
+            while not (first_byte := bench.hub.stats()["first_xorb_at"]):
+                time.sleep(0.1)
+            _stop(daemon)
+        return first_byte - quiet_until
+
+    return bench.alternate(seconds=case)
+
+
+def startup(bench):
+    bench.fresh()
+    commands = {"hf --help": ("hf", "--help"), "--help": ("ckptsync", "--help"), "status": ("ckptsync", "status")}
+    return bench.alternate(
+        **{name: lambda c=command: min(bench.run(*c) for _ in range(3)) for name, command in commands.items()}
+    )
+
+
+def scaling(bench):
+    def push(prepare, *flags):
+        with bench.scratch() as run:
+            source = prepare(run)
+
+            def case():
+                bench.fresh()
+                return bench.run("ckptsync", "push", source, "me/run", "--settle", 0, *flags)
+
+            return bench.alternate(seconds=case)["seconds"]
+
+    def files(count):
+        def prepare(run):
+            folder = checkpoint(run, 1, 1e4)
+            for number in range(count):
+                (folder / f"{number}.data").write_bytes(b"\0" + os.urandom(2000))
+            return folder
+
+        return prepare
+
+    def history(count):
+        return lambda run: [checkpoint(run, step, 1e4) for step in range(count)][0].parent
+
+    return {
+        "10x bytes": push(lambda run: checkpoint(run, 1, 2e9)) / push(lambda run: checkpoint(run, 1, 2e8)),
+        "10x files": push(files(3000)) / push(files(300)),
+        "10x history": push(history(100)) / push(history(10)),
+    }
+
+
+def training(bench):
+    """Steps a second of a loop that uses every core. The Hub stands for another machine, so it gets what is left."""
+    for child in psutil.Process().children():
+        child.nice(19)
+
+    def beside(*command):
+        def case():
+            bench.fresh(GIGABIT)
+            loop = bench.start("python", "-c", _TRAINING_LOOP, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            loop.stdout.readline()
+            sync = command and bench.start(*command)
+            steps = float(loop.communicate("\n")[0])
+            if sync:
+                _stop(sync)
+            return steps
+
+        return case
+
+    push, upload = ("ckptsync", "push", bench.gpt2, "me/run"), ("hf", "upload", "me/run", bench.gpt2)
+    rates = bench.alternate(alone=beside(), push=beside(*push), hf=beside(*upload))
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.AccessDenied):
+            child.nice(0)
+    return {f"slowdown % beside {name}": 100 * (1 - rates[name] / rates["alone"]) for name in ("push", "hf")}
