@@ -141,8 +141,9 @@ import json, sys
 import ckptsync
 light = not {"torch", "huggingface_hub", "pydantic"} & set(sys.modules)
 import huggingface_hub, logging, os
-session = huggingface_hub.get_session()
-state = lambda: (repr(session.event_hooks), repr(session.timeout), dict(os.environ), logging.root.handlers[:], huggingface_hub.get_session())
+def state():
+    client = huggingface_hub.get_session()
+    return client, repr(client.event_hooks), repr(client.timeout), dict(os.environ), logging.root.handlers[:]
 before = state()
 ckptsync.push(sys.argv[1], "me/run")
 print(json.dumps([light, before == state(), "torch" in sys.modules, ckptsync.resume("me/none", "x")]))

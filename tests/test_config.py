@@ -30,7 +30,15 @@ def test_runs_share_the_top_and_flags_override_both(tmp_path, monkeypatch):
 
 
 def test_every_mistake_is_reported_at_once_with_its_key(tmp_path):
-    text = 'kepp = 2\nwebhook = "s3cret"\n[[run]]\ndest = "nope"\nkeep = 0\n[[run]]\nsource = "$UNSET_"\nsettle = "soon"\ngrace = 1'
+    text = """kepp = 2
+        webhook = "s3cret"
+        [[run]]
+        dest = "nope"
+        keep = 0
+        [[run]]
+        source = "$UNSET_"
+        settle = "soon"
+        grace = 1"""
     with pytest.raises(UsageError) as caught:
         load(tmp_path, text)
     lines = [line.partition("c.toml: ")[2] for line in str(caught.value).splitlines()]

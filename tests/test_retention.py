@@ -70,8 +70,15 @@ def test_a_milestone_is_the_latest_good_checkpoint_of_its_step():
 
 @pytest.mark.parametrize(
     ("mode", "best", "value", "rejected"),
-    [("min", 1, 1.04, False), ("min", 1, 1.06, True), ("max", 0.9, 0.87, False), ("max", 0.9, 0.8, True)]
-    + [("min", -2, -1.95, False), ("min", -2, -1.5, True), ("min", 1, None, True)],
+    [
+        ("min", 1, 1.04, False),
+        ("min", 1, 1.06, True),
+        ("max", 0.9, 0.87, False),
+        ("max", 0.9, 0.8, True),
+        ("min", -2, -1.95, False),
+        ("min", -2, -1.5, True),
+        ("min", 1, None, True),
+    ],
 )
 def test_the_guard(mode, best, value, rejected):
     others = [entry(1, loss=best), entry(2, "rejected", loss=-9.0), entry(9, loss=-9.0)]

@@ -150,7 +150,7 @@ class Worker:
             finishing, started = self._finishing, time.monotonic()
             if finishing and not hurried:
                 self._guarded("scan", self._syncer.survey)
-                self._syncer.planner.start_afresh()
+                self._syncer.planner.paused.clear()
                 hurried, untidy = True, untidy or bool(self.settings.attach)
             if untidy or self._syncer.has_work():
                 if self._guarded("send", work):

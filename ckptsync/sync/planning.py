@@ -68,8 +68,12 @@ class Planner:
         jobs = [job for job in jobs if scope is None or job.key in scope or not job.candidate]
         sends = [job for job in jobs if job.kind == "send"]
         begun = [job for job in jobs if job.kind == "check" and job.candidate and job.entry.status == "pending"]
-        if first := [job for job in jobs if job.kind == "identify"] or begun:
-            return first[0]
+        if unknown := [job for job in jobs if job.kind == "identify"]:
+            return unknown[0]
+        if self._source.hurry:
+            return max(jobs, key=lambda job: job.entry.order, default=None)
+        if begun:
+            return begun[0]
         if not sends:
             return jobs[0] if jobs else None
         if self._run.settings.node:
@@ -80,11 +84,6 @@ class Planner:
         job = milestones[-1] if milestones and self._milestone_turn else sends[0]
         self._milestone_turn = not self._milestone_turn
         return job
-
-    def start_afresh(self) -> None:
-        """The newest goes next, and every job gets another try."""
-        self.paused.clear()
-        self._milestone_turn = False
 
     def identify(self, candidate: Candidate) -> None:
         suspects = self._suspects(candidate)
