@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -39,10 +40,15 @@ def options_id(settings: Settings) -> str:
 class Checks:
     """The scan and the forward pass, running beside whatever the caller does next."""
 
-    def __init__(self, run: Run, future: Future[tuple[Scan, Forward]], name: str) -> None:
-        self._run, self._future, self._name = run, future, name
+    def __init__(self, run: Run, name: str, future: Future[tuple[Scan, Forward]], go: threading.Event) -> None:
+        self._run, self._name, self._future, self._go = run, name, future, go
+
+    def start_now(self) -> None:
+        """Until this is called they wait for a free core, since getting the bytes off this machine comes first."""
+        self._go.set()
 
     def result(self) -> tuple[Scan, Forward]:
+        self.start_now()
         self._run.meter("checking", self._name, 0)
         while not self._run.cancel.is_set():
             with contextlib.suppress(TimeoutError):
@@ -52,9 +58,10 @@ class Checks:
 
 @contextlib.contextmanager
 def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part: bool = False) -> Iterator[Checks]:
-    stop = threading.Event()
+    go, stop = threading.Event(), threading.Event()
 
     def check() -> tuple[Scan, Forward]:
+        _wait_for_a_free_core(go)
         scanned = scan(folder, list(names), stop, part)
         if part:
             return scanned, Forward(
@@ -66,9 +73,23 @@ def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part:
 
     with ThreadPoolExecutor(1) as pool:
         try:
-            yield Checks(run, pool.submit(check), name)
+            yield Checks(run, name, pool.submit(check), go)
         finally:
             stop.set()
+            go.set()
+
+
+def _wait_for_a_free_core(go: threading.Event) -> None:
+    def idle_seconds() -> float:
+        with Path("/proc/stat").open() as stat:
+            return sum(map(int, stat.readline().split()[4:6])) / os.sysconf("SC_CLK_TCK")
+
+    with contextlib.suppress(OSError):
+        idle = idle_seconds()
+        while not go.wait(0.5):
+            before, idle = idle, idle_seconds()
+            if idle - before > 0.4:
+                return
 
 
 def verdict_on(

@@ -146,6 +146,7 @@ class Joiner:
         ):
             for afresh in (False, True):
                 payloads = self._sender.upload(candidate, files, proof, afresh=afresh)
+                checks.start_now()
                 proof.ahead(payloads)
                 manifest = PartManifest(
                     payloads=payloads,

@@ -49,6 +49,7 @@ class Sender:
             if not (stored and payloads):
                 payloads = self.upload(candidate, candidate.files, proof, afresh=bool(stored))
                 stored = self._publish(candidate, save, payloads, stored)
+            checks.start_now()
             if bad := proof.finish(stored.folder, payloads):
                 run.log.warning("sending a bad copy again", checkpoint=save.name, file=bad[0])
                 payloads |= self.upload(candidate, bad, proof, afresh=True)
