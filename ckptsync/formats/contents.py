@@ -1,5 +1,6 @@
 """Tells a file's format, and asks that format's reader."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -28,6 +29,8 @@ class Contents:
     """The format shows that the file is whole."""
     needs: dict[str, int | None] = field(default_factory=dict)
     """The other files that it names, relative to its folder, with their exact sizes where known."""
+    tensors_id: str | None = field(default=None, compare=False)
+    """Equal for two torch zips whose tensors have the same checksums."""
 
 
 def inspect(path: Path) -> Contents:
@@ -44,12 +47,12 @@ def values(path: Path) -> dict[str, Scalar]:
     try:
         with File(path) as file:
             kind = _format(file)
-            if kind == "json":
+            if kind == "json" or (kind is None and file.head(1) == b"{"):
                 return _scalars(tree.leaves(json_file.parse(file)))
             found = _scalars(saved.scalars()) if (saved := _torch_file(file, kind)) else {}
     except (Torn, Unsupported, OSError):
         return {}
-    return _monitored(found) | found
+    return _monitored(found, path.name) | found
 
 
 def tensors(file: File) -> list[Tensor]:
@@ -88,7 +91,7 @@ def _format(file: File) -> Format | None:
 
 
 def _inspect(file: File) -> Contents:
-    match kind := _format(file):
+    match _format(file):
         case "json":
             return _needing(dict.fromkeys(json_file.named_files(file.path.name, json_file.parse(file))))
         case "metadata":
@@ -102,8 +105,14 @@ def _inspect(file: File) -> Contents:
         case "safetensors":
             safetensors.tensors(file)
             return Contents(proved=True)
-        case "zip" | "legacy":
-            _torch_file(file, kind)
+        case "zip":
+            archive = zips.whole(file)
+            # Python's zipfile writes a directory even when an exception ends the save.
+            if file.path.suffix == ".keras" and archive.members.keys() == {"metadata.json", "config.json"}:
+                raise Torn("lacks its weights")
+            return Contents(True, tensors_id=_tensors_id(archive) if torch_file.from_zip(file, archive) else None)
+        case "legacy":
+            torch_file.from_legacy(file)
             return Contents(proved=True)
         case "pickle":
             try:
@@ -123,6 +132,13 @@ def _torch_file(file: File, kind: Format | None) -> torch_file.TorchFile | None:
     return torch_file.from_legacy(file) if kind == "legacy" else None
 
 
+def _tensors_id(archive: zips.Zip) -> str | None:
+    # Scalars are left out, as a trainer's scores are among them.
+    storages = sorted((m.length, m.crc) for name, m in archive.members.items() if "/data/" in name and m.length > 8)
+    # torch can be told to write no checksums.
+    return hashlib.sha256(repr(storages).encode()).hexdigest() if storages and all(crc for _, crc in storages) else None
+
+
 def _needing(sizes: dict[str, int | None]) -> Contents:
     """A name that leads out of the folder is nothing that a checkpoint could be made to wait for."""
     inside = {name: size for name, size in sizes.items() if _is_inside(name)}
@@ -138,11 +154,17 @@ def _scalars(leaves: Iterable[tuple[str, Any]]) -> dict[str, Scalar]:
     return dict(islice(((name, leaf) for name, leaf in leaves if name and isinstance(leaf, Scalar)), VALUE_LIMIT))
 
 
-def _monitored(found: dict[str, Scalar]) -> dict[str, Scalar]:
-    """Lightning keeps a metric's name and its value side by side, in the state of each ModelCheckpoint."""
+def _monitored(found: dict[str, Scalar], file_name: str) -> dict[str, Scalar]:
+    """Lightning keeps a metric's name and its value side by side, in the state of each ModelCheckpoint.
+
+    The value is that of the last file which this callback ranked, so in `last.ckpt` it is an earlier step's.
+    """
+    callbacks = {name: value for name, value in found.items() if name.startswith("callbacks.")}
+    mentions = [name for name, value in callbacks.items() if f"/{file_name}" in f"{name}{value}"]
     return {
-        monitor: found[score]
-        for name, monitor in found.items()
-        if name.startswith("callbacks.") and name.endswith(".monitor") and isinstance(monitor, str)
-        if (score := name.removesuffix("monitor") + "current_score") in found
+        monitor: found[f"{owner}current_score"]
+        for name, monitor in callbacks.items()
+        if name.endswith(".monitor") and isinstance(monitor, str)
+        if f"{(owner := name.removesuffix('monitor'))}current_score" in found
+        if not mentions or any(mention.startswith(f"{owner}best_") for mention in mentions)
     }

@@ -108,7 +108,7 @@ def from_zip(file: File, archive: Zip) -> TorchFile | None:
         raise Unsupported
     if (order := members.get("byteorder")) and file.read(order.start, order.length, "its byte order") == b"big":
         raise Unsupported
-    start, length, _ = members["data.pkl"]
+    start, length, *_ = members["data.pkl"]
     pickle = pickles.load(file, start, start + length)
     extents = {}
     for storage in filter(None, map(_storage, pickle.references)):

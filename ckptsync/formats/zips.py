@@ -9,7 +9,7 @@ MAGIC = b"PK\x03\x04"
 
 _END = struct.Struct("<4s8xIIH")
 _END_64 = struct.Struct("<4s36xQQ4s16x")
-_ENTRY = struct.Struct("<4s6xH8xIIHHH8xI")
+_ENTRY = struct.Struct("<4s6xH4xIIIHHH8xI")
 _HEADER = struct.Struct("<4s22xHH")
 _LONGEST_COMMENT = 0xFFFF
 _SEE_EXTRA = 0xFFFFFFFF
@@ -20,6 +20,7 @@ class Member(NamedTuple):
     start: int
     length: int
     compressed: bool
+    crc: int
 
 
 class Zip(NamedTuple):
@@ -38,10 +39,10 @@ def last_before(file: File, limit: int) -> Zip:
     members, position = {}, 0
     try:
         while position < length:
-            magic, method, stored, size, name, extra, comment, header = _ENTRY.unpack_from(directory, position)
+            magic, method, crc, stored, size, name, extra, comment, header = _ENTRY.unpack_from(directory, position)
             position += _ENTRY.size + name
             _, stored, header = _widen([size, stored, header], directory[position : position + extra])
-            member = Member(_skip_header(file, start + header), stored, method != 0)
+            member = Member(_skip_header(file, start + header), stored, method != 0, crc)
             if magic != b"PK\x01\x02" or member.start + member.length > directory_start:
                 raise Torn(_DAMAGED)
             members[directory[position - name : position].decode(errors="replace")] = member
