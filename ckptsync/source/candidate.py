@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ckptsync.manifest import Payload, Save
 from ckptsync.source import names
-from ckptsync.source.discovery import File
+from ckptsync.source.found import File
 
 
 class Candidate(BaseModel):

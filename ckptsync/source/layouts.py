@@ -5,7 +5,7 @@ Patterns are regular expressions for whole paths inside that folder.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,63 +24,116 @@ class Layout:
     guess: bool = False
     """Other programs leave the same signs, so a marker that never comes is not waited for for ever."""
     markers: tuple[str, ...] = ()
-    """Files that must exist. The first is written after those that it `vouches_for`."""
-    vouches_for: str | None = None
+    """Files that must exist."""
     tracker: str | None = None
     """A file beside the folder that must have reached its step."""
+    vouches_for: str | None = None
+    """The files that are written before the tracker, or else before the first marker."""
     check: Callable[[Path, Collection[str]], str | None] | None = None
+    is_last: bool = True
+    """No weights follow its marker, so a short quiet time is enough."""
     is_format: bool = False
-    """It applies even with --ready-when."""
+    """It applies even with --ready-when, and to a final model in the run folder."""
 
     def fits(self, name: str, paths: Collection[str]) -> bool:
         unlike = self.unless and matching(self.unless, paths)
         return bool(re.fullmatch(self.folder, name) and matching(self.signs, paths) and not unlike)
 
 
-def matching(pattern: str, paths: Collection[str]) -> list[str]:
+def matching(pattern: str, paths: Iterable[str]) -> list[str]:
     return list(filter(re.compile(pattern).fullmatch, paths))
 
 
+def fitting(name: str, paths: Collection[str]) -> Iterator[tuple[Layout, str, list[str]]]:
+    """Each layout that fits a folder of the checkpoint, with that folder as a prefix and the paths inside it."""
+    shallow = {"/".join(path.split("/")[:-1][:depth]) for path in paths for depth in range(4)}
+    for folder in sorted(shallow):
+        prefix = f"{folder}/" if folder else ""
+        inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+        for layout in LAYOUTS:
+            if layout.fits(folder.rpartition("/")[2] or name, inside):
+                yield layout, prefix, inside
+
+
+def plain(pattern: str) -> str:
+    """A marker's pattern as a person would write it."""
+    for regex, text in ((r"(__\d+)?", ""), (r"\d+", "N"), (r"index[^/]*", "index"), ("[^/]*", "*"), (".*", "*")):
+        pattern = pattern.replace(regex, text)
+    return pattern.replace("\\", "").replace("|", " or ")
+
+
 def _all_deepspeed_ranks(folder: Path, paths: Collection[str]) -> str | None:
-    models = matching(r".*model_states\.pt", paths)
+    models = matching(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt", paths)
     if not models:
         return "it has no model_states file yet"
     state = formats.values(folder / models[0])
-    found = {match[1] for path in paths if (match := re.search(r"zero_pp_rank_(\d+)_.*optim_states", path))}
     ranks = state.get("dp_world_size")
-    sharded = found or state.get("ds_config.zero_optimization.stage")
-    if sharded and isinstance(ranks, int) and len(found) < ranks:
-        return f"only {len(found)} of {ranks} ranks have written their optim_states file"
+    sharded = matching(r".*zero_pp_rank.*optim_states\.pt", paths) or state.get("ds_config.zero_optimization.stage")
+    for model in sorted({path.split("_")[-3] for path in models}) if sharded else ():
+        found = len(matching(rf".*zero_pp_rank_\d+_mp_rank_{model}_optim_states\.pt", paths))
+        if isinstance(ranks, int) and found < ranks:
+            return f"only {found} of {ranks} ranks have written their optim_states file"
+    return None
+
+
+def _all_verl_ranks(_: Path, paths: Collection[str]) -> str | None:
+    for kind, ranks in sorted({m.groups() for path in paths if (m := re.match(r"(.*_world_size_(\d+))_rank_", path))}):
+        if (found := sum(path.startswith(f"{kind}_rank_") for path in paths)) < int(ranks):
+            return f"only {found} of {ranks} ranks have their {kind} file"
     return None
 
 
 _MODEL = r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)([-_]\d[^/]*)?\.(safetensors|bin)"
-_STATE = rf"{_MODEL}|optimizer(_\d+)?\.(pt|bin)"
-_TRAINER = (r"trainer_state\.json",)
-_ACCELERATE = (r"random_states_\d+\.pkl",)
-_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+_FSDP = r"pytorch_model_fsdp(_\d+)?(\.bin|/.*)"
+_OPTIMIZER = r"optimizer(_\d+)?(\.pt|\.bin|/.*)"
+_WEIGHTS = rf"([^/]+/)?{_MODEL}|pytorch_lora_weights\..*|{_FSDP}"
+_HOME_MADE = r"meta\.json|state\.json"
+_TRAINER = r"trainer_state\.json"
+# The other ranks have no weights to write first, so their files are there at once.
+_ACCELERATE = r"random_states_0\.pkl"
+_MEGATRON = "latest_checkpointed_iteration.txt"
+_SHARD = r"(?!shard-)[^/]*model-\d+-of-\d+\.(safetensors|bin)"
+_COMPONENT = r"(unet|vae|transformer)/diffusion_pytorch_model[^/]*|(text_encoder(_\d)?|safety_checker)/[^/]*"
+_MODULE = r"\d_(Transformer|Pooling|Dense|Normalize)/[^/]*|config_sentence_transformers\.json"
+
+INTERMEDIATE = r"sharded/shard-\d+-model-[^/]*"
+"""What torchtitan builds an export from."""
 
 LAYOUTS = (
     Layout(
-        "Trainer", r"training_args\.bin|trainer_state\.json", r"checkpoint-\d+", markers=_TRAINER, vouches_for=_STATE
+        "Trainer",
+        rf"training_args\.bin|{_TRAINER}",
+        r"checkpoint-\d+",
+        unless=r"random_states_\d+\.pkl",
+        markers=(_TRAINER,),
+        vouches_for=rf"{_MODEL}|{_FSDP}|{_OPTIMIZER}",
     ),
-    Layout("Trainer", r"rng_state(_\d+)?\.pth", guess=True, markers=_TRAINER, vouches_for=_STATE),
+    Layout(
+        "Trainer", r"rng_state(_\d+)?\.pth", guess=True, markers=(_TRAINER,), vouches_for=rf"{_MODEL}|optimizer\.pt"
+    ),
     Layout(
         "Trainer or diffusers",
-        rf"([^/]+/)?{_MODEL}|pytorch_lora_weights\..*",
+        _WEIGHTS,
         r"checkpoint-\d+",
-        unless=r"meta\.json|state\.json",
+        unless=_HOME_MADE,
         guess=True,
-        markers=(r"trainer_state\.json|random_states_\d+\.pkl",),
+        markers=(f"{_TRAINER}|{_ACCELERATE}",),
     ),
     Layout(
         "Accelerate",
         r"(optimizer|scheduler)\.bin|random_states_\d+\.pkl",
-        unless=r"training_args\.bin|trainer_state\.json",
-        markers=_ACCELERATE,
-        vouches_for=rf"([^/]+/)?{_STATE}",
+        unless=rf"training_args\.bin|{_TRAINER}",
+        markers=(_ACCELERATE,),
+        vouches_for=f"{_WEIGHTS}|{_OPTIMIZER}",
     ),
-    Layout("Accelerate", _MODEL, r"checkpoint_\d+", unless=r"meta\.json|state\.json", guess=True, markers=_ACCELERATE),
+    Layout(
+        "Accelerate",
+        rf"{_WEIGHTS}|pytorch_model/.*",
+        r"checkpoint_\d+",
+        unless=_HOME_MADE,
+        guess=True,
+        markers=(_ACCELERATE,),
+    ),
     Layout(
         "DCP",
         r"[^/]*\.distcp|(__\d+)?\.metadata",
@@ -90,15 +143,46 @@ LAYOUTS = (
     ),
     Layout(
         "a sharded export",
-        r"[^/]*model-\d+-of-\d+\.(safetensors|bin)|sharded/.*\.safetensors",
+        f"{_SHARD}|{INTERMEDIATE}",
         markers=(r"[^/]*\.index[^/]*\.json",),
+        vouches_for=_SHARD,
+        is_last=False,
         is_format=True,
     ),
     Layout(
-        "DeepSpeed", r"[^/]*_(model|optim)_states\.pt", r"global_step\d+", tracker="latest", check=_all_deepspeed_ranks
+        "diffusers",
+        _COMPONENT,
+        unless=r"random_states_\d+\.pkl|optimizer\.\w+",
+        guess=True,
+        markers=(r"model_index\.json",),
+        vouches_for=rf"[^/]+/{_MODEL}",
+        is_last=False,
+        is_format=True,
     ),
-    Layout("Megatron-LM", r"mp_rank_.*|.*\.distcp|common\.pt", r"iter_\d+", tracker=_MEGATRON_TRACKER),
-    Layout("verl", r"(actor|critic)/.*|data\.pt", r"global_step_\d+", markers=("actor/.*",), tracker=_MEGATRON_TRACKER),
+    Layout(
+        "PEFT", r"adapter_model\.\w+", guess=True, markers=(r"adapter_config\.json",), is_last=False, is_format=True
+    ),
+    Layout("sentence-transformers", _MODULE, guess=True, markers=(r"modules\.json",), is_last=False, is_format=True),
+    Layout("DeepSpeed", r"[^/]*mp_rank_\d+_(model|optim)_states\.pt", check=_all_deepspeed_ranks, is_last=False),
+    Layout(
+        "DeepSpeed",
+        r"[^/]*_(model|optim)_states\.pt",
+        r"global_step\d+",
+        tracker="latest",
+        # Rank 0 writes the tracker without waiting for the others.
+        vouches_for=r"((bf16_)?zero_pp_rank_0_)?mp_rank_00_.*",
+    ),
+    Layout("Megatron-LM", r"mp_rank_.*|.*\.distcp|common\.pt", r"iter_\d+", tracker=_MEGATRON, vouches_for=".*"),
+    Layout(
+        "verl",
+        r"(actor|critic)/.*|data\.pt",
+        r"global_step_\d+",
+        markers=("actor/.*",),
+        tracker=_MEGATRON,
+        vouches_for=".*",
+        check=_all_verl_ranks,
+    ),
+    Layout("NeMo", r"(model_)?weights/.*|context/.*", r".+--.*(step|epoch)=\d+.*"),
     Layout(
         "OLMo-core",
         r"model_and_optim/.*|train/rank\d+\.pt",
@@ -113,8 +197,18 @@ STATE_FILES = ("meta.json", "state.json")
 UNFINISHED = ("{folder}/checkpoint-is-incomplete.txt", "{stem}-unfinished")
 """While Trainer's or NeMo's flag exists, the save is not finished."""
 
-ENCLOSES = r"model_index\.json|modules\.json|random_states_\d+\.pkl|\.metadata\.json|_CHECKPOINT_METADATA"
+_ENCLOSING = r"model_index\.json|modules\.json|random_states_\d+\.pkl|\.metadata\.json|_CHECKPOINT_METADATA"
+_TENSORS = r"\.(pth?|bin|safetensors|distcp)"
+_PIECES = rf"(model_and_optim|optim(izer)?(_\d+)?|pytorch_model_fsdp_\d+|mp_rank_[\d_]+)/.*{_TENSORS}"
+
+ENCLOSES = f"{_ENCLOSING}|{_PIECES}|{_COMPONENT}|{_MODULE}|{INTERMEDIATE}"
 """A folder with such a file is one checkpoint, subfolders and all."""
 
-ONE_MODEL = rf"{ENCLOSES}|{_MODEL}(\.index\.json)?|\.metadata"
-"""Beside such a file, `optimizer_1.bin` is part of the same save and not the checkpoint of step 1."""
+ONE_MODEL = (
+    rf"{_ENCLOSING}|{_TRAINER}|\.metadata|(.*-of-\d+|optim(izer)?){_TENSORS}"
+    r"|(pytorch_|adapter_|diffusion_pytorch_)?model\.(safetensors|bin)"
+)
+"""Such a file shows that the files around it are the pieces of one save."""
+
+ANNEXES = r"tokenizer(_\d)?|processor|additional_chat_templates"
+"""Folders that belong to a final model which lies beside them."""

@@ -11,25 +11,50 @@ from pathlib import Path
 
 from ckptsync import formats
 from ckptsync.source import names
+from ckptsync.source.candidate import Candidate
 
 Metrics = dict[str, float | None]
 
 _MAX_STORED = 20
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter", "global_steps", "_step")
+_HOLDERS = ("", "state.", "train_state.", "trainer.", "meta.")
+_JSON = re.compile(r".*\.json|metrics/metrics")  # the second is Orbax's
 _SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|merges|trainer_state")
 _LOOKS_LIKE_ONE = re.compile(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d")
 _TRAINING_LOSS = ("loss", "train_loss", "train/loss", "train.loss")
 
 
+def of(
+    candidates: Collection[Candidate], logs: Mapping[str, tuple[Path, ...]], metric: str | None, *, alone: bool
+) -> dict[str, tuple[int | None, Metrics]]:
+    """By stamp, the step and the metrics. A log's last step can only be that of a checkpoint which is `alone`."""
+    stated = []
+    for candidate in candidates:
+        step, found = inside(candidate.folder, candidate.files, metric)
+        if candidate.number and (candidate.number.is_step or step is None):
+            step = candidate.number.value
+        if step is None and alone:
+            step = last_logged_step(logs[candidate.name])
+        stated.append((candidate, step, in_name(candidate.name) | found))
+    steps = {step for _, step, _ in stated if step is not None}
+    logged = {group: in_logs(group, steps) for group in set(logs.values())}
+    return {
+        c.stamp: (step, worth_storing(logged[logs[c.name]].get(-1 if step is None else step, {}) | found, metric))
+        for c, step, found in stated
+    }
+
+
 def inside(folder: Path, paths: Collection[str], metric: str | None) -> tuple[int | None, Metrics]:
     """The step and the metrics that a checkpoint's own files state."""
-    sources = [path for path in paths if path.endswith(".json") and not _SETTINGS_FILE.search(path)][:50]
-    sources = [path for path in sources if "/" not in path]
-    torch_files = [path for path in paths if names.is_weights(path) and not path.endswith((".safetensors", ".distcp"))]
-    if len(torch_files) == 1 and "trainer_state.json" not in paths:
-        sources.append(torch_files[0])
+    shallow = sorted((path for path in paths if path.count("/") < 2), key=lambda path: "/" in path)
+    sources = [path for path in shallow if _JSON.fullmatch(path) and not _SETTINGS_FILE.search(path)][:50]
+    if "trainer_state.json" not in paths:
+        models = [path for path in shallow if names.is_model(path) and not path.endswith((".safetensors", ".distcp"))]
+        # A pickle takes long to read, and the ranks' files all say the same.
+        sources += sorted(models, key=lambda path: "state" not in path)[:2]
     values = {key: value for path in reversed(sources) for key, value in formats.values(folder / path).items()}
-    step = next((s for key in (*_STEP_KEYS, "epoch") if (s := _step(values.get(key))) is not None), None)
+    keys = [holder + key for holder in _HOLDERS for key in _STEP_KEYS]
+    step = next((s for key in keys if (s := _step(values.get(key))) is not None), _epoch(values))
     found = {k: v for k, v in _numbers(values).items() if k == metric or not re.match(r"loops\.|optimizer|lr_sched", k)}
     with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
         if "trainer_state.json" in paths:
@@ -41,10 +66,9 @@ def inside(folder: Path, paths: Collection[str], metric: str | None) -> tuple[in
 
 
 def in_name(name: str) -> Metrics:
-    pairs = re.findall(r"([A-Za-z][\w/]*)=(-?\d+(?:\.\d+)?(?:e-?\d+)?|nan|-?inf)", name)
-    found = {key: float(value) for key, value in pairs}
-    # `epoch=1-val/loss=0.5.ckpt` is a subfolder and a file, and `checkpoints/loss=0.5.ckpt` is not `checkpoints/loss`.
-    return _numbers({key.rpartition("/")[2]: value for key, value in found.items()} | found)
+    pairs = re.findall(r"([A-Za-z][\w/]*)=(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|-?inf)", name)
+    # In `checkpoints/val/loss=0.5.ckpt`, nothing shows where the folder's name ends and the metric's begins.
+    return _numbers({"/".join(key.split("/")[-depth:]): float(value) for key, value in pairs for depth in (1, 2, 3)})
 
 
 def in_logs(logs: Collection[Path], steps: Collection[int]) -> dict[int, Metrics]:
@@ -93,20 +117,24 @@ def _rows(log: Path) -> Iterator[tuple[int | None, Mapping[str, object]]]:
         if log.suffix != ".csv":
             for line in lines:
                 with contextlib.suppress(ValueError, RecursionError):
-                    row = json.JSONDecoder().raw_decode(line, line.index("{"))[0]
-                    yield next((_step(row[key]) for key in _STEP_KEYS if key in row), None), row
+                    start = re.search(r'{\s*"', line)
+                    row = json.JSONDecoder().raw_decode(line, start.start() if start else len(line))[0]
+                    yield next((_step(row[key]) for key in _STEP_KEYS if key in row), _epoch(row)), row
             return
+        lightning = log.parent.name.startswith("version_") or log.with_name("hparams.yaml").exists()
         # A cut last line would still parse, with a wrong number in it.
         for cells in csv.DictReader(line for line in lines if line.endswith("\n")):
             row = {}
             for key, cell in cells.items():
                 with contextlib.suppress(ValueError, TypeError, AttributeError):
                     row[key.strip()] = float(cell)
-            step = _step(row.get("step" if "step" in cells else "epoch"))
-            if step is not None and "step" in cells and "epoch" in cells:
-                # Lightning logs the batch's index, and names a checkpoint by how many batches are done.
+            columns = {key.strip() for key in cells if key}
+            step = _step(row.get(next((key for key in _STEP_KEYS if key in columns), "epoch")))
+            # Lightning logs the batch's index, and names a checkpoint by how many batches are done.
+            if step is not None and (lightning or {"step", "epoch"} <= columns):
                 yield step + 1, row
-            yield step, row
+            if not lightning:
+                yield step, row
 
 
 def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> Metrics:
@@ -117,6 +145,11 @@ def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> 
         elif isinstance(value, float) or (type(value) is int and abs(value) < 1 << 63):
             found[f"{prefix}{key}"] = float(value) if math.isfinite(value) else None
     return found
+
+
+def _epoch(values: Mapping[str, object]) -> int | None:
+    """Trainer's epochs are fractions of a run that is counted in steps, even when one is `3.0`."""
+    return _step(epoch) if isinstance(epoch := values.get("epoch"), int) else None
 
 
 def _step(value: object) -> int | None:

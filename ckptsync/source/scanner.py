@@ -3,18 +3,20 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ckptsync import text, tuning
 from ckptsync.config import Settings
+from ckptsync.errors import BadCheckpoint
 from ckptsync.log import log
 from ckptsync.manifest import Order, Save
-from ckptsync.source import attachments, metrics, names, secrets, times
+from ckptsync.source import aliases, attachments, metrics, names, secrets, times
 from ckptsync.source.candidate import Candidate
-from ckptsync.source.discovery import Discovery, File, Found
+from ckptsync.source.discovery import Discovery
+from ckptsync.source.found import File, Found
 from ckptsync.source.spool import Spool
 from ckptsync.source.wholeness import Judge, NotWhole, Whole
 
@@ -59,12 +61,19 @@ class Source:
     def attachments(self) -> dict[str, Path]:
         return attachments.find(self.path, self._settings.attach)
 
+    def logs_of(self, checkpoints: Collection[str], logs: Collection[Path]) -> dict[str, tuple[Path, ...]]:
+        """Where runs are nested, a log speaks only for the checkpoints that lie nearest to it."""
+        root = self.path.resolve()
+        everyone = {*checkpoints, *(found.name for found in self.found.values())} if checkpoints else ()
+        near = {log: attachments.nearest(log, root, everyone) for log in logs}
+        return {name: tuple(log for log in logs if name in near[log]) for name in checkpoints}
+
     def scan(self, stored: Collection[Save], settled: Collection[str], metric: str | None) -> list[Candidate]:
         """The candidates that are ready. `settled` has the stamps that need nothing more."""
         now = time.time()
         attached = list(self.attachments().values())
         discovery = Discovery(self.path, self._settings.exclude, attached, self._settings.weights_only)
-        self.found = {found.stamp: found for found in discovery.run()}
+        self.found = {found.stamp: found for found in aliases.without_repeats(discovery.run())}
         self.is_one_checkpoint = [self._is_root(found) for found in self.found.values()] == [True]
         for note in discovery.notes:
             self.note(note)
@@ -80,7 +89,7 @@ class Source:
         self._last_whole |= {found.name: found.files for stamp, found in self.found.items() if stamp in settled}
         new = [found for stamp, found in self.found.items() if stamp not in settled and not self._is_remnant(found)]
         new = [found for found in new if not ((known := self.candidates.get(found.stamp)) and known.save)]
-        self.bursts = _bursts(self.found.values()) if new else self.bursts
+        self.bursts = times.bursts(self.found.values()) if new else self.bursts
         seals = self._seals | {save.seal: save.saved_at for save in stored if save.seal}
         judge = Judge(self._settings.ready_when, seals, self.bursts)
         held = [hold for found in new if (hold := self._consider(found, judge, stored, now))]
@@ -100,17 +109,22 @@ class Source:
         if candidate.pinned:
             return
         held = sum(map(self.spool.held_bytes, self.candidates.values())) if may_copy else 0
-        may_copy = may_copy and self.spool.excess(held, candidate.bytes, candidate.bytes) <= 0
+        full = may_copy and self.spool.excess(held, candidate.bytes, candidate.bytes) > 0
+        may_copy = may_copy and not full
         # A hard link does not survive an overwrite in place. A one-shot push would rather start again than copy.
         copy_first = may_copy and self._daemon and (reused or not candidate.number)
         if not copy_first and self.spool.pin(candidate, copy=False):
             return
-        if may_copy and not self.spool.pin(candidate, copy=True) and candidate.is_unchanged():
+        if full:
+            self.note("the spool has no room for a copy, so a rotation may take a checkpoint first; see --spool-max")
+        elif may_copy and not self.spool.pin(candidate, copy=True) and candidate.is_unchanged():
             self.note(f"{self.spool.folder} cannot be written, so nothing is pinned; choose another with --spool")
 
     def without_secrets(self, candidate: Candidate) -> Candidate:
         """A copy, which later scans leave alone."""
         secret = [name for name, path in candidate.paths().items() if self.is_secret(path, f"{candidate.name}/{name}")]
+        if weights := next((name for name in secret if candidate.one_file or names.is_model(name)), None):
+            raise BadCheckpoint(f"{weights} holds a Hub token beside the weights; save it without the token.")
         return candidate.model_copy(update={"files": {n: f for n, f in candidate.files.items() if n not in secret}})
 
     def is_secret(self, path: Path, name: str, limit: float = secrets.SMALL) -> bool:
@@ -145,7 +159,7 @@ class Source:
         """Deletes the trainer's own copy, if the Hub has every file of it and the trainer is done with its name."""
         if not found.number or self._is_root(found):
             return
-        if found.excluded or found.logs or len(found.files) != stored_files:
+        if found.excluded or found.left_out or len(found.files) != stored_files:
             self.note(f"{found.name} is not deleted here, since some of its files were left out")
             return
         with contextlib.suppress(OSError):
@@ -180,6 +194,7 @@ class Source:
     def _consider(self, found: Found, judge: Judge, stored: Collection[Save], now: float) -> Held | None:
         step = found.number.value if found.number else None
         named = self.is_one_checkpoint and not self._daemon
+        self._forget_unfinished(found)
         try:
             whole, is_whole = self._judged(found, judge)
         except NotWhole as reason:
@@ -193,12 +208,16 @@ class Source:
         self.trainers.update(whole.trainers)
         still_since = self._first_seen[found.stamp]
         still_since = max(still_since, found.changed_at) if found.changed_at <= now else still_since
-        if whole.doubt and not (named or self.trainer_ended == "well") and now < still_since + tuning.seconds("doubt"):
+        trusted = (named and not whole.may_be_mixed) or self.trainer_ended == "well"
+        if whole.doubt and not trusted and now < still_since + tuning.seconds("doubt"):
             return Held(found.name, found.stamp, whole.doubt, step, found.saved_at)
+        # timm's `last` gets its numbered name a moment later.
+        if (known := self.candidates.get(found.stamp)) and known.name != found.name:
+            self.forget(known)
         candidate = self.candidates.get(found.stamp) or self._admit(found, whole, is_whole, now)
         settle = self._settings.settle
         if settle is None:
-            settle = _SETTLE_MARKED if whole.marked else _SETTLE_UNKNOWN
+            settle = _SETTLE_MARKED if whole.marked and not found.lacks_usual_files else _SETTLE_UNKNOWN
         if self.hurry and whole.marked:
             settle = min(settle, 1)
         if named or self.trainer_ended or now >= still_since + settle:
@@ -213,6 +232,15 @@ class Source:
             still_since + settle,
         )
 
+    def _forget_unfinished(self, found: Found) -> None:
+        """What was taken for whole was not, if its save went on before it had lain still."""
+        for earlier in list(self.candidates.values()):
+            if earlier.name == found.name and earlier.stamp != found.stamp and not earlier.save:
+                before = self._last_whole.get(found.name, {})
+                same_weights = all(found.files.get(path) == before[path] for path in filter(names.is_weights, before))
+                if same_weights or not earlier.marked:
+                    self.forget(earlier)
+
     def _judged(self, found: Found, judge: Judge) -> tuple[Whole, bool]:
         try:
             whole = judge(found)
@@ -224,13 +252,8 @@ class Source:
         return judge(found, part=True), False
 
     def _admit(self, found: Found, whole: Whole, is_whole: bool, now: float) -> Candidate:
-        for earlier in list(self.candidates.values()):
-            # It was taken for whole and then grew or changed, before it had lain still or before it was sent.
-            grew = self._last_whole.get(found.name, {}).items() <= found.files.items()
-            if earlier.name == found.name and not earlier.save and (grew or not earlier.marked):
-                self.forget(earlier)
-        if found.logs:
-            self.note(f"{found.logs[0]} is a log and no part of a checkpoint; --attach sends it")
+        for note in found.notes:
+            self.note(note)
         began = (times.began_at(found.base / path, file.size, file.modified_at) for path, file in found.files.items())
         self._last_whole[found.name] = found.files
         self.candidates[found.stamp] = Candidate(
@@ -260,47 +283,35 @@ class Source:
                 self.forget(candidate)
 
     def _describe(self, candidates: Sequence[Candidate], logs: Collection[Path], metric: str | None) -> None:
-        facts = {}
-        for candidate in candidates:
-            step, found = metrics.inside(candidate.folder, candidate.files, metric)
-            if candidate.number and (candidate.number.is_step or step is None):
-                step = candidate.number.value
-            if step is None and len(self.found) == 1:
-                step = metrics.last_logged_step(logs)
-            facts[candidate.stamp] = step, metrics.in_name(candidate.name) | found
-        logged = metrics.in_logs(logs, {step for step, _ in facts.values() if step is not None})
-        for candidate in candidates:
-            step, found = facts[candidate.stamp]
-            # What a person pushes by name is the newest, however old its files are.
-            placed_at = candidate.found_at if self.is_one_checkpoint and not self._daemon else candidate.saved_at
+        own_logs = self.logs_of({candidate.name for candidate in candidates}, logs)
+        facts = metrics.of(candidates, own_logs, metric, alone=len(self.found) == 1)
+        for candidate in sorted(candidates, key=lambda candidate: not candidate.number):
             try:
-                candidate.save = Save(
-                    name=candidate.name,
-                    step=step,
-                    bytes=candidate.bytes,
-                    files=len(candidate.files),
-                    has_optimizer=any(map(names.is_optimizer, candidate.files)),
-                    saved_at=candidate.saved_at,
-                    found_at=candidate.found_at,
-                    order=Order(0, 0, int(placed_at * 1000)),
-                    stamps=(candidate.stamp,),
-                    sketch=candidate.save.sketch if candidate.save else candidate.sketch(),
-                    seal=candidate.seal,
-                    metrics=metrics.worth_storing(logged.get(-1 if step is None else step, {}) | found, metric),
-                )
+                sketch = candidate.save.sketch if candidate.save else candidate.sketch()
             except OSError:
                 self.forget(candidate)
-            else:
-                self.spool.note(candidate)
-
-
-def _bursts(founds: Iterable[Found]) -> dict[str, float]:
-    """For each checkpoint, when the run of writes that made it began. A copy makes many in one such run."""
-    starts: dict[str, float] = {}
-    start = last_write = float("-inf")
-    for found in sorted(founds, key=lambda found: found.saved_at):
-        if first := min(found.files.items(), key=lambda item: item[1].mtime_ns, default=None):
-            began = times.began_at(found.base / first[0], first[1].size, first[1].modified_at)
-            starts[found.stamp] = start = began if began > last_write + times.PAUSE else start
-            last_write = max(last_write, *(file.modified_at for file in found.files.values()))
-    return starts
+                continue
+            (step, scores), saved_at = facts[candidate.stamp], candidate.saved_at
+            numbered = (c.save for c in self.candidates.values() if c.number and c.save and not candidate.number)
+            # A copy named `best` goes behind its original, which is then sent first, and is no sign of a rollback.
+            if original := next(
+                (save for save in numbered if save.sketch == sketch and step in (save.step, None)), None
+            ):
+                step, saved_at = original.step, original.saved_at - 0.002
+            # What a person pushes by name is the newest, however old its files are.
+            placed_at = candidate.found_at if self.is_one_checkpoint and not self._daemon else saved_at
+            candidate.save = Save(
+                name=candidate.name,
+                step=step,
+                bytes=candidate.bytes,
+                files=len(candidate.files),
+                has_optimizer=any(map(names.is_optimizer, candidate.files)),
+                saved_at=saved_at,
+                found_at=candidate.found_at,
+                order=Order(0, 0, int(placed_at * 1000)),
+                stamps=(candidate.stamp,),
+                sketch=sketch,
+                seal=candidate.seal,
+                metrics=scores,
+            )
+            self.spool.note(candidate)

@@ -1,6 +1,7 @@
 """Pins: private links to, or copies of, a checkpoint's files, which the trainer's rotation cannot take."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from ckptsync.errors import UsageError
 from ckptsync.source import names
 from ckptsync.source.candidate import Candidate
-from ckptsync.source.discovery import File
+from ckptsync.source.found import File
 
 _ORPHANED_AFTER = 3600
 
@@ -24,12 +25,20 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
         return chosen
     device = _device(source)
     if _device(state) != device:
-        for folder in source.parents[:3]:
+        for inner, folder in list(itertools.pairwise((source, *source.parents)))[:3]:
+            home = folder / f".ckptsync-spool-{os.getuid()}"
             with contextlib.suppress(OSError):
-                rotated = any((n := names.number(names.stem(p.name))) and n.is_deliberate for p in folder.iterdir())
-                if folder.stat().st_dev == device and os.access(folder, os.W_OK) and not rotated:
-                    return folder / f".ckptsync-spool-{os.getuid()}"
+                # In a folder that all may write to, another user could have taken the name.
+                ours = not os.path.lexists(home) or home.lstat().st_uid == os.getuid()
+                usable = folder.stat().st_dev == device and os.access(folder, os.W_OK) and ours
+                if usable and not any(map(_is_trainers, (folder, inner, *folder.iterdir()))):
+                    return home
     return state / "spool"
+
+
+def _is_trainers(path: Path) -> bool:
+    number = names.number(names.stem(path.name))
+    return bool(number and number.is_deliberate) or names.is_weights(path.name)
 
 
 def _device(path: Path) -> int:

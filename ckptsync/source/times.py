@@ -1,12 +1,18 @@
-"""When files were created. It tells a copy, whose files are born one after another, from a rewrite."""
+"""What file times show: a copy, whose files are born one after another, differs from a rewrite."""
 
 import ctypes
 import os
 import struct
+from collections.abc import Iterable
 from pathlib import Path
+
+from ckptsync.source.found import File, Found
 
 PAUSE = 0.5
 """The longest pause, in seconds, that a copy makes between two files."""
+
+_SLOW, _FAST = 20e6, 200e6
+"""A disk's speed in bytes per second, for where the time of a file's birth is not known."""
 
 _AT_FDCWD, _STATX_BTIME = -100, 0x800
 _statx = getattr(ctypes.CDLL(None), "statx", None)
@@ -24,6 +30,50 @@ def born_at(path: Path) -> float | None:
 def began_at(path: Path, size: int, modified_at: float) -> float:
     """When the writing of these bytes began. A file that was rewritten in place was born long before that."""
     born = born_at(path)
-    if born and modified_at - size / 20e6 - 1 <= born <= modified_at:
+    if born and modified_at - size / _SLOW - 1 <= born <= modified_at:
         return born
-    return modified_at - size / 200e6
+    return modified_at - size / _FAST
+
+
+def bursts(founds: Iterable[Found]) -> dict[str, float]:
+    """For each checkpoint, when the run of writes that made it began. A copy makes many in one such run."""
+    starts: dict[str, float] = {}
+    start = last_write = float("-inf")
+    for found in sorted(founds, key=lambda found: found.saved_at):
+        if first := min(found.files.items(), key=lambda item: item[1].mtime_ns, default=None):
+            began = began_at(found.base / first[0], first[1].size, first[1].modified_at)
+            starts[found.stamp] = start = began if began > last_write + PAUSE else start
+            last_write = max(last_write, *(file.modified_at for file in found.files.values()))
+    return starts
+
+
+def was_rewritten(found: Found, marker: File, newest: File, *, pauses_count: bool) -> bool:
+    """Whether what was written between these two comes from a later save, and not from a copy's own order."""
+    last_write = marker.modified_at
+    for path, file in sorted(found.all_files.items(), key=lambda item: item[1].mtime_ns):
+        if marker.mtime_ns < file.mtime_ns <= newest.mtime_ns:
+            born = born_at(found.base / path)
+            began = born or file.modified_at - file.size / _SLOW
+            if (born and born < marker.modified_at) or (pauses_count and began > last_write + PAUSE):
+                return True
+            last_write = file.modified_at
+    return False
+
+
+def was_fetched(found: Found) -> bool:
+    """Whether `hf download` or `pull` wrote it, so that its times say nothing about the save."""
+    for folder in (found.base, *found.base.parents[:2]):
+        records = folder / ".cache/huggingface/download" / found.base.relative_to(folder)
+        # A trainer may have saved over the download since.
+        if all(_modified_at(records / f"{path}.metadata") >= file.modified_at for path, file in found.files.items()):
+            return True
+    # `pull` gives all files one time, once the last has arrived.
+    one_time = len(found.files) > 1 and len({file.mtime_ns for file in found.files.values()}) == 1
+    return one_time and all((born_at(found.base / path) or found.saved_at) < found.saved_at for path in found.files)
+
+
+def _modified_at(path: Path) -> float:
+    try:
+        return File.of(path.stat()).modified_at
+    except OSError:
+        return 0

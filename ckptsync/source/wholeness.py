@@ -4,22 +4,33 @@ import functools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptsync import formats
 from ckptsync.manifest import MAX_FILES
 from ckptsync.record import fingerprint
-from ckptsync.source import names, times
-from ckptsync.source.discovery import File, Found
-from ckptsync.source.layouts import LAYOUTS, STATE_FILES, UNFINISHED, Layout, matching
+from ckptsync.source import layouts, names, times
+from ckptsync.source.found import File, Found
+from ckptsync.source.layouts import STATE_FILES, UNFINISHED, Layout, matching
 
 _MAX_FILE_BYTES = 500 * 10**9
+_REMEDY = "for another trainer, say what ends a save with --ready-when"
 
 
 class NotWhole(Exception):
     """The message is the reason, as a clause."""
+
+
+class Vouch(NamedTuple):
+    """A marker, and the files that it is written after."""
+
+    marker: str
+    data: list[str]
+    sure: bool = True
+    """False for a home-made trainer's state file, which may just as well be written first."""
 
 
 @dataclass
@@ -29,9 +40,12 @@ class Whole:
     """A marker or a format vouches for all of it, so a short quiet time is enough."""
     doubt: str | None = None
     """A marker is missing or old, which may mean nothing, as the trainer is not known for sure."""
+    may_be_mixed: bool = False
+    """The doubt is about an old marker, which naming the checkpoint does not dispel."""
     seal: str | None = None
     needs: dict[str, int | None] = field(default_factory=dict)
     """The files that its files name, with their sizes where those are known."""
+    vouches: list[Vouch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,68 +58,58 @@ class Judge:
 
     def __call__(self, found: Found, *, part: bool = False) -> Whole:
         """Raises `NotWhole`. With `part`, files that are missing may be on other nodes."""
-        _check_plain_signs(found, part)
-        whole, sizes = Whole(), {path: file.size for path, file in (found.files | found.excluded).items()}
-        vouching: dict[str, list[str]] = {}
-        for layout, prefix, paths in _fitting(found.base.name, sizes, bool(self.ready_when)):
-            if not found.loose or layout.is_format:
-                self._apply(layout, found, prefix, paths, whole, vouching, part)
-        weights = list(filter(names.is_weights, found.files))
+        _check_plain_signs(found)
+        whole = Whole()
+        for layout, prefix, paths in layouts.fitting(found.base.name, found.all_files):
+            if (layout.is_format and not (layout.guess and self.ready_when)) or not (found.loose or self.ready_when):
+                self._apply(layout, found, prefix, paths, whole, part)
         for condition in self.ready_when:
             if marker := _satisfied(condition, found, part):
-                vouching[marker] = weights
+                whole.vouches.append(Vouch(marker, list(filter(names.is_weights, found.files))))
             whole.marked = True
-        state = next((name for name in STATE_FILES if name in found.files), None)
-        if not whole.marked and not found.is_one_file:
-            if state and "step" in formats.values(found.base / state):
-                vouching[state] = weights
-            elif not part and (name := next((n for n in STATE_FILES if not state and _siblings(found, n)[0]), None)):
-                whole.doubt = f"it has no {name}, which the other checkpoints have"
-        self._check_markers(found, vouching, whole)
-        proved = [_inspect(found, path, whole.needs) for path in found.files]
+        self._check_weights(found, whole, part)
+        contents = {path: _inspect(found, path, whole.needs) for path in found.files}
         if not part:
-            _check_needs(whole.needs, sizes)
-        if found.is_one_file or (state and whole.needs):
-            whole.marked = whole.marked or (all(proved) if found.is_one_file else state == "meta.json")
+            unseen = tuple(f"{path}/" for path in found.left_out)
+            needs = {path: size for path, size in whole.needs.items() if not f"{path}/".startswith(unseen)}
+            _check_needs(needs, {path: file.size for path, file in found.all_files.items()})
+        if found.is_one_file:
+            whole.marked = whole.marked or all(content.proved for content in contents.values())
+        elif not whole.marked:
+            _apply_state_file(found, contents, whole, part)
+        self._check_ages(found, whole)
         return whole
 
     def _apply(
-        self,
-        layout: Layout,
-        found: Found,
-        prefix: str,
-        paths: Collection[str],
-        whole: Whole,
-        vouching: dict[str, list[str]],
-        part: bool,
+        self, layout: Layout, found: Found, prefix: str, paths: Collection[str], whole: Whole, part: bool
     ) -> None:
-        folder = found.base / prefix
         if missing := next((marker for marker in layout.markers if not matching(marker, paths)), None):
-            reason = f"{layout.trainer} has not written {prefix}{_plain(missing)} yet"
+            reason = f"{layout.trainer} has not written {prefix}{layouts.plain(missing)} yet"
             if part:
                 return
             have, lack = _siblings(found, missing)
             if have or not layout.guess:
                 raise NotWhole(reason)
             if not lack:
-                whole.doubt = f"{reason} (for another trainer, say what ends a save with --ready-when)"
+                whole.doubt = whole.doubt or f"{reason} ({_REMEDY})"
             return
-        if layout.tracker and not part:
-            self._check_tracker(found, folder, layout.tracker, whole)
-        if layout.check and not part and (reason_not := layout.check(folder, paths)):
+        if layout.check and not part and (reason_not := layout.check(found.base / prefix, paths)):
             raise NotWhole(reason_not)
-        if layout.vouches_for:
-            files = found.files | found.excluded
-            marker = max(matching(layout.markers[0], paths), key=lambda path: files[prefix + path].mtime_ns)
-            vouching[prefix + marker] = [prefix + path for path in matching(layout.vouches_for, paths)]
-        whole.marked = whole.marked or not prefix
+        data = [prefix + path for path in matching(layout.vouches_for or "", paths)]
+        if layout.tracker:
+            if not (part or times.was_fetched(found)):
+                self._check_tracker(found, found.base / prefix, layout.tracker, data, whole)
+        elif layout.vouches_for:
+            markers = [prefix + path for path in matching(layout.markers[0], paths)]
+            whole.vouches.append(Vouch(max(markers, key=lambda path: found.all_files[path].mtime_ns), data))
+        whole.marked = whole.marked or (layout.is_last and not prefix)
         if not layout.guess:
             whole.trainers.append(layout.trainer)
 
-    def _check_tracker(self, found: Found, folder: Path, name: str, whole: Whole) -> None:
+    def _check_tracker(self, found: Found, folder: Path, name: str, data: Collection[str], whole: Whole) -> None:
         tracker, step = folder.parent / name, names.number(folder.name)
         try:
-            written_at = tracker.stat().st_mtime
+            written_at = File.of(tracker.stat()).modified_at
             with tracker.open(errors="replace") as stream:
                 reached = re.search(r"\d{1,18}", stream.read(200))
         except OSError:
@@ -113,84 +117,99 @@ class Judge:
             return
         if not step or not reached or int(reached[0]) < step.value:
             raise NotWhole(f"{name} has not reached its step")
-        before_barrier = name == "latest" and int(reached[0]) == step.value
-        copied = written_at >= self.bursts.get(found.stamp, found.saved_at) - times.PAUSE
-        if written_at < found.saved_at and not (before_barrier or copied):
+        newer = [p for p in data if names.is_weights(p) and found.all_files[p].modified_at > written_at]
+        in_place = any((times.born_at(found.base / path) or written_at) < written_at for path in newer)
+        if newer and (in_place or written_at < self.bursts.get(found.stamp, _began_at(found)) - times.PAUSE):
             raise NotWhole(f"{name} is left from an earlier save (if this one is whole, touch {name})")
 
-    def _check_markers(self, found: Found, vouching: Mapping[str, list[str]], whole: Whole) -> None:
-        files = found.files | found.excluded
-        whole.seal = fingerprint({marker: files[marker] for marker in vouching}) if vouching else None
-        for marker, data in vouching.items():
-            newest = max(data, key=lambda path: files[path].mtime_ns, default=marker)
-            if files[newest].mtime_ns <= files[marker].mtime_ns:
+    def _check_weights(self, found: Found, whole: Whole, part: bool) -> None:
+        if found.files and (found.has_weights or found.is_one_file or part):
+            return
+        if any(map(names.is_weights, found.files)):
+            raise NotWhole("it holds the optimizer's state and no weights")
+        if found.sibling or not any(map(names.could_be_weights, found.files)):
+            raise NotWhole("it holds no weights")
+        if not self.ready_when:
+            whole.doubt = f"it holds no weights in a known format ({_REMEDY})"
+
+    def _check_ages(self, found: Found, whole: Whole) -> None:
+        files = found.all_files
+        seal = fingerprint({vouch.marker: files[vouch.marker] for vouch in whole.vouches})
+        whole.seal = seal if whole.vouches else None
+        for marker, data, sure in whole.vouches:
+            newer = [path for path in data if files[path].mtime_ns > files[marker].mtime_ns]
+            if not newer:
                 continue
+            newest = max(newer, key=lambda path: files[path].mtime_ns)
             reason = f"{marker} is older than {newest}, so it vouches for an earlier save (if both are right, touch it)"
-            if files[newest].modified_at > self.seals.get(whole.seal or "", float("inf")) + 1e-6:
+            # In a folder of its own, a state file that is written first does no harm.
+            matters = sure or not found.is_numbered
+            if matters and files[newest].modified_at > self.seals.get(seal, float("inf")) + 1e-6:
                 raise NotWhole(reason)
-            # A home-made trainer may write its state first, and into a folder of its own that does no harm.
-            numbered = found.number and found.number.is_deliberate
-            if _was_rewritten(found, files[marker], pauses_count=bool(whole.trainers) or not numbered):
-                if whole.marked:
+            if times.was_rewritten(found, files[marker], files[newest], pauses_count=matters):
+                if times.was_fetched(found):
+                    continue
+                if sure or len(newer) < len(data):
                     raise NotWhole(reason)
-                whole.doubt = reason
+                whole.doubt, whole.may_be_mixed = reason, True
+            if not sure:
+                whole.seal = None
 
 
 def check_union(name: str, sizes: Mapping[str, int], needs: Mapping[str, int | None]) -> None:
     """Whether several nodes' parts make a whole checkpoint. Raises `NotWhole`."""
-    for layout, prefix, paths in _fitting(name.rpartition("/")[2], sizes, formats_only=False):
+    for layout, prefix, paths in layouts.fitting(name.rpartition("/")[2], sizes):
         for marker in () if layout.guess else layout.markers:
             if not matching(marker, paths):
-                raise NotWhole(f"no node has {prefix}{_plain(marker)}")
+                raise NotWhole(f"no node has {prefix}{layouts.plain(marker)}")
     _check_needs(needs, sizes)
 
 
-def _check_plain_signs(found: Found, part: bool) -> None:
+def tensors_id(found: Found) -> str | None:
+    """For a lone torch file, what it shares with another save of the same moment."""
+    try:
+        return _contents(found.base / next(iter(found.files)), *found.files.values()).tensors_id
+    except (formats.Torn, OSError):
+        return None
+
+
+def _check_plain_signs(found: Found) -> None:
     if found.problem:
         raise NotWhole(found.problem)
     if len(found.files) > MAX_FILES or any(file.size > _MAX_FILE_BYTES for file in found.files.values()):
         raise NotWhole(f"the Hub takes at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew")
-    path = found.base / found.name.rpartition("/")[2] if found.loose else found.base
-    for flag in (Path(form.format(folder=path, stem=path.with_name(names.stem(path.name)))) for form in UNFINISHED):
+    path = found.base / found.basename if found.loose else found.base
+    stem = path.parent / names.stem(path.name).removesuffix("-EMA")
+    for flag in (Path(form.format(folder=path, stem=stem)) for form in UNFINISHED):
         if os.path.lexists(flag):
             raise NotWhole(f"{flag.name} says that it is unfinished")
     # A temporary file that is older than the weights was left by a crash, and a later save has finished since.
     for name, file in found.temporary.items():
-        if file.modified_at >= found.saved_at:
+        if file.modified_at >= found.saved_at or not found.has_weights:
             raise NotWhole(f"{name} is still being written")
-    if not (found.files if part else any(map(names.is_weights, found.files)) or found.is_one_file):
-        raise NotWhole("it holds no weights")
 
 
-def _fitting(name: str, paths: Collection[str], formats_only: bool) -> Iterator[tuple[Layout, str, list[str]]]:
-    shallow = {"/".join(path.split("/")[:-1][:depth]) for path in paths for depth in range(4)}
-    for folder in sorted(shallow):
-        prefix = f"{folder}/" if folder else ""
-        inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
-        for layout in LAYOUTS:
-            applies = folder != "sharded" and (layout.is_format or not formats_only)
-            if applies and layout.fits(folder.rpartition("/")[2] or name, inside):
-                yield layout, prefix, inside
+def _apply_state_file(found: Found, contents: Mapping[str, formats.Contents], whole: Whole, part: bool) -> None:
+    state = next((name for name in STATE_FILES if name in found.files), None)
+    if not state:
+        if not part and (name := next((name for name in STATE_FILES if _siblings(found, name)[0]), None)):
+            whole.doubt = f"it has no {name}, which the other checkpoints have"
+        return
+    whole.marked = bool(contents[state].needs)
+    if whole.marked or "step" in formats.values(found.base / state):
+        weights = list(filter(names.is_weights, found.files))
+        came_after_some = any(found.files[path].mtime_ns <= found.files[state].mtime_ns for path in weights)
+        whole.vouches.append(Vouch(state, weights, sure=whole.marked and came_after_some))
 
 
-def _was_rewritten(found: Found, marker: File, *, pauses_count: bool) -> bool:
-    """Whether the files that are newer than the marker come from a later save, and not from a copy's own order."""
-    if any((folder / ".cache/huggingface/download").is_dir() for folder in (found.base, *found.base.parents[:2])):
-        return False
-    last_write = marker.modified_at
-    for path, file in sorted((found.files | found.excluded).items(), key=lambda item: item[1].mtime_ns):
-        if file.mtime_ns > marker.mtime_ns and names.is_weights(path):
-            born = times.born_at(found.base / path)
-            began = born or file.modified_at - file.size / 20e6
-            if (born and born < marker.modified_at) or (pauses_count and began > last_write + times.PAUSE):
-                return True
-        last_write = max(last_write, file.modified_at)
-    return False
+def _began_at(found: Found) -> float:
+    return times.bursts([found]).get(found.stamp, found.saved_at)
 
 
 def _satisfied(condition: str, found: Found, part: bool) -> str | None:
     """The condition's file, if it is one of the checkpoint's own."""
     name, _, test = condition.partition(":")
+    name = name.removeprefix("./")
     if not os.path.lexists(found.base / name):
         if part:
             return None
@@ -200,23 +219,25 @@ def _satisfied(condition: str, found: Found, part: bool) -> str | None:
         value = formats.values(found.base / name).get(key)
         if wanted.strip("\"'") not in (str(value), json.dumps(value)):
             raise NotWhole(f"{key} in {name} is {'missing' if value is None else repr(value)}, not {wanted!r}")
-    return name if name in found.files or name in found.excluded else None
+    return name if name in found.all_files else None
 
 
 def _siblings(found: Found, marker: str) -> tuple[bool, bool]:
     """Whether some like-named folder beside this one has the marker, and whether some lacks it."""
-    kind = re.sub(r"\d+", "", found.base.name)
     has: list[bool] = []
     try:
+        # They are not among the founds when the source is this checkpoint alone.
         for sibling in found.base.parent.iterdir() if found.number and not found.loose else ():
-            if sibling != found.base and re.sub(r"\d+", "", sibling.name) == kind and len(has) < 20:
+            if sibling != found.base and names.pattern(sibling.name) == names.pattern(found.base.name):
                 has.append(bool(matching(marker, [path.name for path in sibling.iterdir()])))
+                if len(has) == 20:
+                    break
     except OSError:
         pass
     return any(has), not all(has)
 
 
-def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> bool:
+def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> formats.Contents:
     try:
         contents = _contents(found.base / path, found.files[path])
     except formats.Torn as torn:
@@ -227,7 +248,7 @@ def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> bool:
         raise NotWhole(f"{path} cannot be read ({error.strerror})") from None
     folder = path.rpartition("/")[0]
     needs.update({f"{folder}/{name}".lstrip("/"): size for name, size in contents.needs.items()})
-    return contents.proved
+    return contents
 
 
 @functools.lru_cache(maxsize=512)
@@ -241,10 +262,3 @@ def _check_needs(needs: Mapping[str, int | None], sizes: Mapping[str, int]) -> N
             raise NotWhole(f"{path} is missing")
         if size is not None and sizes[path] != size:
             raise NotWhole(f"{path} has {sizes[path]:,} bytes where {size:,} are expected")
-
-
-def _plain(pattern: str) -> str:
-    """A marker's pattern as a person would write it."""
-    for regex, plain in ((r"(__\d+)?", ""), (r"\d+", "N"), (r"index[^/]*", "index"), ("[^/]*", "*"), (".*", "*")):
-        pattern = pattern.replace(regex, plain)
-    return pattern.replace("\\", "").replace("|", " or ")
