@@ -118,7 +118,12 @@ def scaling(bench):
         return prepare
 
     def history(count):
-        return lambda run: [checkpoint(run, step, 1e4) for step in range(count)][0].parent
+        def prepare(run):
+            for step in range(count):
+                checkpoint(run, step, 1e4)
+            return run
+
+        return prepare
 
     return {
         "10x bytes": push(lambda run: checkpoint(run, 1, 2e9)) / push(lambda run: checkpoint(run, 1, 2e8)),

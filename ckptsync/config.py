@@ -194,7 +194,9 @@ def _expanded(key: str, value: object, folder: Path) -> object:
         r"\$(?:\$|\{(\w+)\}|([A-Za-z_]\w*))", lambda m: os.environ[m[1] or m[2]] if m.lastindex else "$", value
     )
     is_path = key in ("source", "spool", "loader", "started_from") or (key == "check_python" and "/" in text)
-    return str(folder / values.home(text)) if is_path and text else text
+    if is_path and text:
+        return str(folder / values.home(text))
+    return values.home(text) if key == "attach" else text
 
 
 def _explain(error: ValidationError, where: Callable[[str], str]) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Numbers and names as people read them."""
 
+import re
+
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -18,6 +20,10 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def looks_like_a_metric(name: str) -> bool:
+    return bool(re.search(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d", name))
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ import os
 
 from ckptsync.errors import UsageError
 
-_DEFAULTS = {
+DEFAULTS = {
     "patience": 60,  # how long a failing request is tried again
     "timeout": 30,  # how long a request or a transfer may stand still
     "lease": 120,  # how long other writers wait for one that died while it squashed
@@ -19,6 +19,6 @@ _DEFAULTS = {
 def seconds(name: str) -> float:
     variable = f"CKPTSYNC_{name.upper()}"
     try:
-        return float(os.environ.get(variable) or _DEFAULTS[name])
+        return float(os.environ.get(variable) or DEFAULTS[name])
     except ValueError:
         raise UsageError(f"{variable} is not a number; give it in seconds, or unset it.") from None

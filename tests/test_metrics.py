@@ -127,7 +127,6 @@ def test_the_best_by_a_log_is_kept_and_a_misspelt_metric_lists_those_that_exist(
     assert steps("me/run") == [4, 2]
 
 
-@pytest.mark.xfail(strict=True, reason="Syncer._rescore reads every log for every checkpoint")
 def test_a_late_metric_does_not_come_from_another_run_s_log(hub, out):
     play(make(out, "a/step_5.pt", "b/step_5.pt"), [("a/train.log", as_json(step=5, acc=0.1)), ("b/train.log", b"")])
     push(out, "me/run", attach="*/train.log", metric="acc", mode="max")

@@ -19,8 +19,8 @@ from ckptsync.errors import Error, NoCheckpoint, UsageError, explained
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
 _DEST = "user/repo, hf://user/repo/prefix or hf://buckets/user/name/prefix."
@@ -36,7 +36,8 @@ _FORWARD = ("device", "loader", "trust_remote_code", "require", "check_python", 
 
 
 def _examples(*lines: str) -> str:
-    return "\n\n".join(["Examples:", *(f"`ckptsync {line}`" for line in lines)])
+    # The backspace asks for the lines to be left as they are.
+    return "\n".join(["\b", "Examples:", *(f"  ckptsync {line}" for line in lines)])
 
 
 def _print_version(asked: bool) -> None:
@@ -68,7 +69,7 @@ def push(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Send one checkpoint, or what a run folder holds now, then exit."""
+    """Send one checkpoint, or what a run folder holds now."""
     output.begin(as_json)
     runs = _load(config_file, flags | {"source": source, "dest": dest}, needs_source=True).runs
 
@@ -87,7 +88,10 @@ def watch(
     as_json: Annotated[bool, typer.Option("--json", help="Log in JSON.")] = False,
     **flags: Any,
 ) -> None:
-    """Send checkpoints as they are saved. With a COMMAND, run it, and end after its last checkpoint."""
+    """Send checkpoints as they are saved.
+
+    With a COMMAND after --, run it, send its last checkpoint when it ends, and exit with its code.
+    """
     output.begin(as_json)
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     places = (words or [])[: len(words or []) - len(command)]
@@ -114,7 +118,7 @@ def prune(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Apply the run's retention rules and free the storage. It needs no local files."""
+    """Apply the run's retention rules and free the storage."""
     output.begin(as_json)
     runs = _load(config_file, flags | {"dest": dest}).runs
     _for_each(runs, lambda run: ckptsync.prune(dry_run=dry_run, **_keywords(run)), several=bool(config_file))
@@ -145,7 +149,7 @@ def pull(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Fetch the newest good checkpoint into FOLDER, checked against its manifest."""
+    """Fetch the newest good checkpoint, with its hashes checked."""
     output.begin(as_json)
     with output.progress() as progress:
         pulled = ckptsync.pull(
@@ -182,7 +186,7 @@ def mark(
     word: Annotated[str, typer.Argument(metavar="keep|bad|clear")],
     as_json: Json = False,
 ) -> None:
-    """Keep a checkpoint for good, condemn it, or take either back."""
+    """Keep a checkpoint for good, or condemn it."""
     output.begin(as_json)
     output.result([ckptsync.mark(dest, name, word)])  # type: ignore[arg-type]
 
@@ -194,7 +198,7 @@ def receipt(dest: Dest, _: Annotated[bool, typer.Option("--json", hidden=True)] 
     output.result(ckptsync.receipt(dest))
 
 
-@app.command(epilog=_examples("status", "status me/run", "status --check || mail-me"))
+@app.command(epilog=_examples("status", "status me/run", "status --check"))
 def status(
     dest: Annotated[str | None, typer.Argument(metavar="DEST", help="Only this run, from the Hub if need be.")] = None,
     config_file: ConfigFile = None,
@@ -218,14 +222,14 @@ def doctor(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Check the config, the token, the source, the spool and the GPU. It changes nothing."""
+    """Check the config, token, source, spool and GPU."""
     from ckptsync.cli import doctor
 
     output.begin(as_json, quiet=True)
     doctor.examine(config_file, given(flags | {"source": source, "dest": dest}))
 
 
-@app.command(epilog=_examples("units --config ckptsync.toml", "units --system --config /etc/ckptsync/ada.toml"))
+@app.command(epilog=_examples("units --config ckptsync.toml", "units --system"))
 def units(
     config_file: ConfigFile = None,
     system: Annotated[bool, typer.Option("--system", help="Write system templates instead of user units.")] = False,
@@ -251,7 +255,7 @@ def units(
 
 @app.command()
 def demo() -> None:
-    """Watch a tiny training run end to end, with no account, network or GPU."""
+    """Show the whole job, with no account, network or GPU."""
     from ckptsync.demo import show
 
     show()

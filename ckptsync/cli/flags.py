@@ -31,7 +31,6 @@ def with_settings(*chosen: str) -> Callable[[F], F]:
                     flag,
                     help=f"{field.description}{default}",
                     metavar=extra["metavar"] or None,
-                    rich_help_panel=extra["group"],
                     show_default=False,
                 )
                 annotation = Annotated[kind, option]

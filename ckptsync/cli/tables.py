@@ -32,9 +32,9 @@ def show(result: object) -> None:
 
 @show.register(list)
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
-    stored = [name for checkpoint in checkpoints for name in checkpoint.metrics]
-    # The run's own metric is stored first.
-    metric = next(iter(stored), None)
+    # The run's own metric is stored first, and after it those whose names are like one.
+    firsts = [name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1]]
+    metric = next(filter(text.looks_like_a_metric, firsts), None)
     planned = all(isinstance(checkpoint, Planned) for checkpoint in checkpoints)
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in ("NAME", "STEP", "STATUS", metric, "SIZE", "PLAN" if planned else "AGE", "WHY" if planned else "NOTE"):

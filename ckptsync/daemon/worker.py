@@ -23,6 +23,10 @@ _SCAN_SHARE = 1 / 400
 _STUCK_AFTER = 1800
 
 
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, 1), tuning.seconds("backoff"))
+
+
 class Worker:
     def __init__(self, settings: Settings, segment: Segment | None, progress: Progress | None) -> None:
         self.settings = settings
@@ -31,7 +35,8 @@ class Worker:
         self._syncer = Syncer(self._run, daemon=True, segment=segment)
         self._mode: Literal["watch", "wrapper"] = "wrapper" if segment else "watch"
         self._scan_now, self._work_now, self._has_read = threading.Event(), threading.Event(), threading.Event()
-        self._finishing = self._closed = False
+        self._stopping = threading.Event()
+        self._closed, self._untidy = False, True
         self._scanning_since: float | None = None
         self._transfer: Transfer | None = None
         self._status: RunStatus | None = None
@@ -44,7 +49,8 @@ class Worker:
         self._sender = threading.Thread(target=self._send_for_ever, daemon=True)
 
     def start(self) -> None:
-        self._run.log.info("watching", source=str(self.settings.source))
+        missing = None if self._syncer.source.path.exists() else "it does not exist yet"
+        self._run.log.info("watching", source=str(self.settings.source), note=missing)
         self._scanner.start()
         self._sender.start()
 
@@ -58,7 +64,7 @@ class Worker:
 
     def is_alive(self) -> bool:
         stuck = (since := self._scanning_since) is not None and time.monotonic() - since > _STUCK_AFTER
-        return self._scanner.is_alive() and (self._finishing or self._sender.is_alive()) and not stuck
+        return self._scanner.is_alive() and (self._stopping.is_set() or self._sender.is_alive()) and not stuck
 
     def is_finished(self) -> bool:
         return not self._sender.is_alive()
@@ -81,21 +87,17 @@ class Worker:
     def finish(self, trainer_ended: Literal["well", "badly"] | None) -> None:
         """Sends what is left, the newest first, and then ends."""
         self._syncer.source.hurry, self._syncer.source.trainer_ended = True, trainer_ended
-        self._finishing = True
-        self._work_now.set()
-        self._scan_now.set()
+        for event in (self._stopping, self._work_now, self._scan_now):
+            event.set()
 
     def shortfall(self) -> Error | None:
         """Why the newest checkpoint is not safe, once the worker has finished or run out of time."""
-        if any(job.kind != "check" for job in self._syncer.planner.jobs[:1]) and not self._syncer.problems:
-            newest, good = self._syncer.planner.jobs[0].entry, self._run.ledger.listed()[:1]
-            if not good or newest.order > good[0].order:
-                return self.error or Unreachable(f"{newest.name} did not land in time; send it with `ckptsync push`.")
-        return pushing.shortfall(self._syncer) if self.is_finished() else None
+        shortfall = pushing.shortfall(self._syncer)
+        return (self.error or shortfall) if isinstance(shortfall, Unreachable) else shortfall
 
     def close(self) -> None:
         self._closed = True
-        for event in (self._run.cancel, self._work_now, self._scan_now, self._has_read):
+        for event in (self._run.cancel, self._stopping, self._work_now, self._scan_now, self._has_read):
             event.set()
         self._sender.join(2)
         self._scanner.join(2)
@@ -112,8 +114,6 @@ class Worker:
             self._scan_now.clear()
             self._scanning_since, cpu = time.monotonic(), time.thread_time()
             waker.renew()
-            if not source.path.exists():
-                source.note(f"{source.path} does not exist yet")
             self._guarded("scan", self._syncer.survey)
             self._scanning_since, cost = None, time.thread_time() - cpu
             if self._syncer.has_work():
@@ -129,47 +129,45 @@ class Worker:
         newest = next((job for job in planner.jobs if job.kind == "send"), None)
         active = next((job for job in planner.jobs if job.key == planner.active), None)
         busy = transfer and newest and active and newest.entry.order > active.entry.order
-        if self._finishing and busy and self._syncer.source.trainer_ended != "well":
+        if self._stopping.is_set() and busy and self._syncer.source.trainer_ended != "well":
             self._run.cancel.set()
 
     def _send_for_ever(self) -> None:
-        pause, untidy = 0.0, True
-
-        def work() -> None:
-            nonlocal untidy
-            self._run.refresh()
-            self._has_read.set()
-            if not self._syncer.step():
-                self._syncer.tidy()
-                untidy = False
-            self._account()
-
-        hurried = False
-        while not self._closed:
+        pause = 0.0
+        while not self._stopping.is_set():
             self._work_now.clear()
-            finishing, started = self._finishing, time.monotonic()
-            if finishing and not hurried:
-                self._guarded("scan", self._syncer.survey)
-                self._syncer.planner.paused.clear()
-                hurried, untidy = True, untidy or bool(self.settings.attach)
-            if untidy or self._syncer.has_work():
-                if self._guarded("send", work):
-                    pause = 0
-                    continue
-                if finishing:
-                    return
-                untidy, pause = True, min(max(2 * pause, 1), tuning.seconds("backoff"))
-                until = time.monotonic() + max(pause, getattr(self._errors["send"], "retry_after", 0))
-                while not (self._finishing or self._closed) and time.monotonic() < until:
-                    time.sleep(0.1)
-            elif finishing and not any(held.ready_at for held in self._syncer.source.held):
-                return
-            elif self._run.ledger.parts and self.settings.node and not finishing:
-                # Only the Hub can say whether the other nodes have finished.
-                pause = min(max(2 * pause, 2), tuning.seconds("backoff"))
-                untidy = not self._work_now.wait(pause - (time.monotonic() - started))
+            if not (self._untidy or self._syncer.has_work() or self._stopping.is_set()):
+                # Only the Hub can say whether the other nodes have finished. Otherwise there is nothing to ask it.
+                pause = _longer(pause) if self.settings.node and self._run.ledger.parts else 0
+                self._untidy = not self._work_now.wait(pause or None)
+            elif self._guarded("send", self._work):
+                pause = 0 if self._syncer.has_work() else pause
             else:
-                self._work_now.wait(0.2 if finishing else None)
+                self._untidy, pause = True, _longer(pause)
+                self._stopping.wait(max(pause, getattr(self.error, "retry_after", 0)))
+        self._send_the_rest()
+
+    def _send_the_rest(self) -> None:
+        self._untidy = self._untidy or bool(self.settings.attach)
+        self._syncer.planner.paused.clear()
+        while not self._closed and self._guarded("scan", self._syncer.survey):
+            if self._untidy or self._syncer.has_work():
+                if not self._guarded("send", self._work):
+                    return
+            elif any(held.ready_at for held in self._syncer.source.held):
+                time.sleep(0.2)
+            else:
+                return
+
+    def _work(self) -> None:
+        self._run.refresh()
+        self._has_read.set()
+        if self._syncer.step():
+            self._untidy = self._untidy or not pruning.is_done(self._run)
+        else:
+            self._syncer.tidy()
+            self._untidy = False
+        self._account()
 
     def _guarded(self, activity: str, action: Callable[[], None]) -> bool:
         """Whatever goes wrong, the daemon says so once and stays up."""

@@ -185,6 +185,8 @@ class Client:
         if status == 401:
             whose = "The Hub refuses the token" if current_token() else f"{self.subject} needs a token"
             return NeedsPerson(f"{whose}; run `hf auth login`, or set HF_TOKEN to a valid one.")
+        if response.headers.get("X-Error-Code") == "EgressLimitReached":
+            return NeedsPerson("The account's download allowance is used up; raise it, or use --read-back sampled.")
         if status == 429:
             pause = _pause(response.headers, said)
             what = "commits" if "repository commits" in said else "requests"

@@ -13,8 +13,9 @@ import socket
 import struct
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,21 @@ def fetch(job: Job) -> None:
     def get(file: Job) -> None:
         digest, count = hashlib.sha256(), 0
         _meters.append(lambda: count)
-        with Path(file["to"]).open("wb") if file["to"] else contextlib.nullcontext() as out:
+        with (
+            Path(file["to"]).open("wb") if file["to"] else contextlib.nullcontext() as out,
+            ThreadPoolExecutor(1) as writer,
+        ):
+            writes: deque[Future[int]] = deque()
             for block in blocks(file):
+                # Writing takes about as long as hashing, so the two go side by side.
+                if out:
+                    writes.append(writer.submit(out.write, block))
                 digest.update(block)
                 count += len(block)
-                if out:
-                    out.write(block)
+                while len(writes) > 1:
+                    writes.popleft().result()
+            for write in writes:
+                write.result()
         say(finished={file["name"]: digest.hexdigest()})
 
     _in_parallel(get, sorted(job["files"], key=lambda file: -file["bytes"]), job["files_at_once"])

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from ckptsync import formats
+from ckptsync import formats, text
 from ckptsync.source import names
 from ckptsync.source.candidate import Candidate
 
@@ -20,7 +20,6 @@ _STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter", "global_st
 _HOLDERS = ("", "state.", "train_state.", "trainer.", "meta.")
 _JSON = re.compile(r".*\.json|metrics/metrics")  # the second is Orbax's
 _SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|merges|trainer_state")
-_LOOKS_LIKE_ONE = re.compile(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d")
 _TRAINING_LOSS = ("loss", "train_loss", "train/loss", "train.loss")
 
 
@@ -92,7 +91,7 @@ def last_logged_step(logs: Collection[Path]) -> int | None:
 
 def worth_storing(metrics: Metrics, metric: str | None) -> Metrics:
     keys = (key for key in metrics if key == metric or (key not in _STEP_KEYS and len(key) <= 100))
-    ranked = sorted(keys, key=lambda key: (key != metric, not _LOOKS_LIKE_ONE.search(key)))
+    ranked = sorted(keys, key=lambda key: (key != metric, not text.looks_like_a_metric(key)))
     return {key: metrics[key] for key in ranked[:_MAX_STORED]}
 
 

@@ -53,6 +53,7 @@ class Source:
         self._last_whole: dict[str, dict[str, File]] = {}
         self._seals: dict[str, float] = {}
         self._metric: str | None = None
+        self._reported: set[tuple[str, str]] = set()
         self._scanned = False
         self.trainer_ended: Literal["well", "badly"] | None = None
         """Once it has, nothing more will be written, so nothing is waited for."""
@@ -93,9 +94,11 @@ class Source:
         seals = self._seals | {save.seal: save.saved_at for save in stored if save.seal}
         judge = Judge(self._settings.ready_when, seals, self.bursts)
         held = [hold for found in new if (hold := self._consider(found, judge, stored, now))]
-        for hold in held:
-            if not hold.ready_at and (hold.name, hold.reason) not in {(h.name, h.reason) for h in self.held}:
-                self._log.info("held back", checkpoint=hold.name, reason=hold.reason)
+        # A save that is under way is held back at every scan, and is worth a word only if it stops there.
+        stalled = [h for h in held if not h.ready_at and (not self._daemon or now - self._first_seen[h.stamp] > 1)]
+        for name, reason in sorted((reported := {(h.name, h.reason) for h in stalled}) - self._reported):
+            self._log.info("held back", checkpoint=name, reason=reason)
+        self._reported = reported
         self.held = held
         self._review_departed()
         waiting = {hold.name for hold in held}

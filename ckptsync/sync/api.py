@@ -105,7 +105,7 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
         except fetching.BadCopy as bad:
             judging.demote(run, entry, bad.reason)
             raise
-    entry = judging.record(run, entry, verdict, prune=False)
+    entry = judging.record(run, entry, verdict, anew=True)
     result = Verified(run.checkpoint(entry), json.loads(verdict.encode()))
     if entry.status not in ("verified", run.settings.require):
         error = BadCheckpoint(f"{entry.name} is {entry.status}: {(entry.reason or verdict.reason or '').rstrip('.')}.")

@@ -6,12 +6,30 @@ import time
 from pathlib import Path
 
 from ckptsync.hub import Change
-from ckptsync.ledger import Written
+from ckptsync.ledger import Ledger, Written
 from ckptsync.manifest import Payload
-from ckptsync.source import Source
+from ckptsync.source import Source, metrics
 from ckptsync.source.attachments import snapshot
 from ckptsync.sync import fetching
 from ckptsync.sync.run import Run
+
+
+def rescored(source: Source, ledger: Ledger) -> Ledger:
+    """An evaluation can reach the log after its checkpoint was sent, and must count before that is pruned."""
+    metric, listed = ledger.rules.metric, ledger.listed()
+    lacking = [
+        (entry, entry.step)
+        for entry in (listed if metric else ())
+        if metric not in entry.metrics and entry.step is not None and entry.order[0] == listed[0].order[0]
+    ]
+    logs = source.logs_of({entry.name for entry, _ in lacking}, source.attachments().values()) if lacking else {}
+    logged = {files: metrics.in_logs(files, {step for _, step in lacking}) for files in set(logs.values())}
+    scored = [
+        entry.but(metrics=metrics.worth_storing(entry.metrics | found, metric))
+        for entry, step in lacking
+        if metric in (found := logged[logs[entry.name]].get(step, {}))
+    ]
+    return ledger.having(*scored)
 
 
 class Attachments:

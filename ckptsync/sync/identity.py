@@ -18,11 +18,8 @@ def suspects(entries: Iterable[Entry], save: Save, one_file: bool) -> list[Entry
             return one_file or save.step in (entry.step, None)
         namesake = entry.name.rpartition("/")[2] == save.name.rpartition("/")[2] and save.step in (entry.step, None)
         # Left-out files count on one side only, and the parts of several nodes have no sketch in common.
-        return (
-            namesake
-            and not entry.removed_at
-            and (entry.files != save.files or entry.bytes == save.bytes or len(entry.stamps) > 1)
-        )
+        may_overlap = entry.files != save.files or entry.bytes == save.bytes or len(entry.stamps) > 1
+        return namesake and may_overlap and not entry.removed_at
 
     return sorted(filter(alike, entries), key=lambda entry: (entry.removed_at is None, entry.order), reverse=True)
 
@@ -37,7 +34,10 @@ def identify(run: Run, candidate: Candidate, entries: Iterable[Entry]) -> tuple[
 
     for entry in entries:
         if entry.removed_at:
-            if digest(hashed(candidate.files)) == entry.digest or (candidate.one_file and entry.name != candidate.name):
+            payloads = hashed(candidate.files)
+            if candidate.one_file:
+                payloads = dict.fromkeys([entry.name.rpartition("/")[2]], *payloads.values())
+            if digest(payloads) == entry.digest:
                 return entry, "same"
             continue
         with contextlib.suppress(Damaged):

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,11 +13,10 @@ from ckptsync import retention
 from ckptsync.checks.forward import Options, forward
 from ckptsync.checks.scan import scan
 from ckptsync.config import Settings
-from ckptsync.errors import Cancelled, NewerFormat
+from ckptsync.errors import Cancelled
 from ckptsync.hub import Change
 from ckptsync.ledger import Entry, Ledger
 from ckptsync.record import Damaged, fingerprint
-from ckptsync.sync import pruning
 from ckptsync.sync.run import Run
 from ckptsync.verdict import Forward, ReadBack, Scan, Verdict, judge
 
@@ -109,33 +108,27 @@ def verdict_on(
     )
 
 
-def record(run: Run, entry: Entry, verdict: Verdict, *, prune: bool) -> Entry:
-    """Stores the verdict and, in the same commit, unlists what it displaces."""
+def record(
+    run: Run, entry: Entry, verdict: Verdict, extend: Callable[[Change], Change] = lambda c: c, *, anew: bool = False
+) -> Entry:
+    """`anew` stores it even if it has the same status as the last."""
     checked_with = None if verdict.forward.retry else options_id(run.settings)
 
     def edit(ledger: Ledger) -> Change | None:
         current = ledger.checkpoints.get(entry.folder)
         if not current or current.removed_at or abs(current.checked_at - verdict.checked_at) < 1e-5:
             return None
-        if _says_less(run, verdict, current) or (prune and _is_no_news(verdict, current, checked_with)):
+        if _says_less(run, verdict, current) or (not anew and _is_no_news(verdict, current, checked_with)):
             return None
-        ledger = ledger.having(current.judged(verdict).but(checked_with=checked_with, metrics=entry.metrics))
-        change = Change(f"Mark {entry.folder[:80]} {verdict.status}", ledger, {entry.verdict_path: verdict.encode()})
-        return with_removal(run, change) if prune else change
+        judged = current.judged(verdict).but(checked_with=checked_with, metrics=entry.metrics | current.metrics)
+        title = f"Mark {entry.folder[:80]} {verdict.status}"
+        return extend(Change(title, ledger.having(judged), {entry.verdict_path: verdict.encode()}))
 
+    # Work that shows progress may be called off for something newer, which must not happen under a lease.
+    run.progress(None)
     stored = run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
     announce(run, stored, verdict)
     return stored
-
-
-def with_removal(run: Run, change: Change) -> Change:
-    try:
-        removal = pruning.removal(run.store, change.ledger)
-    except NewerFormat as error:
-        run.log.warning("nothing is pruned", cause=str(error))
-        return change
-    put = {path: content for path, content in change.put.items() if path not in removal.paths}
-    return Change(change.title, removal.ledger, put, {**change.remove, **removal.paths})
 
 
 def announce(run: Run, entry: Entry, verdict: Verdict) -> None:

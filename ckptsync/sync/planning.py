@@ -47,8 +47,6 @@ class Planner:
         """The jobs that failed, and when each may be tried again."""
         self.doubted: set[str] = set()
         """The folders whose copy on the Hub must be mended."""
-        self.finished: set[str] = set()
-        """The stamps that this process is done with."""
         self._milestone_turn = False
         self._planned_for: object = None
 
@@ -56,10 +54,10 @@ class Planner:
         """Scans the source, plans, and pins what the plan needs. It makes no request."""
         ledger, rules = self._run.ledger, self._run.rules
         known = self._known()
-        settled = {stamp for stamp, entry in known.items() if self._is_settled(stamp, entry)} | self.finished
+        settled = {stamp for stamp, entry in known.items() if self._is_settled(stamp, entry)}
         ready = self._source.scan(ledger.checkpoints.values(), settled - {self.active}, rules.metric)
-        situation = id(ledger), [c.stamp for c in ready], [*self._source.found], len(self._kin), len(self._strangers)
-        if self.jobs or self._source.held or situation != self._planned_for:
+        situation = ledger, [c.stamp for c in ready], [*self._source.found], self._kin, self._strangers, {*self.doubted}
+        if self.jobs or situation != self._planned_for:
             self._planned_for = situation
             self._plan([candidate for candidate in ready if candidate.stamp not in settled], known)
 
@@ -89,6 +87,7 @@ class Planner:
         suspects = self._suspects(candidate)
         if found := identity.identify(self._run, candidate, suspects):
             self.remember(candidate.stamp, *found)
+        self._strangers = {pair for pair in self._strangers if pair[0] in self._source.candidates}
         self._strangers |= {(candidate.stamp, entry.folder) for entry in suspects}
 
     def remember(self, stamp: str, entry: Entry, relation: str) -> None:

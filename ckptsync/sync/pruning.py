@@ -122,6 +122,10 @@ def prune(run: Run, *, dry_run: bool = False) -> Pruned:
     )
 
 
+def is_done(run: Run) -> bool:
+    return all(decision.keep for decision in retention.plan(run.ledger.listed(), run.rules))
+
+
 def check_metric(entries: list[Entry], metric: str | None) -> None:
     """A misspelt metric would protect nothing, so it is refused before anything is removed."""
     if metric and entries and not any(metric in entry.metrics for entry in entries):

@@ -96,7 +96,7 @@ def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[
 def _finish_checks(run: Run, entry: Entry, staging: Path) -> Entry:
     verdict = fetching.examine(run, entry, staging)
     try:
-        return judging.record(run, entry, verdict, prune=False)
+        return judging.record(run, entry, verdict)
     except NeedsPerson:
         # A token that can only read is enough to pull with.
         return entry.judged(verdict)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from ckptsync import retention
-from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
+from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, Unreachable, UsageError
 from ckptsync.ledger import Entry, newest_first
 from ckptsync.record import Damaged
 from ckptsync.results import Pushed, Waiting
@@ -44,7 +44,7 @@ def push(run: Run, *, dry_run: bool = False) -> Pushed:
                 break
             _settle(syncer)
             scope |= {stamp for stamp, candidate in syncer.source.candidates.items() if candidate.name in unsent}
-        if not syncer.sent or run.settings.attach or not _all_kept(run):
+        if not syncer.sent or run.settings.attach or not pruning.is_done(run):
             syncer.tidy()
         syncer.survey()
         result = _result(syncer)
@@ -85,8 +85,10 @@ def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
     if newest.status == "intact" and syncer.run.settings.require == "verified":
         return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
     if newest.status == "pending" and any(job.entry.folder == newest.folder for job in syncer.planner.jobs):
-        stored_part = any(newest.stamps == part.stamps for part in syncer.run.ledger.parts.values())
-        return None if stored_part else BadCheckpoint(f"{newest.name} did not get its verdict; push it again.")
+        if newest.digest:
+            return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
+        if all(newest.stamps != part.stamps for part in syncer.run.ledger.parts.values()):
+            return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
     return None
 
 
@@ -143,10 +145,6 @@ def _audit(syncer: Syncer) -> None:
         if not sound:
             syncer.planner.doubted.add(newest.folder)
             syncer.survey()
-
-
-def _all_kept(run: Run) -> bool:
-    return all(decision.keep for decision in retention.plan(run.ledger.listed(), run.rules))
 
 
 def _rehearsal(syncer: Syncer) -> Pushed:

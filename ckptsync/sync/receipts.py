@@ -52,7 +52,7 @@ def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
 
 def _final(run: Run, entry: Entry) -> dict[str, Any]:
     manifest = run.store.manifest(entry)
-    weights = {n: p.sha256 for n, p in manifest.payloads.items() if names.is_weights(n) and not names.is_optimizer(n)}
+    weights = {n: p.sha256 for n, p in manifest.payloads.items() if names.is_model(n)}
     stated = _stated_by_trainer(run, manifest)
     return {"name": entry.name, "step": entry.step, "digest": entry.digest, "weights": weights, "trainer_says": stated}
 

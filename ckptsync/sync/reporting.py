@@ -46,5 +46,7 @@ def of_syncer(syncer: Syncer, mode: Literal["watch", "wrapper", "push"], before:
         process="running",
         waiting=[dataclasses.asdict(row) for row in syncer.waiting()],
         waiting_since=min(ahead, default=None),
-        notes=sorted(syncer.source.notes.copy())[:10],
+        notes=sorted(syncer.source.notes.copy())[:10]
+        if syncer.source.path.exists()
+        else ["the source does not exist yet"],
     )

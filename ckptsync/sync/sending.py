@@ -6,14 +6,14 @@ from collections.abc import Collection, Mapping
 
 from ckptsync import text
 from ckptsync.destination import storable
-from ckptsync.errors import NeedsPerson
+from ckptsync.errors import NeedsPerson, NewerFormat
 from ckptsync.hub import Change
 from ckptsync.ledger import MAX_LISTED, Entry, Ledger, Segment
 from ckptsync.manifest import Manifest, Payload, Save, digest
 from ckptsync.record import Damaged
 from ckptsync.source import Candidate, Source, names
-from ckptsync.sync import judging, provenance
-from ckptsync.sync.attaching import Attachments
+from ckptsync.sync import judging, provenance, pruning
+from ckptsync.sync.attaching import Attachments, rescored
 from ckptsync.sync.fetching import BadCopy
 from ckptsync.sync.readback import Proof
 from ckptsync.sync.run import Run
@@ -59,9 +59,21 @@ class Sender:
             found = checks.result()
         ensure_unchanged(candidate)
         stored = stored.but(metrics=stored.metrics | save.metrics)
-        return judging.record(
-            run, stored, judging.verdict_on(stored, run.ledger, proof.record, found, backlog), prune=True
-        )
+        return self.record(stored, judging.verdict_on(stored, run.ledger, proof.record, found, backlog))
+
+    def record(self, entry: Entry, verdict: Verdict) -> Entry:
+        """Stores the verdict and, in the same commit, unlists what it displaces."""
+
+        def and_prune(change: Change) -> Change:
+            try:
+                removal = pruning.removal(self._run.store, rescored(self._source, change.ledger))
+            except NewerFormat as error:
+                self._run.log.warning("nothing is pruned", cause=str(error))
+                return change
+            put = {path: content for path, content in change.put.items() if path not in removal.paths}
+            return Change(change.title, removal.ledger, put, removal.paths)
+
+        return judging.record(self._run, entry, verdict, and_prune)
 
     def upload(
         self, candidate: Candidate, files: Collection[str], proof: Proof, *, afresh: bool = False

@@ -15,9 +15,10 @@ from ckptsync.hub import Change, Vanished
 from ckptsync.ledger import Entry, Ledger, Segment
 from ckptsync.record import Damaged, fingerprint
 from ckptsync.results import Waiting
-from ckptsync.source import Candidate, Source, metrics
+from ckptsync.source import Candidate, Source
 from ckptsync.source.spool import Spool, choose_home
-from ckptsync.sync import fetching, judging, parts, pruning
+from ckptsync.sync import fetching, parts, pruning
+from ckptsync.sync.attaching import rescored
 from ckptsync.sync.planning import Job, Planner
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
@@ -65,6 +66,7 @@ class Syncer:
         """Does the most urgent job, if there is one. `scope` limits that to some stamps."""
         with self._lock:
             self.survey()
+            self._forget_finished()
             if not (job := self.planner.next(scope)):
                 return False
             self.planner.active = job.key
@@ -96,6 +98,12 @@ class Syncer:
             if job.entry.status == "pending":
                 rows.append((job.entry.name, str(problem[1]) if problem else turn))
         return [Waiting(name, reason) for name, reason in reversed(dict(reversed(rows)).items())]
+
+    def _forget_finished(self) -> None:
+        current = {job.key for job in self.planner.jobs}
+        for records in (self.planner.paused, self._failures, self.problems):
+            for key in records.keys() - current:
+                del records[key]
 
     def _attempt(self, job: Job, candidate: Candidate | None) -> None:
         try:
@@ -151,8 +159,6 @@ class Syncer:
             run.store.create(run.settings.public)
             self._created = True
         self._sender.refresh_attachments()
-        if run.settings.attach and run.ledger.checkpoints:
-            run.update(self._rescore)
         if not candidate:
             entry: Entry | None = self._check_from_hub(job.entry)
         elif run.settings.node and job.kind == "send":
@@ -176,7 +182,7 @@ class Syncer:
         """Finishes what a node that died left pending."""
         scratch = self.source.spool.scratch("fetched")
         try:
-            return judging.record(self.run, entry, fetching.examine(self.run, entry, scratch), prune=True)
+            return self._sender.record(entry, fetching.examine(self.run, entry, scratch))
         except Damaged:
             current = self.run.refresh().checkpoints.get(entry.folder, entry)
             if current.removed_at:
@@ -185,23 +191,9 @@ class Syncer:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _rescore(self, ledger: Ledger) -> Change | None:
-        """An evaluation can reach the log after its checkpoint was sent, and must count before that is pruned."""
-        metric, listed = ledger.rules.metric, ledger.listed()
-        lacking = [e for e in listed if metric not in e.metrics and e.order.generation == listed[0].order.generation]
-        logs = self.source.attachments().values() if metric else ()
-        logged = metrics.in_logs(logs, {entry.step for entry in lacking if entry.step is not None})
-        scored = [
-            entry.but(metrics=metrics.worth_storing(entry.metrics | found, metric))
-            for entry in lacking
-            if metric in (found := logged.get(-1 if entry.step is None else entry.step, {}))
-        ]
-        return Change("Record late metrics", ledger.having(*scored)) if scored else None
-
     def _attach_and_rescore(self, ledger: Ledger) -> Change | None:
-        rescored = self._rescore(ledger)
-        change = self._sender.with_attachments(rescored or Change("Update attached files", ledger))
-        return change if rescored or change.put else None
+        change = self._sender.with_attachments(Change("Update attached files", rescored(self.source, ledger)))
+        return change if change.ledger != ledger else None
 
     def _delete_local(self) -> None:
         if not self.run.settings.delete_local or self.run.settings.node:

@@ -1,0 +1,89 @@
+"""What a release stored must open in every later one. `python tests/test_format.py` records the current format."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, contents, listed, pulled, push, push_bad, save, steps
+
+import ckptsync
+from ckptsync.record import FORMAT
+
+FIXTURES = ROOT / "tests/fixtures"
+DESTS = {"repo": "hf://me/run/e1", "bucket": "hf://buckets/me/store/e1"}
+
+
+def restore(version, kind):
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    files = contents(version / kind)
+    if kind == "repo":
+        HfApi().create_repo("me/run")
+        HfApi().create_commit("me/run", [CommitOperationAdd(*file) for file in files.items()], commit_message="Restore")
+    else:
+        HfApi().create_bucket("me/store")
+        HfApi().batch_bucket_files("me/store", add=[(data, path) for path, data in files.items()])
+
+
+@pytest.mark.parametrize("kind", DESTS)
+@pytest.mark.parametrize("version", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, version, kind):
+    # In a process of its own, since hf_xet would remember uploads that the emptied Hub no longer has.
+    subprocess.run([sys.executable, __file__, version, kind], check=True, env=hub.env(out.parent / "home"))
+    files, dest = contents(version / kind), DESTS[kind]
+    assert listed(dest) == [(4, "rejected"), (3, "intact"), (200, "intact"), (100, "verified")]
+    newest = ckptsync.list_checkpoints(dest)[1]
+    assert (newest.generation, newest.metrics, newest.resumable) == (1, {"loss": 0.5}, True)
+    assert pulled(dest) == {p.removeprefix(f"{newest.path}/"): d for p, d in files.items() if p.startswith(newest.path)}
+    receipt = ckptsync.receipt(dest)
+    assert (receipt["rules"]["keep"], receipt["labels"], receipt["checkpoints"][2]["mark"]) == (3, {"run": "a"}, "keep")
+    assert receipt["attached"]["train.log"]["sha256"] == hashlib.sha256(files["e1/train.log"]).hexdigest()
+    push(save(out, 5), dest)
+    assert ckptsync.prune(dest, keep=1).bytes_reclaimed > 0
+    assert steps(dest) == [5, 200, 100]
+
+
+def test_the_current_format_has_a_fixture():
+    manifest = next((FIXTURES / f"format-{FORMAT}/repo").rglob("manifests/*.json"))
+    assert json.loads(manifest.read_text())["format"] == FORMAT
+
+
+def record(scratch):
+    from huggingface_hub import HfApi
+
+    (loader := scratch / "loader.py").write_text(
+        "import torch\nload = lambda *_: (torch.nn.Linear(2, 2), torch.eye(2))"
+    )
+    for kind, dest in DESTS.items():
+        out = scratch / kind
+        push(save(out, 50, size=64, loss=3.0), dest, keep=3, label="run=a")
+        save(out, 100, size=64, loss=2.0)
+        push(out, dest, loader=f"{loader}:load")
+        push(save(out, 200, size=64, loss=1.0), dest)
+        ckptsync.mark(dest, "checkpoint-200", "keep")
+        (out / "train.log").write_text("a line\n")
+        save(out, 3, size=64, loss=0.5)
+        push(out, dest, attach="train.log")
+        push_bad(save(out, 4, size=64, nan=True), dest)
+    target = FIXTURES / f"format-{FORMAT}"
+    HfApi().snapshot_download("me/run", local_dir=target / "repo", ignore_patterns=".gitattributes")
+    shutil.rmtree(target / "repo/.cache")
+    HfApi().sync_bucket("hf://buckets/me/store", str(target / "bucket"))
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    restore(Path(sys.argv[1]), sys.argv[2])
+elif __name__ == "__main__":
+    from ckptsync.testing import LoopbackHub
+
+    with LoopbackHub() as hub, tempfile.TemporaryDirectory() as scratch:
+        env = hub.env(Path(scratch))
+        os.environ.clear()
+        os.environ.update(env)
+        record(Path(scratch))
