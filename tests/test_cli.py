@@ -99,12 +99,12 @@ def in_terminal(*arguments, **env):
 
 def test_a_terminal_shows_progress_and_colour_and_names_stay_text(hub, out):
     hub.set(rate=8_000_000)
-    folder = save(out, 1, size=12_000_000, optimizer=False).rename(out / "[red]\x1b]0;x step-1")
-    shown = in_terminal("push", folder, "me/run")
+    folder = save(out, 1, size=12_000_000, optimizer=False).rename(out / "[red] step-1")
+    save(out, 0).rename(out / "\x1b]0;x step-0")
+    shown = in_terminal("push", out, "me/run", "--settle", 0)
     assert "MB/s" in shown and "0:00:0" in shown
-    hub.set(rate=0)
-    assert "\x1b[36mintact" in (table := in_terminal("list", "me/run"))
-    assert "[red]\\x1b]0;x step-1" in table and "\x1b]0" not in shown + table
+    assert "\\x1b]0;x step-0" in shown and "\x1b]0" not in shown
+    assert "\x1b[36mintact" in (table := in_terminal("list", "me/run")) and folder.name in table
     assert "\x1b[36m" not in in_terminal("list", "me/run", NO_COLOR="1")
 
 

@@ -9,9 +9,9 @@ from support import contents, listed, lose_local_state, pulled, push, push_bad, 
 
 import ckptsync
 
-pytestmark = pytest.mark.hub
 
 
+@pytest.mark.hub
 def test_what_is_pushed_is_pulled_byte_for_byte(dest, out):
     folder = save(out, 100)
     (folder / "sub folder").mkdir()
@@ -44,6 +44,7 @@ def test_a_repeated_push_sends_and_commits_nothing(dest, hub, out, change):
     assert steps(dest) == [3, 2]
 
 
+@pytest.mark.hub
 def test_ten_saves_with_keep_two_store_two(dest, hub, out):
     for step in range(1, 11):
         push(save(out, step, size=400_000), dest, keep=2)
@@ -192,6 +193,7 @@ def test_nan_in_the_optimizer_alone_is_good_but_not_for_resuming(dest, out, tmp_
     assert ckptsync.resume(dest, out) == str(sound)
 
 
+@pytest.mark.hub
 def test_a_file_that_a_kept_checkpoint_shares_survives_and_is_not_read_back_again(dest, hub, out):
     for step in (1, 2, 3):
         tensors((folder := save(out, step)) / "frozen.safetensors", 0, size=4_000_000)
@@ -201,6 +203,7 @@ def test_a_file_that_a_kept_checkpoint_shares_survives_and_is_not_read_back_agai
     assert pulled(dest) == contents(folder)
 
 
+@pytest.mark.hub
 def test_attached_logs_travel_with_the_run_and_bring_late_metrics(dest, out):
     log = out / "train.log"
     log.write_text('warning\r\n{"step": 1, "dev": {"acc": 0.9}}\r\n{"step": 2, "dev": {"acc": NaN}}\r\n{"step": 3, "d')

@@ -127,6 +127,7 @@ def test_one_path_with_different_bytes_is_a_clear_error(hub, tmp_path, node_push
     (parts[1] / "config.txt").write_text("another")
     node_push(parts[0], "me/run", 0)
     assert "Nodes 0 and 1 have different bytes for config.txt" in str(push_bad(parts[1], "me/run", node="1/2"))
+    assert "different bytes" in str(push_bad(parts[0], "me/run", node="0/2"))
     assert steps("me/run") == []
 
 

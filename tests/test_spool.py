@@ -168,7 +168,7 @@ def test_a_missing_folder_is_an_error_for_push_and_is_waited_for_by_watch(watch,
     with pytest.raises(ckptsync.UsageError, match="does not exist"):
         push(out / "new", "me/run")
     daemon = watch(out / "new", "me/run", "--settle", 0, "--poll", 0.1)
-    daemon.wait_for("passed over", reason=f"{out / 'new'} does not exist yet")
+    daemon.wait_for("watching", note="it does not exist yet")
     save(out / "new", 5)
     daemon.wait_for("published", checkpoint="checkpoint-5")
 

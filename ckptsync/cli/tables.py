@@ -77,7 +77,7 @@ def _pushed(pushed: Pushed) -> None:
     if rows := pushed.plan or pushed.checkpoints:
         _checkpoints(rows)
     for waiting in pushed.waiting:
-        say(f"Not listed yet: {waiting.name}, as {waiting.reason}.")
+        say(f"Waiting: {waiting.name}: {waiting.reason}.")
     for note in pushed.notes:
         say(f"Note: {note}.")
     if pushed.plan is not None:

@@ -1,6 +1,7 @@
 """The run's page on the Hub: a table, a plot, and the lines that load it."""
 
 import html
+import json
 import re
 import shlex
 
@@ -44,7 +45,7 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     lines += [
         "Or resume from it:",
         "",
-        f"    trainer.train(resume_from_checkpoint=ckptsync.resume({str(dest)!r}, 'out'))",
+        f"    trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, \"out\"))",
     ]
     return {"README.md": "\n".join([*lines, ""]).encode()} | ({_PLOT: plot.encode()} if plot else {})
 

@@ -10,7 +10,7 @@ from ckptsync import tuning
 from ckptsync.checks.scan import merge
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
-from ckptsync.ledger import Entry, Ledger, Part, PartManifest
+from ckptsync.ledger import Entry, Ledger, Part, PartManifest, newest_first
 from ckptsync.manifest import Payload, Save, digest
 from ckptsync.record import Damaged, fingerprint
 from ckptsync.source import Candidate, names
@@ -82,6 +82,8 @@ class Joiner:
     def __init__(self, run: Run, sender: Sender) -> None:
         assert run.settings.node
         self._run, self._sender, self._node = run, sender, run.settings.node
+        self.mismatches: dict[str, Mismatch] = {}
+        """By the checkpoint's name."""
 
     def send(self, candidate: Candidate, save: Save, backlog: Sequence[str]) -> Entry | None:
         """Stores this node's part. Returns the checkpoint if that completed it."""
@@ -92,18 +94,23 @@ class Joiner:
             self._store(candidate, save, list(candidate.files), backlog)
         # Of two nodes that write at once and then read, at least one sees the other.
         self._run.refresh()
-        return self.join(save.name)
+        return self.join()
 
-    def join(self, name: str | None = None) -> Entry | None:
-        """Publishes the checkpoints that have all their parts."""
-        joined = None
+    def join(self) -> Entry | None:
+        """Publishes the checkpoints that have all their parts, and returns the newest."""
+        joined, mismatches = [], {}
         for group in saves(self._run.ledger.parts.values()):
             parts = [group[node] for node in sorted(group)]
-            partial = {part.view for part in parts if not part.whole_view}
-            covered = not partial or len({part.view for part in parts}) == 1
-            if not missing_nodes(group) and covered and name in (None, parts[0].name):
-                joined = self._join(parts)
-        return joined
+            covered = all(part.whole_view for part in parts) or len({part.view for part in parts}) == 1
+            try:
+                if covered and not missing_nodes(group) and (entry := self._join(parts)):
+                    joined.append(entry)
+            except Mismatch as mismatch:
+                mismatches[parts[0].name] = mismatch
+                if parts[0].name not in self.mismatches:
+                    self._run.log.error("stuck", checkpoint=parts[0].name, cause=str(mismatch))
+        self.mismatches = mismatches
+        return next(iter(newest_first(joined)), None)
 
     def _must_send_all(self, candidate: Candidate, *, wait: bool) -> bool:
         """A node that sees a whole checkpoint may share its disk with the others, or just hold most of the files."""

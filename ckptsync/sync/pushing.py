@@ -74,9 +74,8 @@ def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
     newest = _newest(syncer, scope)
     if isinstance(newest, Held):
         return BadCheckpoint(f"{newest.name} is not whole, as {newest.reason}; push again once it is.")
-    for name, error in syncer.problems.values():
-        if newest and name == newest.name:
-            return error
+    if newest and (problem := syncer.problems().get(newest.name)):
+        return problem
     if not newest or (newest.removed_at and not newest.bad):
         return None
     if newest.bad:

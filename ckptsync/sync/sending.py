@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Collection, Mapping
 
 from ckptsync import text
-from ckptsync.destination import storable
 from ckptsync.errors import NeedsPerson, NewerFormat
 from ckptsync.hub import Change
 from ckptsync.ledger import MAX_LISTED, Entry, Ledger, Segment
@@ -160,8 +159,7 @@ def _free_folder(run: Run, ledger: Ledger, save: Save, identity: str) -> str:
     if len(ledger.listed()) >= MAX_LISTED:
         limit = text.count(MAX_LISTED, "checkpoint")
         raise NeedsPerson(f"{run.dest} has reached the limit of {limit}; prune it, or go on under another prefix.")
-    base = "".join(c if c == "." or storable(c) else "-" for c in names.stem(save.name.rpartition("/")[2]))
-    base = base.lstrip(".").encode()[:200].decode(errors="ignore") or "checkpoint"
+    base = names.stem(save.name.rpartition("/")[2]).lstrip(".").encode()[:200].decode(errors="ignore") or "checkpoint"
     taken = {*ledger.checkpoints, "README.md", *(path.partition("/")[0] for path in ledger.attached)}
     if not run.dest.bucket and base not in taken and not run.store.list(base) and not run.store.stat([base]):
         return base

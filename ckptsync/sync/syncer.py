@@ -40,11 +40,11 @@ class Syncer:
         self.run, self.source = run, Source(settings, spool, hub.current_token, daemon=daemon)
         self.planner = Planner(run, self.source, self.slot.folder / "identified.json")
         self._sender = Sender(run, self.source, segment)
+        self._joiner = parts.Joiner(run, self._sender) if settings.node else None
         self._lock = threading.RLock()
         self._created = False
         self._failures: Counter[str] = Counter()
-        self.problems: dict[str, tuple[str, BadCheckpoint]] = {}
-        """By job, the checkpoint's name and what is wrong with it. The other jobs go on."""
+        self._stuck: dict[str, tuple[str, BadCheckpoint]] = {}
         self.sent: list[Entry] = []
         self.judged: list[Entry] = []
 
@@ -81,27 +81,31 @@ class Syncer:
     def tidy(self) -> None:
         """What is left when no checkpoint is: attached files, rules, and a prune that was cut short."""
         run = self.run
-        if run.settings.node and run.ledger.parts:
-            with contextlib.suppress(parts.Mismatch):
-                parts.Joiner(run, self._sender).join()
+        if self._joiner:
+            self._joiner.join()
         if run.ledger.checkpoints:
             self._sender.refresh_attachments()
             run.update(self._attach_and_rescore)
             pruning.prune(run)
         self._delete_local()
 
+    def problems(self) -> dict[str, BadCheckpoint]:
+        """By name, what is wrong with a checkpoint that cannot get further. The others go on."""
+        return dict(self._stuck.copy().values()) | (dict(self._joiner.mismatches) if self._joiner else {})
+
     def waiting(self) -> list[Waiting]:
-        rows = [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
-        for job in self.planner.jobs:
-            problem = self.problems.get(job.key)
-            turn = "it is under way" if job.key == self.planner.active else "it is in the queue"
-            if job.entry.status == "pending":
-                rows.append((job.entry.name, str(problem[1]) if problem else turn))
+        rows = [(name, str(error).rstrip(".")) for name, error in self.problems().items()]
+        rows += [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
+        rows += [
+            (job.entry.name, "it is under way" if job.key == self.planner.active else "it is in the queue")
+            for job in self.planner.jobs
+            if job.entry.status == "pending"
+        ]
         return [Waiting(name, reason) for name, reason in reversed(dict(reversed(rows)).items())]
 
     def _forget_finished(self) -> None:
         current = {job.key for job in self.planner.jobs}
-        for records in (self.planner.paused, self._failures, self.problems):
+        for records in (self.planner.paused, self._failures, self._stuck):
             for key in records.keys() - current:
                 del records[key]
 
@@ -118,9 +122,9 @@ class Syncer:
             if not isinstance(error, BadCheckpoint):
                 raise
             self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
-            self.problems[job.key] = job.entry.name, error
+            self._stuck[job.key] = job.entry.name, error
         else:
-            self.problems.pop(job.key, None)
+            self._stuck.pop(job.key, None)
             if job.kind == "identify":
                 return
         # A job that is still wanted after this, as when the GPU was busy, must not spin.
@@ -161,9 +165,9 @@ class Syncer:
         self._sender.refresh_attachments()
         if not candidate:
             entry: Entry | None = self._check_from_hub(job.entry)
-        elif run.settings.node and job.kind == "send":
+        elif self._joiner and job.kind == "send":
             others = [other.name for other in self.planner.unsent if other is not job.entry]
-            entry = parts.Joiner(run, self._sender).send(candidate, job.entry, others)
+            entry = self._joiner.send(candidate, job.entry, others)
         else:
             stored = job.entry if job.kind == "check" else None
             save = job.entry.but(metrics=job.entry.metrics | (candidate.save.metrics if candidate.save else {}))
