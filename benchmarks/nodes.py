@@ -20,18 +20,19 @@ def _node(bench, folder, dest, node, of, **env):
 
 
 def four_links(bench):
-    """A shared file system, and a link of 20 MB/s for each node."""
-    links = [bench.hub.port(rate=20e6) for _ in range(4)]
+    """A shared file system, and a link of 10 MB/s for each node."""
+    links = [bench.hub.port(rate=10e6) for _ in range(4)]
     with bench.scratch() as run:
-        folder = _sharded(run / "step-1", 8, 800e6)
+        folder = _sharded(run / "step-1", 24, 840e6)
 
         def nodes(count):
             bench.fresh()
             started = time.time()
             for process in [_node(bench, folder, "me/run", n, count, HF_ENDPOINT=links[n]) for n in range(count)]:
                 finish(process)
-            bench.run("ckptsync", "list", "me/run")
-            return time.time() - started
+            seconds = time.time() - started
+            bench.run("ckptsync", "verify", "me/run", "--local", folder)
+            return seconds
 
         seconds = bench.alternate(one=lambda: nodes(1), four=lambda: nodes(4))
     return seconds | {"speed-up": seconds["one"] / seconds["four"]}

@@ -1,5 +1,6 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
+import time
 from collections.abc import Iterable
 from typing import Literal, Self
 
@@ -62,6 +63,11 @@ class Entry(Save):
         )
 
     @property
+    def is_stored(self) -> bool:
+        """False for the stand-in by which a local checkpoint takes part in a plan."""
+        return bool(self.digest)
+
+    @property
     def good(self) -> bool:
         return self.status in ("intact", "verified") and self.mark != "bad"
 
@@ -82,6 +88,7 @@ class Part(Save):
     """One node's share of a checkpoint that is not complete yet."""
 
     id: SafePath
+    stored_at: Time
     node: int
     nodes: int
     began_at: Time
@@ -98,6 +105,10 @@ class Part(Save):
     @property
     def folder(self) -> str:
         return f".ckptsync/parts/{self.id}"
+
+
+def part_id(stamp: str, node: tuple[int, int], *, whole_view: bool) -> str:
+    return f"{stamp}-{node[0]}-of-{node[1]}{'' if whole_view else '-share'}"
 
 
 class PartManifest(Document):
@@ -131,6 +142,8 @@ class Ledger(Document):
     checkpoints: dict[str, Entry] = Field(default_factory=dict)
     """By folder. A folder is never used twice."""
     parts: dict[str, Part] = Field(default_factory=dict)
+    closed_parts: dict[str, Time] = Field(default_factory=dict)
+    """The tombstones of parts that were joined, replaced or abandoned."""
     owed: dict[str, int] = Field(default_factory=dict)
     """What was unlisted and is yet to be deleted, with its size: objects in a repo, paths in a bucket."""
     attached: dict[SafePath, Written] = Field(default_factory=dict)
@@ -156,6 +169,11 @@ class Ledger(Document):
             del checkpoints[forgotten.folder]
         return self.but(checkpoints=checkpoints)
 
+    def closing(self, part: Part) -> Self:
+        closed = [*self.closed_parts.items(), (part.id, max(time.time(), part.stored_at))]
+        parts = {id: other for id, other in self.parts.items() if id != part.id}
+        return self.but(parts=parts, closed_parts=dict(sorted(closed, key=lambda item: item[1])[-MAX_TOMBSTONES:]))
+
     def owing(self, more: dict[str, int]) -> Self:
         largest = sorted((self.owed | more).items(), key=lambda item: -item[1])[:MAX_OWED]
         return self.but(owed=dict(largest))
@@ -168,12 +186,14 @@ class Ledger(Document):
             entry = max(both, key=lambda e: (e.removed_at is not None, e.status != "pending", e.checked_at))
             marked = max(both, key=lambda e: e.marked_at)
             checkpoints[folder] = entry.but(mark=marked.mark, marked_at=marked.marked_at)
-        finished = {stamp for entry in checkpoints.values() for stamp in entry.stamps}
+        closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))
+        parts = sorted([*self.parts.values(), *later.parts.values()], key=lambda part: part.stored_at)
         attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)
         return later.but(
             rules=max(later.rules, self.rules, key=lambda rules: rules.changed_at),
             checkpoints=checkpoints,
-            parts={id: part for id, part in (self.parts | later.parts).items() if finished.isdisjoint(part.stamps)},
+            parts={part.id: part for part in parts if part.stored_at > closed.get(part.id, 0)},
+            closed_parts=closed,
             owed=self.owed | later.owed,
             attached=dict(attached),
             segments=self.segments | later.segments,

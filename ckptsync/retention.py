@@ -116,9 +116,9 @@ def badness(save: Save, rules: Rules) -> float | None:
     return -value if value is not None and rules.mode == "max" else value
 
 
-def best(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
-    """The good checkpoints that have the metric, best first."""
-    scored = (entry for entry in newest_first(entries) if entry.good and badness(entry, rules) is not None)
+def ranked(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
+    """Those that have the metric, best first."""
+    scored = (entry for entry in newest_first(entries) if badness(entry, rules) is not None)
     return sorted(scored, key=lambda entry: badness(entry, rules) or 0)
 
 
@@ -130,7 +130,7 @@ def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
     if value is None:
         return f"its {rules.metric} is not a finite number"
     # Only earlier steps count: an early checkpoint is not ruined because training went on to improve.
-    earlier = best((e for e in others if e.order[1:] < save.order[1:] and e.order < save.order), rules)
+    earlier = ranked((e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step), rules)
     if not earlier:
         return None
     reference = earlier[0].metrics[rules.metric] or 0

@@ -135,6 +135,24 @@ def test_on_sigterm_a_check_that_is_under_way_yields_to_a_newer_save(out, tmp_pa
     assert (daemon.stop(), listed("me/run")) == (0, [(2, "pending"), (1, "pending")])
 
 
+def test_a_checkpoint_whose_read_back_keeps_failing_blocks_no_newer_one(hub, out, watch):
+    hub.faults({"match": "resolve.*checkpoint-1/", "do": 500, "times": -1})
+    save(out, 1)
+    daemon = watch(out, "me/run", *QUICK)
+    daemon.wait_for("failing")
+    save(out, 2)
+    daemon.wait_for("intact", checkpoint="checkpoint-2")
+
+
+def test_a_source_that_cannot_be_looked_at_ends_neither_the_daemon_nor_its_scanner(tmp_path, watch):
+    (source := tmp_path / "out").symlink_to("x" * 300)
+    daemon = watch(source, "me/run", *QUICK, "--poll", 0.2, "--spool", tmp_path / "spool")
+    daemon.wait_for("failing")
+    source.unlink()
+    save(source, 1)
+    daemon.wait_for("intact")
+
+
 def test_a_replaced_token_is_picked_up_and_each_trouble_is_told_once(hub, out, tmp_path, watch, webhook):
     url, received = webhook
     (token := tmp_path / "hf_token").write_text("hf_expired\n")

@@ -10,7 +10,6 @@ from support import contents, listed, lose_local_state, pulled, push, push_bad, 
 import ckptsync
 
 
-
 @pytest.mark.hub
 def test_what_is_pushed_is_pulled_byte_for_byte(dest, out):
     folder = save(out, 100)

@@ -1,5 +1,6 @@
 """Each fault ends in success, or in the right error with one sentence."""
 
+import contextlib
 import json
 import os
 import resource
@@ -277,7 +278,53 @@ def test_a_damaged_ledger_is_rebuilt_from_the_manifests(hub, out):
     overwrite("me/run", ".ckptsync/run.json", b"\xff")
     assert listed("me/run") == [(2, "rejected"), (1, "intact")]
     push(save(out, 3), "me/run", keep=1)
-    assert steps("me/run") == [3]
+    assert [(c.step, c.mark) for c in ckptsync.list_checkpoints("me/run")] == [(3, None), (2, "keep"), (1, "keep")]
+
+
+def test_a_ledger_that_only_arrives_wrong_is_not_lost(dest, hub, out):
+    push(save(out, 1), dest, keep=1, keep_steps=[1])
+    hub.faults({"match": r"resolve.*ckptsync(/|%2F)run", "do": "corrupt", "times": -1})
+    with contextlib.suppress(ckptsync.Unreachable):
+        ckptsync.prune(dest, keep=2)
+    hub.faults()
+    assert (steps(dest), pulled(dest)) == ([1], contents(out / "checkpoint-1"))
+    assert ckptsync.receipt(dest)["rules"].get("keep_steps") == [1] or ckptsync.list_checkpoints(dest)[0].mark == "keep"
+
+
+def test_a_bare_404_never_reads_as_an_empty_run(dest, hub, out, tmp_path):
+    push(save(out, 1), dest)
+    hub.faults({"match": "/commits/|/tree/", "do": 404})
+    with pytest.raises(ckptsync.Unreachable):
+        ckptsync.resume(dest, tmp_path)
+
+
+def test_a_refused_download_is_no_bad_copy(dest, hub, out):
+    push(save(out, 1), dest)
+    hub.faults({"match": "resolve.*model.safetensors", "do": 403, "times": -1})
+    with pytest.raises(ckptsync.NeedsPerson):
+        ckptsync.verify(dest)
+    assert listed(dest) == [(1, "intact")]
+
+
+def test_a_pull_changes_no_rule_and_needs_no_commit(hub, out):
+    push(save(out, 1, loss=1.0, acc=0.1), "me/run", keep_best=1, metric="loss")
+    hub.faults({"match": "resolve.*model.safetensors", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        push(folder := save(out, 2, loss=2.0, acc=0.2), "me/run")
+    hub.faults({"match": "commit/main", "do": 429, "message": "Too many repository commits", "retry_after": 3600})
+    for status in ("pending", "intact"):
+        assert pulled("me/run", best=True, metric="acc", mode="max") == contents(folder)
+        assert listed("me/run")[0] == (2, status)
+    assert ckptsync.receipt("me/run")["rules"]["metric"] == "loss"
+
+
+def test_a_local_checkpoint_stays_if_the_hubs_copy_has_gone(hub, out):
+    for step in (1, 2):
+        save(out, step)
+    push(out, "me/run")
+    HfApi().delete_file("checkpoint-1/model.safetensors", "me/run")
+    push(out, "me/run", delete_local=True)
+    assert len(contents(out / "checkpoint-1")) == 3
 
 
 def test_corrupt_local_state_costs_nothing(hub, out):

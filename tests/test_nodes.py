@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -154,6 +155,30 @@ def test_the_parts_that_a_dead_node_never_joined_are_reclaimed(dest, hub, tmp_pa
         node_push(folder, dest, node)
     assert (steps(dest), cli_json("status", dest)["runs"][0]["waiting"]) == ([2], [])
     assert hub.stats()["stored"] < 90_000
+
+
+def test_times_survive_a_spool_that_copies(hub, tmp_path, node_push):
+    parts = [part(tmp_path, 0, 1, age=7200), part(tmp_path, 1, 1)]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as spool:
+        for node in (0, 1):
+            node_push(parts[node], "me/run", node, spool=spool, min_free=0)
+    assert steps("me/run") == []
+
+
+def test_a_lone_part_is_collected_in_time_and_sent_again_only_by_name(dest, hub, tmp_path, node_push, monkeypatch):
+    node_push((folder := part(tmp_path, 0, 1)).parent, dest, 0)
+    with monkeypatch.context() as patch, pytest.raises(ckptsync.NoCheckpoint):
+        patch.setenv("CKPTSYNC_ABANDON", "0")
+        ckptsync.prune(dest)
+    assert hub.stats()["stored"] < 5_000
+    assert (node_push(folder.parent, dest, 0).sent, node_push(folder, dest, 0).sent) == ([], ["step-1"])
+
+
+def test_a_node_that_comes_late_to_a_shared_file_system_completes_it(dest, out, node_push):
+    folder = save(out, 1)
+    for node in (0, 1):
+        node_push(folder, dest, node)
+    assert pulled(dest) == contents(folder)
 
 
 def test_a_slow_node_finishes_what_the_fast_one_began(hub, tmp_path, node_push):

@@ -88,6 +88,15 @@ def test_a_persons_files_inside_and_copied_from_a_checkpoint_stay(hub, out):
     assert (read("checkpoint-1/eval.txt"), read("release/model.safetensors")) == (b"0.9", weights)
 
 
+def test_an_attached_file_that_a_person_edited_stays(hub, out):
+    (log := out / "notes.txt").write_text("one")
+    push(save(out, 1).parent, REPO, attach="notes.txt")
+    put("notes.txt", b"edited")
+    log.write_text("two")
+    assert "not attached" in push(out, REPO, attach="notes.txt").notes[0]
+    assert read("notes.txt") == b"edited"
+
+
 def test_a_listing_error_aborts_the_reclaim_and_the_next_prune_finishes_it(hub, out):
     for step in (1, 2):
         push(save(out, step), REPO)

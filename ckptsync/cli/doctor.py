@@ -85,7 +85,7 @@ def _token() -> Findings:
 
 
 def _hub(settings: Settings) -> Findings:
-    run = Run(settings)
+    run = Run(settings, sets_rules=True)
     listed = run.refresh().listed()
     xet = run.store.check_writable()
     holds = f"it holds {text.count(len(listed), 'checkpoint')}" if run.store.exists else "it will be created"

@@ -98,6 +98,16 @@ class Daemon:
 
     def _tick(self, seconds: float) -> int | None:
         """Reports, then waits for a signal."""
+        try:
+            self._report()
+        except Exception:
+            # The trainer's exit code and its last checkpoint depend on this loop.
+            log.exception("could not report")
+        with contextlib.suppress(queue.Empty):
+            return self._signals.get(timeout=min(seconds, self._notifier.interval or seconds))
+        return None
+
+    def _report(self) -> None:
         statuses = [worker.status() for worker in self._workers]
         for worker, now in zip(self._workers, statuses, strict=True):
             self._webhook.observe(worker, now)
@@ -108,9 +118,6 @@ class Daemon:
         self._notifier.status(text.printable("; ".join(map(_summary, statuses))))
         if all(worker.is_alive() for worker in self._workers):
             self._notifier.feed_watchdog()
-        with contextlib.suppress(queue.Empty):
-            return self._signals.get(timeout=min(seconds, self._notifier.interval or seconds))
-        return None
 
     def _reload(self) -> None:
         self._notifier.send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")

@@ -1,6 +1,7 @@
 """One run inside the daemon. One thread scans and pins, so that a slow or absent Hub never lets a rotation win."""
 
 import dataclasses
+import os
 import threading
 import time
 from collections import Counter
@@ -31,7 +32,7 @@ class Worker:
     def __init__(self, settings: Settings, segment: Segment | None, progress: Progress | None) -> None:
         self.settings = settings
         self._show_progress = progress
-        self._run = Run(settings, self._progress)
+        self._run = Run(settings, self._progress, sets_rules=True)
         self._syncer = Syncer(self._run, daemon=True, segment=segment)
         self._mode: Literal["watch", "wrapper"] = "wrapper" if segment else "watch"
         self._scan_now, self._work_now, self._has_read = threading.Event(), threading.Event(), threading.Event()
@@ -49,7 +50,7 @@ class Worker:
         self._sender = threading.Thread(target=self._send_for_ever, daemon=True)
 
     def start(self) -> None:
-        missing = None if self._syncer.source.path.exists() else "it does not exist yet"
+        missing = None if os.path.lexists(self._syncer.source.path) else "it does not exist yet"
         self._run.log.info("watching", source=str(self.settings.source), note=missing)
         self._scanner.start()
         self._sender.start()
@@ -108,18 +109,22 @@ class Worker:
     def _scan_for_ever(self) -> None:
         source = self._syncer.source
         waker = Waker(source.path, self._scan_now, source.note)
+
+        def scan() -> None:
+            waker.renew()
+            self._syncer.survey()
+
         # What the Hub has need not be looked at, so a moment's wait for its answer can save much.
         self._has_read.wait(2)
         while not self._closed:
             self._scan_now.clear()
             self._scanning_since, cpu = time.monotonic(), time.thread_time()
-            waker.renew()
-            self._guarded("scan", self._syncer.survey)
+            scanned = self._guarded("scan", scan)
             self._scanning_since, cost = None, time.thread_time() - cpu
             if self._syncer.has_work():
                 self._work_now.set()
                 self._make_way_for_the_newest()
-            due = [held.ready_at - time.time() for held in source.held if held.ready_at]
+            due = [held.ready_at - time.time() for held in source.held if held.ready_at and scanned]
             time.sleep(min(max(0.02, cost), 1))
             self._scan_now.wait(max(0, min([max(self.settings.poll, min(cost / _SCAN_SHARE, 120)), *due])))
         waker.close()

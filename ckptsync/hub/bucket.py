@@ -39,7 +39,7 @@ class BucketStore(Store):
         self._api = f"/api/buckets/{dest.id}"
         super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, memory, None))
         self._snapshots: dict[str, Ledger | None] = {}
-        self._intents: dict[str, float] = {}
+        self._written_at: dict[str, float] = {}
 
     def create(self, public: bool) -> None:
         if not self.exists:
@@ -80,15 +80,14 @@ class BucketStore(Store):
     def _read(self) -> Ledger:
         try:
             rows = self._rows(_SNAPSHOTS)
-        except Missing:
-            self.exists = False
-            return Ledger()
+        except Missing as missing:
+            return self._absent(missing)
         self.exists = True
-        self._intents = {
+        self._written_at = {
             path: datetime.fromisoformat(row["uploadedAt"]).timestamp() if row.get("uploadedAt") else time.time()
             for path, row in rows.items()
-            if path.endswith(".intent")
         }
+        self.was_interrupted = any(path.endswith(".intent") for path in rows)
         paths = sorted(path for path in rows if path.endswith(".json"))
         self._snapshots = {path: self._snapshots.get(path) or self._snapshot(path) for path in paths}
         sound = [snapshot for snapshot in self._snapshots.values() if snapshot]
@@ -99,12 +98,11 @@ class BucketStore(Store):
 
     def _snapshot(self, path: str) -> Ledger | None:
         try:
-            data = self.fetch(path, path.removesuffix(".json").rpartition("-")[2])
+            return Ledger.decode(self.fetch(path, path.removesuffix(".json").rpartition("-")[2]), path)
         except Damaged as error:
-            raise Conflict(f"The record of {self.dest} keeps changing while it is read; try again.") from error
-        with contextlib.suppress(Damaged):
-            return Ledger.decode(data, path)
-        return None
+            if isinstance(error.__cause__, Missing):
+                raise Conflict(f"The record of {self.dest} keeps changing while it is read; try again.") from error
+            return None
 
     def _apply(self, change: Change) -> Ledger:
         there = self.stat(change.remove.keys() - change.put.keys())
@@ -135,7 +133,9 @@ class BucketStore(Store):
         manifests = [path for path in put if path.startswith(MANIFESTS)]
         for stage in (intent, put.keys() - manifests, manifests, [snapshot]):
             self._add({path: payloads[path] for path in stage})
-        superseded, self._snapshots = [*self._snapshots], {snapshot: ledger}
+        # One that could not be read stays for a while, in case only the downloads were bad.
+        superseded = [path for path, read in self._snapshots.items() if read or self._is_old(self._written_at[path])]
+        self._snapshots, self._written_at[snapshot] = {snapshot: ledger}, self.client.now()
         self._delete([*superseded, *intent])
 
     def _reclaim(self, ledger: Ledger) -> Ledger:
@@ -152,17 +152,20 @@ class BucketStore(Store):
 
     def _collect(self, ledger: Ledger) -> None:
         """Deletes what writers that died left behind."""
-        if len(self._snapshots) > 1:
+        if sum(map(bool, self._snapshots.values())) > 1:
             self._write(ledger, {})
         in_use = _in_use(ledger)
-        for path, written_at in self._intents.items():
+        for path in [path for path in self._written_at if path.endswith(".intent")]:
             with contextlib.suppress(Damaged):
                 paths = self.document(Intent, path).paths
                 strays = {path: size for path, size in paths.items() if not in_use(path)}
-                if not strays or self.client.now() - written_at > tuning.seconds("abandon"):
+                if not strays or self._is_old(self._written_at[path]):
                     self._delete(strays)
                     self._delete([path])
                     self.reclaimed += sum(strays.values())
+
+    def _is_old(self, written_at: float) -> bool:
+        return self.client.now() - written_at > tuning.seconds("abandon")
 
     def _add(self, payloads: Mapping[str, Payload]) -> None:
         now = int(time.time() * 1000)
@@ -176,10 +179,7 @@ class BucketStore(Store):
             body = "".join(json.dumps(operation) + "\n" for operation in left).encode()
             headers = {"Content-Type": "application/x-ndjson"}
             reply = self.client.request_once("POST", f"{self._api}/batch", content=body, headers=headers, accept=422)
-            try:
-                failed = {row["path"]: str(row.get("error")) for row in reply.json().get("failed") or ()}
-            except ValueError:
-                raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
+            failed = {row["path"]: str(row.get("error")) for row in self.client.parse(reply).get("failed") or ()}
             if failed or reply.status_code == 422:
                 left[:] = [operation for operation in left if operation["path"] in failed] or left
                 cause = next(iter(failed.values()), "no reason given")

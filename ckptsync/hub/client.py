@@ -125,12 +125,12 @@ class Client:
             return response
 
     def json(self, method: str, path: str, **options: Any) -> Any:
-        return self.retrying(lambda: self._parse(self.request_once(method, path, **options)))
+        return self.retrying(lambda: self.parse(self.request_once(method, path, **options)))
 
     def pages(self, path: str) -> Iterator[Any]:
         def page() -> tuple[Any, str | None]:
             response = self.request_once("GET", path)
-            return self._parse(response), response.links.get("next", {}).get("url")
+            return self.parse(response), response.links.get("next", {}).get("url")
 
         while True:
             rows, following = self.retrying(page)
@@ -166,7 +166,7 @@ class Client:
                 "check the network and try again."
             ) from error
 
-    def _parse(self, response: Any) -> Any:
+    def parse(self, response: Any) -> Any:
         try:
             return response.json()
         except ValueError:

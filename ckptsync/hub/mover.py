@@ -13,6 +13,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -21,9 +22,12 @@ from typing import Any
 
 Job = dict[str, Any]
 
-_ALONE = 64_000_000
+_ALONE = 32_000_000
+_LEAD_SECONDS = 1.5
+_FAST_LINK = 160e6
 _channel = os.fdopen(os.dup(1), "w")
 _lock = threading.Lock()
+_failed = threading.Event()
 _meters: list[Callable[[], int]] = []
 
 
@@ -50,7 +54,21 @@ def upload(job: Job) -> None:
     # A large file is finished by itself, so that it can be read back while the next goes up, and a kill keeps it.
     files = sorted(job["files"], key=lambda file: -file["bytes"])
     groups = [[file] for file in files if file["bytes"] >= _ALONE] + [[f for f in files if f["bytes"] < _ALONE]]
-    _in_parallel(send, filter(None, groups), job["files_at_once"])
+    _in_parallel(send, _staggered([group for group in groups if group]), job["files_at_once"])
+
+
+def _staggered(groups: list[list[Job]]) -> Iterator[list[Job]]:
+    """Where the link is the limit, files that share it all finish late. So each waits until the last is nearly done."""
+    begun, released = time.monotonic(), 0
+    for group in groups:
+        while not _failed.is_set():
+            done = sum(meter() for meter in _meters)
+            rate = done / (time.monotonic() - begun + 0.01)
+            if released - done <= max(rate * _LEAD_SECONDS, _ALONE // 8) or rate > _FAST_LINK:
+                break
+            time.sleep(0.05)
+        released += sum(file["bytes"] for file in group)
+        yield group
 
 
 def upload_lfs(job: Job) -> None:
@@ -116,8 +134,11 @@ def _session(job: Job) -> Any:
 
 
 def _in_parallel(work: Callable[[Any], None], items: Iterable[Any], width: int) -> None:
-    pool = ThreadPoolExecutor(width)
-    for future in as_completed([pool.submit(work, item) for item in items]):
+    pool, futures = ThreadPoolExecutor(width), []
+    for item in items:
+        futures.append(pool.submit(work, item))
+        futures[-1].add_done_callback(lambda future: future.exception() and _failed.set())
+    for future in as_completed(futures):
         future.result()
 
 

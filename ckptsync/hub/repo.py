@@ -110,9 +110,8 @@ class RepoStore(Store):
     def _read(self) -> Ledger:
         try:
             self._history = self._git.history("main")
-        except Missing:
-            self.exists = False
-            return Ledger()
+        except Missing as missing:
+            return self._absent(missing)
         self.exists = True
         try:
             found = self._git.stat(self._history[0].id, [_RECORD, self.dest.path(_LEDGER)])
@@ -128,15 +127,22 @@ class RepoStore(Store):
         blob, known = self._documents.get(path, (None, None))
         if blob == found[path].git_blob and isinstance(known, kind):
             return known
-        for last_try in (False, False, True):
-            data = self._get(self._git.url(self._history[0].id, path), path)
-            if last_try or found[path].is_copy_of(blob_payload(data)):
-                break
+
+        def checked(data: bytes) -> D:
+            # A record that only arrives wrong must be neither used nor replaced.
+            if not found[path].is_copy_of(blob_payload(data)):
+                raise Conflict(f"{path} keeps arriving damaged from the Hub; try again later.")
+            return kind.decode(data, path)
+
         try:
-            self._documents[path] = found[path].git_blob, (document := kind.decode(data, path))
+            document = self._read_file(self._git.url(self._history[0].id, path), path, checked)
         except Damaged:
             return None
+        self._documents[path] = found[path].git_blob, document
         return document
+
+    def _is_purged(self, payload: Payload) -> bool:
+        return not payload.git_blob and payload.sha256 not in self._git.objects()
 
     def _read_when_free(self, ours: Collection[str]) -> tuple[Ledger, Lease | None]:
         """Waits out any other writer's lease. Finds our own if the commit that took it got no reply."""

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from huggingface_hub import constants
 
 from ckptsync.destination import Destination
-from ckptsync.errors import NeedsPerson
+from ckptsync.errors import NeedsPerson, Unreachable
 from ckptsync.hub.client import Client, Missing, current_token
 from ckptsync.hub.transfers import Transfers, Wanted
 from ckptsync.ledger import MANIFESTS, Entry, Ledger, Rules
@@ -70,10 +70,13 @@ class Store(ABC):
     """What the last read found."""
     public = True
     """Until `create` has learnt otherwise."""
+    was_interrupted = False
+    """A writer may have stored files that the ledger does not know of."""
 
     def __init__(self, dest: Destination, client: Client, transfers: Transfers) -> None:
         self.dest, self.client, self.transfers = dest, client, transfers
         self.reclaimed = 0
+        self._has_rebuilt = False
         self._manifests: dict[str, Manifest] = {}
 
     @abstractmethod
@@ -137,31 +140,34 @@ class Store(ABC):
         meter: Callable[[int], None] = lambda _: None,
     ) -> None:
         """Fetches files of `folder`, past every cache. With no folder, fetches uploads that have no path yet."""
-        self.transfers.fetch(wanted, (lambda name: self.url(f"{folder}/{name}")) if folder else None, arrived, meter)
+        url = (lambda name: self.url(f"{folder}/{name}")) if folder else None
+        self.transfers.fetch(wanted, url, arrived, meter, self._is_purged)
 
-    def fetch(self, path: str, sha256: str | None = None, limit: int = _MAX_RECORD) -> bytes:
-        """A small file. One bad download does not condemn it."""
-        for _ in range(3):
-            data = self._get(self.url(path), path, limit)
-            if sha256 in (None, hashlib.sha256(data).hexdigest()):
-                break
-        return data
+    def fetch(self, path: str, sha256: str, limit: int = _MAX_RECORD) -> bytes:
+        """A small file."""
+
+        def checked(data: bytes) -> bytes:
+            if hashlib.sha256(data).hexdigest() != sha256:
+                raise Damaged(f"{path} on the Hub is not what was stored; run `ckptsync verify`.")
+            return data
+
+        return self._read_file(self.url(path), path, checked, limit)
 
     def document(self, kind: type[D], path: str) -> D:
-        try:
-            return kind.decode(self.fetch(path), path)
-        except Damaged:
-            return kind.decode(self.fetch(path), path)
+        return self._read_file(self.url(path), path, lambda data: kind.decode(data, path))
 
     def manifest(self, entry: Entry, *, afresh: bool = False) -> Manifest:
+        path = entry.manifest_path
+
+        def checked(data: bytes) -> Manifest:
+            manifest = Manifest.decode(data, path)
+            if (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
+                raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to mend it.")
+            return manifest
+
         if afresh or entry.folder not in self._manifests:
-            for last_try in (False, True):
-                manifest = self.document(Manifest, entry.manifest_path)
-                if (digest(manifest.payloads), manifest.folder) == (entry.digest, entry.folder):
-                    break
-                if last_try:
-                    raise Damaged(f"{entry.manifest_path} on the Hub was changed; push {entry.name} again to mend it.")
-            self._manifests = dict([*self._manifests.items()][-7:]) | {entry.folder: manifest}
+            recent = dict([*self._manifests.items()][-7:])
+            self._manifests = recent | {entry.folder: self._read_file(self.url(path), path, checked)}
         return self._manifests[entry.folder]
 
     def lacks(self, folder: str, payloads: Mapping[str, Payload]) -> Sequence[str]:
@@ -171,12 +177,7 @@ class Store(ABC):
 
     def carry(self, path: str, payload: Payload) -> Payload | bytes:
         """What to `put` in order to copy a stored file. Only a blob's bytes travel again."""
-        if not payload.git_blob:
-            return payload
-        data = self.fetch(path, payload.sha256)
-        if hashlib.sha256(data).hexdigest() != payload.sha256:
-            raise Damaged(f"{path} on the Hub differs from its manifest; run `ckptsync verify`.")
-        return data
+        return self.fetch(path, payload.sha256) if payload.git_blob else payload
 
     def check_writable(self) -> bool:
         """Raises if the token cannot write here. Returns whether transfers go over Xet."""
@@ -201,10 +202,29 @@ class Store(ABC):
             if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
                 raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
 
+    def _absent(self, missing: Missing) -> Ledger:
+        """Only the Hub's own word that there is no such repo counts. Any proxy can say 404."""
+        if missing.code != "RepoNotFound":
+            raise Unreachable(f"The answer about {self.dest} is a bare 404; check HF_ENDPOINT and try again.")
+        self.exists = False
+        return Ledger()
+
     def _token_details(self) -> Any:
         return self.client.json("GET", "/api/whoami-v2").get("auth", {}).get("accessToken", {})
 
-    def _get(self, url: str, path: str, limit: int = _MAX_RECORD) -> bytes:
+    def _is_purged(self, payload: Payload) -> bool:
+        """Whether the Hub refuses this file because its object was deleted, and not because of who asks."""
+        return False
+
+    def _read_file(self, url: str, path: str, parse: Callable[[bytes], T], limit: int = _MAX_RECORD) -> T:
+        """One bad download does not condemn a file."""
+        for _ in range(2):
+            data = self._get(url, path, limit)
+            with contextlib.suppress(Damaged):
+                return parse(data)
+        return parse(self._get(url, path, limit))
+
+    def _get(self, url: str, path: str, limit: int) -> bytes:
         def attempt() -> bytes:
             data = bytearray()
             with self.client.stream("GET", url) as response:
@@ -222,7 +242,7 @@ class Store(ABC):
             raise Damaged(f"{path} is missing from {self.dest}; push that checkpoint again to mend it.") from missing
 
     def _rebuilt(self) -> Ledger:
-        """The ledger as the manifests and verdicts imply it. With no rules, it keeps everything."""
+        """The ledger as the manifests and verdicts imply it. Why each was kept is lost, so they are marked to stay."""
         entries = []
         for path, stored in self.list(MANIFESTS).items():
             # One that cannot be read is still listed, so that a damaged run never looks like an empty one.
@@ -230,10 +250,11 @@ class Store(ABC):
             entry = Entry(name=folder, folder=folder, digest="0" * 64, bytes=0, files=0, saved_at=0, found_at=0)
             with contextlib.suppress(Damaged):
                 entry = Entry.of(self.document(Manifest, path), stored.id)
-                entry = entry.judged(self.document(Verdict, entry.verdict_path))
+                entry = entry.judged(self.document(Verdict, entry.verdict_path)).but(mark="keep")
             entries.append(entry)
-        if entries:
-            log.warning("rebuilt the ledger; its rules and marks are lost", run=str(self.dest))
+        if entries and not self._has_rebuilt:
+            self._has_rebuilt = True
+            log.warning("rebuilt the ledger, and marked all to be kept", run=str(self.dest))
         return Ledger().having(*entries)
 
 

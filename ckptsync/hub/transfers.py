@@ -98,6 +98,7 @@ class Transfers:
         url: Callable[[str], str] | None,
         arrived: Callable[[str, str], None],
         meter: Callable[[int], None],
+        is_purged: Callable[[Payload], bool],
     ) -> None:
         """Reports each file's sha256. One that the Hub does not have is not reported.
 
@@ -119,8 +120,11 @@ class Transfers:
 
         def get(name: str) -> None:
             assert url
-            with contextlib.suppress(Missing, Forbidden):
+            try:
                 arrived(name, self._client.retrying(lambda: self._get(url(name), plain[name], name, advance)))
+            except (Missing, Forbidden) as error:
+                if isinstance(error, Forbidden) and not is_purged(plain[name].payload):
+                    raise
 
         def job() -> Row:
             return {"do": "fetch", "access": self._access("read"), "config": self._config()}
@@ -224,8 +228,8 @@ class Transfers:
         streams = max(2, self._memory // 250_000_000)
         buffer = max(self._memory // 8, 64_000_000)
         return {
-            "client.ac_initial_upload_concurrency": streams // 2,
-            "client.ac_max_upload_concurrency": streams // 2,
+            "client.ac_initial_upload_concurrency": streams - 1,
+            "client.ac_max_upload_concurrency": streams - 1,
             "client.ac_max_download_concurrency": 2 * streams,
             "data.max_concurrent_file_ingestion": streams // 2,
             "reconstruction.download_buffer_size": buffer,

@@ -29,8 +29,10 @@ class Candidate(BaseModel):
     saved_at: float
     found_at: float
     began_at: float = 0
-    """Known for the parts of several nodes only."""
+    ended_at: float = 0
+    """The save's own times, which a copy in the spool does not keep. Known for the parts of several nodes only."""
     pinned: bool = False
+    unpinnable: bool = False
     save: Save | None = None
     """Set once it has lain still for long enough."""
 

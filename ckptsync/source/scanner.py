@@ -59,6 +59,11 @@ class Source:
         """Once it has, nothing more will be written, so nothing is waited for."""
         self.hurry = False
 
+    @property
+    def is_named(self) -> bool:
+        """Whether a person has pointed `push` at one checkpoint."""
+        return self.is_one_checkpoint and not self._daemon
+
     def attachments(self) -> dict[str, Path]:
         return attachments.find(self.path, self._settings.attach)
 
@@ -109,10 +114,9 @@ class Source:
         return [candidate for candidate in self.candidates.values() if candidate.save]
 
     def pin(self, candidate: Candidate, *, may_copy: bool = True, reused: bool = False) -> None:
-        if candidate.pinned:
+        if candidate.pinned or candidate.unpinnable:
             return
-        held = sum(map(self.spool.held_bytes, self.candidates.values())) if may_copy else 0
-        full = may_copy and self.spool.excess(held, candidate.bytes, candidate.bytes) > 0
+        full = may_copy and not self.has_room(candidate.bytes)
         may_copy = may_copy and not full
         # A hard link does not survive an overwrite in place. A one-shot push would rather start again than copy.
         copy_first = may_copy and self._daemon and (reused or not candidate.number)
@@ -121,7 +125,12 @@ class Source:
         if full:
             self.note("the spool has no room for a copy, so a rotation may take a checkpoint first; see --spool-max")
         elif may_copy and not self.spool.pin(candidate, copy=True) and candidate.is_unchanged():
+            # A copy that fails late, as at a disk quota, must not be made again at every scan.
+            candidate.unpinnable = not self.spool.pin(candidate, copy=False)
             self.note(f"{self.spool.folder} cannot be written, so nothing is pinned; choose another with --spool")
+
+    def has_room(self, size: int) -> bool:
+        return self.spool.excess(sum(map(self.spool.held_bytes, [*self.candidates.values()])), size, size) <= 0
 
     def without_secrets(self, candidate: Candidate) -> Candidate:
         """A copy, which later scans leave alone."""
@@ -158,13 +167,15 @@ class Source:
                 self._log.warning("dropped from the full spool", checkpoint=candidate.name, freed=freed)
                 self.unpin(candidate)
 
-    def delete(self, found: Found, stored_files: int) -> None:
-        """Deletes the trainer's own copy, if the Hub has every file of it and the trainer is done with its name."""
+    def may_delete(self, found: Found, stored_files: int) -> bool:
+        """Whether every file of it was sent, and the trainer is done with its name."""
         if not found.number or self._is_root(found):
-            return
-        if found.excluded or found.left_out or len(found.files) != stored_files:
+            return False
+        if incomplete := bool(found.excluded or found.left_out or len(found.files) != stored_files):
             self.note(f"{found.name} is not deleted here, since some of its files were left out")
-            return
+        return not incomplete
+
+    def delete(self, found: Found) -> None:
         with contextlib.suppress(OSError):
             if all(File.of((found.base / name).stat()) == file for name, file in found.files.items()):
                 for name in found.files:
@@ -196,7 +207,7 @@ class Source:
 
     def _consider(self, found: Found, judge: Judge, stored: Collection[Save], now: float) -> Held | None:
         step = found.number.value if found.number else None
-        named = self.is_one_checkpoint and not self._daemon
+        named = self.is_named
         self._forget_unfinished(found)
         try:
             whole, is_whole = self._judged(found, judge)
@@ -258,6 +269,7 @@ class Source:
         for note in found.notes:
             self.note(note)
         began = (times.began_at(found.base / path, file.size, file.modified_at) for path, file in found.files.items())
+        last_written = [path for path in found.files if path.endswith(".metadata")] or found.files
         self._last_whole[found.name] = found.files
         self.candidates[found.stamp] = Candidate(
             stamp=found.stamp,
@@ -273,6 +285,7 @@ class Source:
             saved_at=min(found.saved_at, now),
             found_at=now,
             began_at=min(began) if self._settings.node else 0,
+            ended_at=max(found.files[path].modified_at for path in last_written),
         )
         if whole.seal:
             self._seals = dict([*self._seals.items()][-100:]) | {whole.seal: found.saved_at}
@@ -302,7 +315,7 @@ class Source:
             ):
                 step, saved_at = original.step, original.saved_at - 0.002
             # What a person pushes by name is the newest, however old its files are.
-            placed_at = candidate.found_at if self.is_one_checkpoint and not self._daemon else saved_at
+            placed_at = candidate.found_at if self.is_named else saved_at
             candidate.save = Save(
                 name=candidate.name,
                 step=step,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptsync import config, state, values
-from ckptsync.errors import BadCheckpoint, NoCheckpoint, UsageError
+from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
 from ckptsync.hub import Change
 from ckptsync.ledger import Entry, Ledger
 from ckptsync.results import Checkpoint, Progress, Pruned, Pulled, Pushed, Verified
@@ -26,13 +26,21 @@ def push(
 
     Raises `BadCheckpoint` if the newest is incomplete or rejected, and `NoCheckpoint` if the source has none.
     """
-    return pushing.push(_run(dest, progress, source=source, **settings), dry_run=dry_run)
+    return pushing.push(
+        Run(config.settings(source=source, dest=dest, **settings), progress, sets_rules=True), dry_run=dry_run
+    )
 
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    run = _run(dest, None, **settings)
-    listed = run.listed()
+    run = Run(config.settings(dest=dest, **settings), sets_rules=True)
+    try:
+        listed = run.listed()
+    except NoCheckpoint:
+        # An upload or some nodes' parts may have been abandoned before the first checkpoint was whole.
+        if run.store.exists and not dry_run:
+            pruning.prune(run)
+        raise
     if run.settings.metric or run.settings.keep_best:
         pruning.check_metric(listed, run.rules.metric)
     return pruning.prune(run, dry_run=dry_run)
@@ -105,6 +113,8 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
         except fetching.BadCopy as bad:
             judging.demote(run, entry, bad.reason)
             raise
+    if verdict.status == "pending":
+        raise Error(f"{entry.name} could not be checked, as {verdict.reason}; try again.")
     entry = judging.record(run, entry, verdict, anew=True)
     result = Verified(run.checkpoint(entry), json.loads(verdict.encode()))
     if entry.status not in ("verified", run.settings.require):

@@ -59,7 +59,8 @@ class Attachments:
         there = self._run.store.stat(self._put)
         for name, payload in self._payloads.items():
             earlier = attached.get(name)
-            taken = name in there and not earlier and not there[name].is_copy_of(payload)
+            ours = earlier and (name not in there or there[name].is_copy_of(earlier) or self._run.store.was_interrupted)
+            taken = name in there and not ours and not there[name].is_copy_of(payload)
             if taken or name.partition("/")[0] in change.ledger.checkpoints:
                 self._source.note(f"{name} is not attached, since the Hub has another file at that path")
             elif not earlier or earlier.sha256 != payload.sha256:

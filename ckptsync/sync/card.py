@@ -45,7 +45,7 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     lines += [
         "Or resume from it:",
         "",
-        f"    trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, \"out\"))",
+        f'    trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, "out"))',
     ]
     return {"README.md": "\n".join([*lines, ""]).encode()} | ({_PLOT: plot.encode()} if plot else {})
 

@@ -20,6 +20,8 @@ from ckptsync.record import Damaged, fingerprint
 from ckptsync.sync.run import Run
 from ckptsync.verdict import Forward, ReadBack, Scan, Verdict, judge
 
+NOT_WHOLE_HERE = Forward(outcome="skipped", reason="no node holds all of it; `ckptsync verify` runs it whole")
+
 
 def options(settings: Settings) -> Options:
     return Options(
@@ -63,9 +65,7 @@ def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part:
         _wait_for_a_free_core(go)
         scanned = scan(folder, list(names), stop, part)
         if part:
-            return scanned, Forward(
-                outcome="skipped", reason="no node holds all of it; `ckptsync verify` runs it whole"
-            )
+            return scanned, NOT_WHOLE_HERE
         if scanned.outcome != "passed":
             return scanned, Forward(outcome="skipped", reason="the tensor scan did not pass")
         return scanned, forward(folder, list(names), options(run.settings), stop)

@@ -10,9 +10,9 @@ from ckptsync import tuning
 from ckptsync.checks.scan import merge
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
-from ckptsync.ledger import Entry, Ledger, Part, PartManifest, newest_first
+from ckptsync.ledger import Entry, Ledger, Part, PartManifest, newest_first, part_id
 from ckptsync.manifest import Payload, Save, digest
-from ckptsync.record import Damaged, fingerprint
+from ckptsync.record import Damaged
 from ckptsync.source import Candidate, names
 from ckptsync.source.wholeness import NotWhole, check_union
 from ckptsync.sync import judging, pruning
@@ -20,7 +20,6 @@ from ckptsync.sync.fetching import BadCopy
 from ckptsync.sync.readback import Proof
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, contents_of, ensure_unchanged, find_twin, new_manifest
-from ckptsync.verdict import Forward
 
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
 _GAP, _DCP_GAP = 60, 2
@@ -36,7 +35,8 @@ def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
     for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
         node = loads.index(min(loads))
         loads[node] += sizes[name] + 1
-        mine += [name] * (node == rank)
+        if node == rank:
+            mine.append(name)
     return mine
 
 
@@ -131,20 +131,21 @@ class Joiner:
 
     def _store(self, candidate: Candidate, save: Save, files: Sequence[str], backlog: Sequence[str]) -> None:
         run = self._run
-        id = fingerprint([candidate.stamp, self._node, sorted(files)])
+        whole_view = len(files) == len(candidate.files)
+        id = part_id(candidate.stamp, self._node, whole_view=whole_view)
         if id in run.ledger.parts:
             return
-        metadata = [name for name in candidate.files if name.endswith(".metadata")]
         part = Part(
             **{key: getattr(save, key) for key in Save.model_fields},
             id=id,
+            stored_at=0,
             node=self._node.rank,
             nodes=self._node.of,
             began_at=candidate.began_at,
-            ended_at=max(candidate.files[name].modified_at for name in metadata or candidate.files),
-            coordinator=bool(metadata),
+            ended_at=candidate.ended_at,
+            coordinator=any(name.endswith(".metadata") for name in candidate.files),
             view=candidate.stamp,
-            whole_view=len(files) == len(candidate.files),
+            whole_view=whole_view,
             backlog=tuple(backlog[:20]),
         )
         with (
@@ -186,11 +187,12 @@ class Joiner:
                 if (old.name, old.step, old.node) == (part.name, part.step, part.node) and old.id != part.id:
                     ledger, staged = pruning.without_part(self._run.store, ledger, old)
                     remove |= staged
+            stored = part.but(stored_at=max(time.time(), ledger.closed_parts.get(part.id, 0) + 1))
             put = {f"{part.folder}/{name}": content for name, content in contents.items()}
             put[f"{part.folder}.json"] = manifest.encode()
             title = f"Add part {part.node} of {part.name[-80:]}"
             return self._sender.with_attachments(
-                Change(title, ledger.but(parts=ledger.parts | {part.id: part}), put, remove)
+                Change(title, ledger.but(parts=ledger.parts | {part.id: stored}), put, remove)
             )
 
         self._run.update(edit)
@@ -218,20 +220,17 @@ class Joiner:
                 raise
             return None
         save, identity = _combined(parts), digest(payloads)
-        skipped = Forward(outcome="skipped", reason="no node holds all of it; `ckptsync verify` runs it whole")
         verdicts = []
 
         def edit(ledger: Ledger) -> Change | None:
             if any(part.id not in ledger.parts for part in parts):
                 return None
             remove: dict[str, Payload | None] = {}
-            for part, manifest in zip(parts, manifests, strict=True):
-                remove |= {f"{part.folder}.json": None} | {
-                    f"{part.folder}/{p}": v for p, v in manifest.payloads.items()
-                }
-            ledger = ledger.but(parts={id: part for id, part in ledger.parts.items() if part not in parts})
-            for abandoned in _abandoned(ledger, parts):
-                ledger, staged = pruning.without_part(run.store, ledger, abandoned)
+            for part, manifest in (
+                *zip(parts, manifests, strict=True),
+                *((p, None) for p in _abandoned(ledger, parts)),
+            ):
+                ledger, staged = pruning.without_part(run.store, ledger, part, manifest)
                 remove |= staged
             if twin := find_twin(ledger, save, identity):
                 ledger = ledger.having(twin.but(stamps=(*twin.stamps, *save.stamps)))
@@ -239,7 +238,7 @@ class Joiner:
             whole = new_manifest(run, ledger, save, payloads).but(parts=tuple(m.held for m in manifests))
             change = self._sender.publication(ledger, whole, contents)
             entry = change.ledger.checkpoints[whole.folder]
-            verdicts.append(verdict := judging.verdict_on(entry, ledger, proof.record, (scan, skipped)))
+            verdicts.append(verdict := judging.verdict_on(entry, ledger, proof.record, (scan, judging.NOT_WHOLE_HERE)))
             put = {**change.put, entry.verdict_path: verdict.encode()}
             return Change(change.title, change.ledger.having(entry.judged(verdict)), put, remove)
 
@@ -289,7 +288,7 @@ def _combined(parts: Sequence[Part]) -> Save:
 def _abandoned(ledger: Ledger, finished: Sequence[Part]) -> list[Part]:
     """The parts of earlier saves that wait for a node which has moved on without them."""
     doomed: list[Part] = []
-    for group in saves(ledger.parts.values()):
+    for group in saves(part for part in ledger.parts.values() if part not in finished):
         first = next(iter(group.values()))
         backlogs = [finished[node].backlog if node < len(finished) else () for node in missing_nodes(group)]
         if first.saved_at < finished[0].saved_at and not (backlogs and all(first.name in b for b in backlogs)):

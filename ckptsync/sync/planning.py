@@ -2,13 +2,14 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ckptsync import order, retention, state
-from ckptsync.ledger import Entry, newest_first
+from ckptsync.ledger import Entry, newest_first, part_id
 from ckptsync.manifest import Save
 from ckptsync.source import Candidate, Source
 from ckptsync.sync import identity, judging
@@ -45,6 +46,7 @@ class Planner:
         self.active: str | None = None
         self.paused: dict[str, float] = {}
         """The jobs that failed, and when each may be tried again."""
+        self.failed: Counter[str] = Counter()
         self.doubted: set[str] = set()
         """The folders whose copy on the Hub must be mended."""
         self._milestone_turn = False
@@ -70,7 +72,8 @@ class Planner:
             return unknown[0]
         if self._source.hurry:
             return max(jobs, key=lambda job: job.entry.order, default=None)
-        if begun:
+        # One that keeps failing, or that an earlier push left, must not keep newer ones off the Hub.
+        if begun and (not sends or (scope is None and begun[0].key not in self.failed)):
             return begun[0]
         if not sends:
             return jobs[0] if jobs else None
@@ -99,7 +102,7 @@ class Planner:
             state.save(self._memory, self._kin)
 
     def is_whole_copy(self, stamp: str, entry: Entry) -> bool:
-        return entry.stamps[:1] == (stamp,) == entry.stamps[-1:] or self._relative(stamp, "same") is not None
+        return entry.stamps == (stamp,) or self._relative(stamp, "same") is not None
 
     def _relative(self, stamp: str, *relations: str) -> Entry | None:
         relation, folder, digest = self._kin.get(stamp, ("", "", ""))
@@ -122,6 +125,20 @@ class Planner:
             return entry == self._run.ledger.newest_good()
         return entry.status == "pending" or entry.folder in self.doubted
 
+    def has_part(self, stamp: str) -> bool:
+        return not self._run.ledger.parts.keys().isdisjoint(self._part_ids(stamp))
+
+    def _part_ids(self, stamp: str) -> list[str]:
+        node = self._run.settings.node
+        return [part_id(stamp, node, whole_view=whole) for whole in (True, False)] if node else []
+
+    def _part_is_dealt_with(self, stamp: str, *, is_known: bool) -> bool:
+        """It is stored, or was given up on. One that a person pushes by name gets another chance."""
+        ids, ledger = self._part_ids(stamp), self._run.ledger
+        if self.has_part(stamp):
+            return ids[0] in ledger.parts
+        return not (is_known or self._source.is_named or ledger.closed_parts.keys().isdisjoint(ids))
+
     def _suspects(self, candidate: Candidate) -> list[Entry]:
         assert candidate.save
         entries = identity.suspects(self._run.ledger.checkpoints.values(), candidate.save, candidate.one_file)
@@ -130,7 +147,7 @@ class Planner:
     def _plan(self, ready: list[Candidate], known: dict[str, Entry]) -> None:
         ledger, rules = self._run.ledger, self._run.rules
         listed = ledger.listed()
-        stored_parts = {stamp for part in ledger.parts.values() if part.whole_view for stamp in part.stamps}
+        parted = {c.stamp for c in ready if self._part_is_dealt_with(c.stamp, is_known=c.stamp in known)}
         holder = {known[c.stamp].folder: c for c in ready if c.stamp in known and not known[c.stamp].removed_at}
         new = {c.stamp: c for c in ready if c.stamp not in known or known[c.stamp].removed_at}
         self.unsent = newest_first(self._stand_ins(list(new.values()), known))
@@ -148,11 +165,7 @@ class Planner:
         unknown = [e for e in self.unsent if e.folder not in known and self._suspects(new[e.folder])]
         self.jobs = [
             *(Job("identify", entry, new[entry.folder]) for entry in unknown),
-            *(
-                Job("send", e, new[e.folder])
-                for e in self.unsent
-                if e.folder in wanted and e.folder not in stored_parts
-            ),
+            *(Job("send", e, new[e.folder]) for e in self.unsent if e.folder in wanted and e.folder not in parted),
             *(
                 Job("check", entry, holder.get(entry.folder))
                 for entry in listed
@@ -160,7 +173,7 @@ class Planner:
                 if entry.folder in holder or entry.status == "pending"
             ),
         ]
-        self._pin([new[e.folder] for e in self.unsent if e.folder in needed - wanted - stored_parts])
+        self._pin([new[e.folder] for e in self.unsent if e.folder in needed - wanted - parted])
 
     def _stand_ins(self, candidates: list[Candidate], known: dict[str, Entry]) -> list[Entry]:
         entries = self._run.ledger.checkpoints.values()

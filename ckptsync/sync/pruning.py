@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptsync import retention, text, tuning
 from ckptsync.errors import UsageError
 from ckptsync.hub import Change, Store
-from ckptsync.ledger import Entry, Ledger, Part, PartManifest
+from ckptsync.ledger import Entry, Ledger, Part, PartManifest, newest_first
 from ckptsync.manifest import MAX_FILES, Payload
 from ckptsync.record import Damaged
 from ckptsync.results import Pruned
@@ -41,27 +41,28 @@ def removal(store: Store, ledger: Ledger) -> Removal:
     for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
         if paths and len(paths) + entry.files > MAX_FILES:
             break
-        try:
+        # Without its manifest there is no telling which files in its folder are ours, so they all stay.
+        with contextlib.suppress(Damaged):
             paths |= {f"{entry.folder}/{name}": payload for name, payload in store.manifest(entry).payloads.items()}
-        except Damaged:
-            paths |= dict.fromkeys(store.list(entry.folder))
         paths |= dict.fromkeys([entry.manifest_path, entry.verdict_path])
         metrics = {k: v for k, v in entry.metrics.items() if k == ledger.rules.metric or "loss" in k}
         tombstones.append(entry.but(removed_at=time.time(), metrics=metrics))
     for part in [
-        part for part in ledger.parts.values() if store.client.now() - part.found_at > tuning.seconds("abandon")
+        part for part in ledger.parts.values() if store.client.now() - part.stored_at > tuning.seconds("abandon")
     ]:
         ledger, staged = without_part(store, ledger, part)
         paths |= staged
     return Removal(decisions, ledger.having(*tombstones), paths)
 
 
-def without_part(store: Store, ledger: Ledger, part: Part) -> tuple[Ledger, dict[str, Payload | None]]:
+def without_part(
+    store: Store, ledger: Ledger, part: Part, manifest: PartManifest | None = None
+) -> tuple[Ledger, dict[str, Payload | None]]:
     paths: dict[str, Payload | None] = {f"{part.folder}.json": None}
     with contextlib.suppress(Damaged):
-        payloads = store.document(PartManifest, f"{part.folder}.json").payloads
-        paths |= {f"{part.folder}/{name}": payload for name, payload in payloads.items()}
-    return ledger.but(parts={id: other for id, other in ledger.parts.items() if id != part.id}), paths
+        manifest = manifest or store.document(PartManifest, f"{part.folder}.json")
+        paths |= {f"{part.folder}/{name}": payload for name, payload in manifest.payloads.items()}
+    return ledger.closing(part), paths
 
 
 def _safe_plan(store: Store, ledger: Ledger) -> list[Decision]:
@@ -110,7 +111,9 @@ def prune(run: Run, *, dry_run: bool = False) -> Pruned:
         run.update(edit, tidy=True)
         while plans and plans[-1].more:
             run.update(edit, tidy=True)
-    decisions = plans[0].decisions if plans else []
+    # A plan is made again after a conflict and for each commit of a long removal, and the last word on each counts.
+    latest = {decision.entry.folder: decision for plan in plans for decision in plan.decisions}
+    decisions = [latest[entry.folder] for entry in newest_first(decision.entry for decision in latest.values())]
     doomed = [decision.entry for decision in decisions if not decision.keep]
     return Pruned(
         checkpoints=[run.planned(decision) for decision in decisions],

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import shutil
 import time
@@ -9,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ckptsync import retention
-from ckptsync.errors import BadCheckpoint, NeedsPerson, UsageError
+from ckptsync.errors import BadCheckpoint, NeedsPerson, Unreachable, UsageError
 from ckptsync.ledger import Entry
 from ckptsync.manifest import Payload
 from ckptsync.record import fingerprint
 from ckptsync.results import Pulled
 from ckptsync.sync import fetching, judging, provenance, pruning
-from ckptsync.sync.run import Run
+from ckptsync.sync.run import Run, overlay
 
 _STAGING = ".ckptsync-pull-"
 
@@ -26,11 +27,12 @@ def choices(run: Run, name: str | None, step: int | None, best: bool, resumable:
     if step is not None and not (entries := [entry for entry in entries if entry.step == step]):
         raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows those that it has.")
     if best:
-        if not (run.rules.metric and run.rules.mode):
+        rules = overlay(run.rules, run.settings)
+        if not (rules.metric and rules.mode):
             raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
-        pruning.check_metric(entries, run.rules.metric)
-        scored = [entry for entry in entries if retention.badness(entry, run.rules) is not None]
-        entries = sorted(scored, key=lambda entry: retention.badness(entry, run.rules) or 0) or entries
+        pruning.check_metric(entries, rules.metric)
+        if not (entries := retention.ranked(entries, rules)):
+            raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {rules.metric}; choose one by --step.")
     if resumable and any(entry.has_optimizer for entry in entries):
         entries = [entry for entry in entries if entry.has_optimizer]
     return entries
@@ -78,16 +80,18 @@ def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[
         payloads = {name: payloads[name] for name in manifest.parts[node.rank] if name in payloads}
     with _staging(folder) as staging:
         present = _names(folder)
-        if present and not holds(folder, payloads):
+        # Some of the files are there already only if a kill came while they were being moved in.
+        expected = {name: payload for name, payload in payloads.items() if not (staging / name).exists()}
+        if present and not (holds(folder, payloads) or holds(folder, expected)):
             raise UsageError(f"{folder} holds other files than {entry.name}'s; choose an empty or a new folder.")
         if entry.status == "pending":
             entry = _finish_checks(run, entry, staging)
             if objection := _objection(run, entry, resumable) or (not entry.good and f"{entry.name} cannot be checked"):
                 shutil.rmtree(staging)
                 raise BadCheckpoint(objection)
-        if not present:
-            fetching.fetch(run, entry, payloads, staging)
-            _move_in(staging, folder, payloads)
+        if missing := {name: payload for name, payload in payloads.items() if name not in present}:
+            fetching.fetch(run, entry, missing, staging)
+            _move_in(staging, folder, missing)
     provenance.note_pull(run, entry, folder)
     run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
     return tally(run, entry, payloads, folder, notes)
@@ -97,8 +101,8 @@ def _finish_checks(run: Run, entry: Entry, staging: Path) -> Entry:
     verdict = fetching.examine(run, entry, staging)
     try:
         return judging.record(run, entry, verdict)
-    except NeedsPerson:
-        # A token that can only read is enough to pull with.
+    except (NeedsPerson, Unreachable):
+        # The files are here and checked. A token that can only read, or a limit on commits, does not change that.
         return entry.judged(verdict)
 
 
@@ -147,13 +151,16 @@ def _staging(folder: Path) -> Iterator[Path]:
         raise UsageError(f"{folder} is a file; choose an empty or a new folder.")
     fixed = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
     home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name)}"
-    while True:
+    for tries in itertools.count():
         with contextlib.ExitStack() as stack:
             try:
                 home.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((home / "lock").open("a"))
-            except (FileNotFoundError, FileExistsError):
-                continue
+            except (FileNotFoundError, FileExistsError) as error:
+                # The rank before us may be clearing it away just now.
+                if tries < 100:
+                    continue
+                raise UsageError(f"{folder} cannot be made ({error.strerror}); choose another folder.") from None
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not os.fstat(lock.fileno()).st_nlink:

@@ -84,16 +84,16 @@ def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
     if newest.status == "intact" and syncer.run.settings.require == "verified":
         return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
     if newest.status == "pending" and any(job.entry.folder == newest.folder for job in syncer.planner.jobs):
-        if newest.digest:
+        if newest.is_stored:
             return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
-        if all(newest.stamps != part.stamps for part in syncer.run.ledger.parts.values()):
+        if not syncer.planner.has_part(newest.folder):
             return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
     return None
 
 
 def _newest(syncer: Syncer, scope: set[str] | None = None) -> Entry | Held | None:
     source, local = syncer.source, syncer.planner.local
-    in_scope = {s: e for s, e in local.items() if scope is None or s in scope or e.digest}
+    in_scope = {s: e for s, e in local.items() if scope is None or s in scope or e.is_stored}
     stamp = max(in_scope, key=lambda stamp: in_scope[stamp].order, default=None)
     held = [h for h in source.held if not (stamp and h.ready_at and scope is not None)]
     if stamp is None:
@@ -167,7 +167,7 @@ def _result(syncer: Syncer) -> Pushed:
     folders = {entry.folder for entry in syncer.judged} | ({newest.folder} if isinstance(newest, Entry) else set())
     notes = sorted(syncer.source.notes)
     waiting = syncer.waiting()
-    if isinstance(newest, Entry) and not newest.digest and newest.name not in {row.name for row in waiting}:
+    if isinstance(newest, Entry) and not newest.is_stored and newest.name not in {row.name for row in waiting}:
         notes.append(f"{newest.name} is not sent, since no rule would keep it")
     return Pushed(
         checkpoints=[run.checkpoint(e) for e in newest_first(run.ledger.checkpoints.values()) if e.folder in folders],

@@ -1,6 +1,7 @@
 """How a run stands, for `status`, the webhook and the metrics. Nothing here makes a request."""
 
 import dataclasses
+import os
 from typing import Literal
 
 from ckptsync.status import RunStatus
@@ -47,6 +48,6 @@ def of_syncer(syncer: Syncer, mode: Literal["watch", "wrapper", "push"], before:
         waiting=[dataclasses.asdict(row) for row in syncer.waiting()],
         waiting_since=min(ahead, default=None),
         notes=sorted(syncer.source.notes.copy())[:10]
-        if syncer.source.path.exists()
+        if os.path.lexists(syncer.source.path)
         else ["the source does not exist yet"],
     )

@@ -23,11 +23,9 @@ _LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(ppl|nll|ce|bpb|wer|cer
 
 
 class Run:
-    def __init__(
-        self, settings: Settings, progress: Progress | None = None, cancel: threading.Event | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, progress: Progress | None = None, *, sets_rules: bool = False) -> None:
         self.settings, self.dest = settings, settings.dest
-        self.cancel = cancel or threading.Event()
+        self.cancel = threading.Event()
         self.progress: Progress = progress or (lambda _: None)
         self.log = log.bind(run=str(self.dest))
         cache = state.home() / "xet" / f"{fingerprint([hub.endpoint(), self.dest.id])}.{state.host()}"
@@ -36,7 +34,7 @@ class Run:
         self.removed: list[Entry] = []
         """What has left the listing since this list was last cleared."""
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
-        self._flags_are_stored = False
+        self._sets_rules, self._flags_are_stored = sets_rules, False
 
     @property
     def rules(self) -> Rules:
@@ -109,7 +107,7 @@ class Run:
         return Planned(**vars(self.checkpoint(decision.entry)), keep=decision.keep, reasons=list(decision.reasons))
 
     def _with_flags(self, ledger: Ledger) -> Ledger:
-        if self._flags_are_stored:
+        if not self._sets_rules or (self._flags_are_stored and ledger.rules.changed_at):
             return ledger
         rules, labels = overlay(ledger.rules, self.settings), ledger.labels | self.settings.label
         if (rules, labels) == (ledger.rules, ledger.labels):

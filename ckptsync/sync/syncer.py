@@ -4,17 +4,16 @@ import contextlib
 import shutil
 import threading
 import time
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 from ckptsync import hub, state, text, tuning
 from ckptsync.config import Settings
-from ckptsync.errors import BadCheckpoint, QuotaFull, UsageError
+from ckptsync.errors import BadCheckpoint, Error, QuotaFull, UsageError
 from ckptsync.hub import Change, Vanished
 from ckptsync.ledger import Entry, Ledger, Segment
 from ckptsync.record import Damaged, fingerprint
-from ckptsync.results import Waiting
+from ckptsync.results import Transfer, Waiting
 from ckptsync.source import Candidate, Source
 from ckptsync.source.spool import Spool, choose_home
 from ckptsync.sync import fetching, parts, pruning
@@ -38,12 +37,19 @@ class Syncer:
         self.slot = state.Slot(fingerprint([str(settings.source), hub.endpoint(), str(run.dest), settings.node]))
         spool = Spool(home / self.slot.name, settings.spool_max, settings.min_free)
         self.run, self.source = run, Source(settings, spool, hub.current_token, daemon=daemon)
+        show_progress = run.progress
+
+        def with_heartbeat(transfer: Transfer | None) -> None:
+            # A push does not scan while it sends, and its pins must not look orphaned meanwhile.
+            spool.heartbeat()
+            show_progress(transfer)
+
+        run.progress = with_heartbeat
         self.planner = Planner(run, self.source, self.slot.folder / "identified.json")
         self._sender = Sender(run, self.source, segment)
         self._joiner = parts.Joiner(run, self._sender) if settings.node else None
         self._lock = threading.RLock()
         self._created = False
-        self._failures: Counter[str] = Counter()
         self._stuck: dict[str, tuple[str, BadCheckpoint]] = {}
         self.sent: list[Entry] = []
         self.judged: list[Entry] = []
@@ -101,18 +107,21 @@ class Syncer:
             for job in self.planner.jobs
             if job.entry.status == "pending"
         ]
-        return [Waiting(name, reason) for name, reason in reversed(dict(reversed(rows)).items())]
+        first: dict[str, Waiting] = {}
+        for name, reason in rows:
+            first.setdefault(name, Waiting(name, reason))
+        return list(first.values())
 
     def _forget_finished(self) -> None:
         current = {job.key for job in self.planner.jobs}
-        for records in (self.planner.paused, self._failures, self._stuck):
+        for records in (self.planner.paused, self.planner.failed, self._stuck):
             for key in records.keys() - current:
                 del records[key]
 
     def _attempt(self, job: Job, candidate: Candidate | None) -> None:
         try:
             self._within_quota(job, candidate and self.source.without_secrets(candidate))
-        except (Void, OSError, BadCheckpoint, Vanished) as error:
+        except (Void, OSError, Error) as error:
             if isinstance(error, Void) or (candidate and not candidate.is_unchanged()):
                 self.run.log.warning("changed while it was being sent", checkpoint=job.entry.name)
                 with self._lock:
@@ -120,6 +129,7 @@ class Syncer:
                         self.source.forget(job.candidate)
                 return
             if not isinstance(error, BadCheckpoint):
+                self.planner.failed[job.key] = max(1, self.planner.failed[job.key])
                 raise
             self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
             self._stuck[job.key] = job.entry.name, error
@@ -128,11 +138,9 @@ class Syncer:
             if job.kind == "identify":
                 return
         # A job that is still wanted after this, as when the GPU was busy, must not spin.
-        self._failures[job.key] += 1
-        longest = tuning.seconds("backoff")
-        self.planner.paused[job.key] = time.time() + min(
-            longest / 10 * 2 ** min(self._failures[job.key], 10), 12 * longest
-        )
+        self.planner.failed[job.key] += 1
+        pause = tuning.seconds("backoff") * min(2 ** min(self.planner.failed[job.key], 10) / 10, 12)
+        self.planner.paused[job.key] = time.time() + pause
 
     def _within_quota(self, job: Job, candidate: Candidate | None) -> None:
         for last_try in (False, True):
@@ -175,23 +183,25 @@ class Syncer:
             entry = self._sender.send(candidate, save, stored, backlog)
             self.planner.remember(candidate.stamp, entry, "same")
             self.planner.doubted.discard(entry.folder)
-        self.sent += [job.entry] * (job.kind == "send")
+        if job.kind == "send":
+            self.sent.append(job.entry)
         if entry:
             self.judged.append(entry)
             if entry.status == "pending":
                 raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")
         return self._delete_local()
 
-    def _check_from_hub(self, entry: Entry) -> Entry:
+    def _check_from_hub(self, entry: Entry) -> Entry | None:
         """Finishes what a node that died left pending."""
+        if not self.source.has_room(entry.bytes):
+            raise BadCheckpoint(f"The spool has no room to check {entry.name}; run `ckptsync verify` on it elsewhere.")
         scratch = self.source.spool.scratch("fetched")
         try:
             return self._sender.record(entry, fetching.examine(self.run, entry, scratch))
         except Damaged:
-            current = self.run.refresh().checkpoints.get(entry.folder, entry)
-            if current.removed_at:
-                return current.but(status="intact") if current.status == "pending" else current
-            raise
+            if entry.folder in {listed.folder for listed in self.run.refresh().listed()}:
+                raise
+            return None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -210,6 +220,11 @@ class Syncer:
                 return
             # The trainer resumes from its newest, whether by step or by time.
             spared = {max(good, key=lambda s: good[s].order), max(found, key=lambda s: found[s].saved_at)}
-            for stamp, entry in good.items():
-                if stamp not in spared and self.planner.is_whole_copy(stamp, entry):
-                    self.source.delete(found[stamp], entry.files)
+            doomed = {s: e for s, e in good.items() if s not in spared and self.planner.is_whole_copy(s, e)}
+        for stamp, entry in doomed.items():
+            # The ledger says that the Hub had it. Before the only other copy goes, the Hub must say that it still has.
+            with contextlib.suppress(Damaged):
+                if self.source.may_delete(found[stamp], entry.files):
+                    payloads = self.run.store.manifest(entry, afresh=True).payloads
+                    if not self.run.store.lacks(entry.folder, payloads):
+                        self.source.delete(found[stamp])
