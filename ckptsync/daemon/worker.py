@@ -1,5 +1,6 @@
 """One run inside the daemon. One thread scans and pins, so that a slow or absent Hub never lets a rotation win."""
 
+import ctypes
 import dataclasses
 import os
 import threading
@@ -22,6 +23,8 @@ from ckptsync.sync.syncer import Syncer
 _SCAN_SHARE = 1 / 400
 """The most of one core that periodic scans may take."""
 _STUCK_AFTER = 1800
+# glibc keeps what a scan has freed, unless it is asked.
+_give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
 def _longer(pause: float) -> float:
@@ -113,6 +116,7 @@ class Worker:
         def scan() -> None:
             waker.renew()
             self._syncer.survey()
+            _give_back_memory(0)
 
         # What the Hub has need not be looked at, so a moment's wait for its answer can save much.
         self._has_read.wait(2)

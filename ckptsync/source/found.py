@@ -66,10 +66,10 @@ class Found:
     def has_weights(self) -> bool:
         return any(map(names.is_model, self.files))
 
-    @cached_property
+    @property
     def all_files(self) -> dict[str, File]:
         """A file that is not sent still counts towards the save being finished."""
-        return self.files | self.excluded
+        return self.files | self.excluded if self.excluded else self.files
 
     @cached_property
     def stamp(self) -> str:

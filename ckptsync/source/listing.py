@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import stat
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -98,7 +99,7 @@ class Listing:
                 elif names.is_log(name) and not numbered:
                     self._leave_out(found, prefix + name, "is a log and no part of a checkpoint; --attach sends it")
                 elif file := self._file(found, entry):
-                    everything[prefix + name] = file
+                    everything[sys.intern(prefix + name)] = file
         self._sort(found, everything)
         return found
 
@@ -120,7 +121,8 @@ class Listing:
 
     def _file(self, found: Found, entry: os.DirEntry[str]) -> File | None:
         try:
-            return File.of(status) if stat.S_ISREG((status := entry.stat()).st_mode) else None
+            # `entry.stat()` would keep each result until the whole listing is done with.
+            return File.of(status) if stat.S_ISREG((status := os.stat(entry)).st_mode) else None  # noqa: PTH116
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -79,7 +79,11 @@ class Source:
         now = time.time()
         attached = list(self.attachments().values())
         discovery = Discovery(self.path, self._settings.exclude, attached, self._settings.weights_only)
-        self.found = {found.stamp: found for found in aliases.without_repeats(discovery.run())}
+        before, self.found = self.found, {found.stamp: found for found in aliases.without_repeats(discovery.run())}
+        # Candidates hold on to the first listing of their files, and one is enough.
+        for stamp, found in self.found.items():
+            if stamp in before and before[stamp].files == found.files:
+                found.files = before[stamp].files
         self.is_one_checkpoint = [self._is_root(found) for found in self.found.values()] == [True]
         for note in discovery.notes:
             self.note(note)
@@ -271,7 +275,8 @@ class Source:
         began = (times.began_at(found.base / path, file.size, file.modified_at) for path, file in found.files.items())
         last_written = [path for path in found.files if path.endswith(".metadata")] or found.files
         self._last_whole[found.name] = found.files
-        self.candidates[found.stamp] = Candidate(
+        self.candidates[found.stamp] = Candidate.model_construct(
+            set(),
             stamp=found.stamp,
             name=found.name,
             folder=found.base,

@@ -204,7 +204,9 @@ class Planner:
         for save in saves:
             earlier = known.get(save.stamps[0])
             resumable = earlier.resumable if earlier else save.has_optimizer or (has_optimizer and save.files == 1)
-            stand_ins.append(Entry.model_construct(**vars(save), folder=save.stamps[0], digest="", resumable=resumable))
+            stand_ins.append(
+                Entry.model_construct(set(), **vars(save), folder=save.stamps[0], digest="", resumable=resumable)
+            )
         return stand_ins
 
     def _pin(self, spare: list[Candidate]) -> None:
