@@ -137,7 +137,7 @@ def _in_parallel(work: Callable[[Any], None], items: Iterable[Any], width: int) 
     pool, futures = ThreadPoolExecutor(width), []
     for item in items:
         futures.append(pool.submit(work, item))
-        futures[-1].add_done_callback(lambda future: future.exception() and _failed.set())
+        futures[-1].add_done_callback(lambda future: _failed.set() if future.exception() else None)
     for future in as_completed(futures):
         future.result()
 
