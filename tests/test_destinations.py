@@ -108,6 +108,15 @@ def test_late_files_join_their_checkpoint(dest, out):
     assert pulled(dest, step=5) == contents(folder)
 
 
+def test_a_late_file_does_not_lift_a_bad_mark(dest, out):
+    good, folder = save(out, 4), save(out, 5)
+    push(out, dest)
+    ckptsync.mark(dest, "checkpoint-5", "bad")
+    tensors(folder / "ema.safetensors", 1)
+    push_bad(out, dest)
+    assert pulled(dest) == contents(good)
+
+
 @pytest.mark.parametrize("gone", ["optimizer.safetensors", "trainer_state.json", "model.safetensors"])
 def test_what_a_rotation_leaves_is_no_new_checkpoint(dest, out, gone):
     folder = save(out, 5)

@@ -16,7 +16,7 @@ _PYTHON = [sys.executable, "-P", "-m"]
 
 def show() -> None:
     with tempfile.TemporaryDirectory(prefix="ckptsync-demo-") as scratch, LoopbackHub() as hub:
-        env = hub.env(Path(scratch, "home")) | {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+        env = hub.env(Path(scratch, "home")) | {"CUDA_VISIBLE_DEVICES": "", "CKPTSYNC_WEBHOOK": ""}
 
         def start(*command: str, **pipes: int) -> subprocess.Popen[str]:
             return subprocess.Popen([*_PYTHON, *command], env=env, cwd=scratch, text=True, **pipes)  # type: ignore[call-overload,no-any-return]

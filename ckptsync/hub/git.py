@@ -7,9 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ckptsync.hub.client import Client, Conflict, Missing, Transient, Unanswered
+from ckptsync.errors import Unreachable
+from ckptsync.hub.client import Client, Conflict, Missing, Unanswered
 from ckptsync.hub.store import Stored, chunks
 from ckptsync.manifest import Payload
+
+
+class InDoubt(Unreachable):
+    """A call that has no precondition got no answer."""
 
 
 class Commit(NamedTuple):
@@ -96,16 +101,14 @@ class Git:
     def _guarded(self, route: str, body: object, guard: Callable[[], None]) -> None:
         """For calls with no precondition. One that got no answer may yet act, so it is not repeated."""
 
-        def attempt() -> Unanswered | None:
+        def attempt() -> None:
             guard()
             try:
                 self._client.request_once("POST", f"{self._api}/{route}", json=body)
             except Unanswered as error:
-                return error
-            return None
+                raise InDoubt(str(error)) from error
 
-        if unanswered := self._client.retrying(attempt, Transient):
-            raise unanswered
+        self._client.retrying(attempt)
 
 
 def _files(rows: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:

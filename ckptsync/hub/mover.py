@@ -59,11 +59,13 @@ def upload(job: Job) -> None:
 
 def _staggered(groups: list[list[Job]]) -> Iterator[list[Job]]:
     """Where the link is the limit, files that share it all finish late. So each waits until the last is nearly done."""
-    begun, released = time.monotonic(), 0
+    begun, released = 0.0, 0
     for group in groups:
         while not _failed.is_set():
             done = sum(meter() for meter in _meters)
-            rate = done / (time.monotonic() - begun + 0.01)
+            # The rate is taken from the first progress on, since setting up says nothing about the link.
+            begun = begun if done else time.monotonic()
+            rate = done / (time.monotonic() - begun + 0.2)
             if released - done <= max(rate * _LEAD_SECONDS, _ALONE // 8) or rate > _FAST_LINK:
                 break
             time.sleep(0.05)

@@ -7,8 +7,8 @@ from pathlib import Path
 from ckptsync.destination import Destination
 from ckptsync.errors import Error
 from ckptsync.hub.branch import VerifiedBranch
-from ckptsync.hub.client import Client, Conflict, Missing, Unanswered
-from ckptsync.hub.git import Commit, Git
+from ckptsync.hub.client import Client, Conflict, Missing
+from ckptsync.hub.git import Commit, Git, InDoubt
 from ckptsync.hub.lease import Expiring, Lease
 from ckptsync.hub.store import Change, D, Edit, Store, Stored
 from ckptsync.hub.transfers import Transfers
@@ -244,13 +244,8 @@ class RepoStore(Store):
         return free
 
     def _tidy(self, ledger: Ledger, lease: Lease, ours: set[str]) -> None:
-        unsure = False
-
         def guard() -> None:
-            nonlocal unsure
-            unsure = False
             lease.check(self.client.now())
-            unsure = True
 
         try:
             taken = next(commit for commit in self._history if lease.nonce in commit.title)
@@ -258,23 +253,22 @@ class RepoStore(Store):
                 self._branch.update(ledger.newest_verified(), taken, guard)
             except Damaged as damage:
                 log.warning("could not fill the verified branch", run=str(self.dest), cause=str(damage))
-            unsure = False
             if not lease.squashes:
                 self._release(lease)
                 return
             free = self._unreferenced(ledger)
             self._git.delete_objects(free, guard)
             self.reclaimed += sum(free.values())
-            unsure = False
             self._git.squash("main", "Squash the history to free storage", guard)
             log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
-        except Error as error:
-            if isinstance(error, Conflict):
-                raise
+        except Conflict:
+            raise
+        except InDoubt as error:
+            # The call may still act, so the lease must run its course. It now keeps us waiting too.
             ours.discard(lease.nonce)
-            if unsure and isinstance(error, Unanswered):
-                # The call may still act, so the lease must run its course. It now keeps us waiting too.
-                raise Conflict(str(error)) from error
+            raise Conflict(str(error)) from error
+        except Error:
+            ours.discard(lease.nonce)
             with contextlib.suppress(Error):
                 self._release(lease)
             raise

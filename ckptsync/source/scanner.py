@@ -46,7 +46,6 @@ class Source:
         self.found: dict[str, Found] = {}
         self.held: list[Held] = []
         self.notes: set[str] = set()
-        self.trainers: set[str] = set()
         self.is_one_checkpoint = False
         self.bursts: dict[str, float] = {}
         self._first_seen: dict[str, float] = {}
@@ -223,7 +222,6 @@ class Source:
             if not named and any(s.name == found.name and s.found_at >= untouched_since for s in stored):
                 return None
             return Held(found.name, found.stamp, str(reason), step, found.saved_at)
-        self.trainers.update(whole.trainers)
         still_since = self._first_seen[found.stamp]
         still_since = max(still_since, found.changed_at) if found.changed_at <= now else still_since
         trusted = (named and not whole.may_be_mixed) or self.trainer_ended == "well"

@@ -81,13 +81,13 @@ def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part:
 def _wait_for_a_free_core(go: threading.Event) -> None:
     def idle_seconds() -> float:
         with Path("/proc/stat").open() as stat:
-            return sum(map(int, stat.readline().split()[4:6])) / os.sysconf("SC_CLK_TCK")
+            return int(stat.readline().split()[4]) / os.sysconf("SC_CLK_TCK")
 
     with contextlib.suppress(OSError):
         idle = idle_seconds()
-        while not go.wait(0.5):
+        while not go.wait(1):
             before, idle = idle, idle_seconds()
-            if idle - before > 0.4:
+            if idle - before > 0.9:
                 return
 
 

@@ -5,14 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from ckptsync import order, retention, state
-from ckptsync.ledger import Entry, newest_first, part_id
-from ckptsync.manifest import Save
+from ckptsync import retention
+from ckptsync.ledger import Entry, part_id
 from ckptsync.source import Candidate, Source
-from ckptsync.sync import identity, judging
+from ckptsync.sync import judging
+from ckptsync.sync.identity import Recogniser
+from ckptsync.sync.placing import stand_ins
 from ckptsync.sync.run import Run
 
 _SPARE_PINS = 8
@@ -32,13 +32,8 @@ class Job:
 
 
 class Planner:
-    def __init__(self, run: Run, source: Source, memory: Path) -> None:
-        self._run, self._source, self._memory = run, source, memory
-        self._kin: dict[str, list[str]] = {
-            k: v for k, v in state.load(memory).items() if isinstance(v, list) and len(v) == 3
-        }
-        """For each identified stamp: how it relates to a stored checkpoint, and that one's folder and digest."""
-        self._strangers: set[tuple[str, str]] = set()
+    def __init__(self, run: Run, source: Source, recogniser: Recogniser) -> None:
+        self._run, self._source, self._recogniser = run, source, recogniser
         self.jobs: list[Job] = []
         self.unsent: list[Entry] = []
         self.local: dict[str, Entry] = {}
@@ -55,10 +50,10 @@ class Planner:
     def survey(self) -> None:
         """Scans the source, plans, and pins what the plan needs. It makes no request."""
         ledger, rules = self._run.ledger, self._run.rules
-        known = self._known()
+        known = self._recogniser.known()
         settled = {stamp for stamp, entry in known.items() if self._is_settled(stamp, entry)}
         ready = self._source.scan(ledger.checkpoints.values(), settled - {self.active}, rules.metric)
-        situation = ledger, [c.stamp for c in ready], [*self._source.found], self._kin, self._strangers, {*self.doubted}
+        situation = ledger, [c.stamp for c in ready], [*self._source.found], self._recogniser.lessons, {*self.doubted}
         if self.jobs or situation != self._planned_for:
             self._planned_for = situation
             self._plan([candidate for candidate in ready if candidate.stamp not in settled], known)
@@ -86,36 +81,8 @@ class Planner:
         self._milestone_turn = not self._milestone_turn
         return job
 
-    def identify(self, candidate: Candidate) -> None:
-        suspects = self._suspects(candidate)
-        if found := identity.identify(self._run, candidate, suspects):
-            self.remember(candidate.stamp, *found)
-        self._strangers = {pair for pair in self._strangers if pair[0] in self._source.candidates}
-        self._strangers |= {(candidate.stamp, entry.folder) for entry in suspects}
-
-    def remember(self, stamp: str, entry: Entry, relation: str) -> None:
-        if stamp not in entry.stamps:
-            present = {*self._source.found, *self._source.candidates}
-            self._kin = {k: v for k, v in self._kin.items() if k in present} | {
-                stamp: [relation, entry.folder, entry.digest]
-            }
-            state.save(self._memory, self._kin)
-
-    def is_whole_copy(self, stamp: str, entry: Entry) -> bool:
-        return entry.stamps == (stamp,) or self._relative(stamp, "same") is not None
-
-    def _relative(self, stamp: str, *relations: str) -> Entry | None:
-        relation, folder, digest = self._kin.get(stamp, ("", "", ""))
-        entry = self._run.ledger.checkpoints.get(folder)
-        return entry if relation in relations and entry and entry.digest == digest else None
-
-    def _known(self) -> dict[str, Entry]:
-        known = {stamp: entry for stamp in self._kin if (entry := self._relative(stamp, "same", "piece"))}
-        entries = sorted(self._run.ledger.checkpoints.values(), key=lambda entry: entry.removed_at is None)
-        return known | {stamp: entry for entry in entries for stamp in entry.stamps}
-
     def _is_settled(self, stamp: str, entry: Entry) -> bool:
-        if entry.bad or not self.is_whole_copy(stamp, entry):
+        if entry.bad or not self._recogniser.is_whole_copy(stamp, entry):
             return True
         # A tombstone stays in play, since the rules may come to want it again.
         return not entry.removed_at and not self._needs_check(entry)
@@ -139,18 +106,14 @@ class Planner:
             return ids[0] in ledger.parts
         return not (is_known or self._source.is_named or ledger.closed_parts.keys().isdisjoint(ids))
 
-    def _suspects(self, candidate: Candidate) -> list[Entry]:
-        assert candidate.save
-        entries = identity.suspects(self._run.ledger.checkpoints.values(), candidate.save, candidate.one_file)
-        return [entry for entry in entries if (candidate.stamp, entry.folder) not in self._strangers]
-
     def _plan(self, ready: list[Candidate], known: dict[str, Entry]) -> None:
         ledger, rules = self._run.ledger, self._run.rules
         listed = ledger.listed()
         parted = {c.stamp for c in ready if self._part_is_dealt_with(c.stamp, is_known=c.stamp in known)}
         holder = {known[c.stamp].folder: c for c in ready if c.stamp in known and not known[c.stamp].removed_at}
         new = {c.stamp: c for c in ready if c.stamp not in known or known[c.stamp].removed_at}
-        self.unsent = newest_first(self._stand_ins(list(new.values()), known))
+        saves = (candidate.save for candidate in new.values() if candidate.save)
+        self.unsent = stand_ins(saves, ledger.checkpoints.values(), self._source, self._recogniser)
         self.local = {s: known[s] for s in self._source.found if s in known} | {e.folder: e for e in self.unsent}
         needed = {d.entry.folder for d in retention.plan([*listed, *self.unsent], rules) if d.keep}
         stuck = {job.entry.folder for job in self.jobs if job.key in self.paused}
@@ -162,7 +125,7 @@ class Planner:
         if self._run.settings.node:
             begun = {(part.name, part.step) for part in ledger.parts.values()}
             wanted |= {e.folder for e in self.unsent if e.folder in needed and (e.name, e.step) in begun}
-        unknown = [e for e in self.unsent if e.folder not in known and self._suspects(new[e.folder])]
+        unknown = [e for e in self.unsent if e.folder not in known and self._recogniser.suspects(new[e.folder])]
         self.jobs = [
             *(Job("identify", entry, new[entry.folder]) for entry in unknown),
             *(Job("send", e, new[e.folder]) for e in self.unsent if e.folder in wanted and e.folder not in parted),
@@ -174,40 +137,6 @@ class Planner:
             ),
         ]
         self._pin([new[e.folder] for e in self.unsent if e.folder in needed - wanted - parted])
-
-    def _stand_ins(self, candidates: list[Candidate], known: dict[str, Entry]) -> list[Entry]:
-        entries = self._run.ledger.checkpoints.values()
-        saves: list[Save] = []
-        fresh: list[Save] = []
-        for candidate in candidates:
-            save = candidate.save
-            assert save
-            if earlier := known.get(candidate.stamp) or self._relative(candidate.stamp, "grown"):
-                grown = candidate.stamp not in known
-                place = earlier.order._replace(sequence=earlier.order.sequence + grown)
-                changes = {"order": place, "generation_began_at": earlier.generation_began_at}
-                saves.append(save.but(**changes, replaces=earlier.folder if grown else None))
-            else:
-                fresh.append(save)
-        # What was written in one go with a copy of a stored checkpoint is part of that copy, however new it looks.
-        bursts, found = self._source.bursts, self._source.found
-        copies = {
-            bursts.get(s)
-            for s, e in known.items()
-            if s in found and s not in e.stamps and found[s].saved_at > e.found_at
-        }
-        names = {entry.name for entry in entries}
-        copied = {s.stamps[0] for s in fresh if s.name not in names and bursts.get(s.stamps[0]) in copies - {None}}
-        saves += order.place(entries, fresh, copied)
-        has_optimizer = any(entry.has_optimizer for entry in entries)
-        stand_ins = []
-        for save in saves:
-            earlier = known.get(save.stamps[0])
-            resumable = earlier.resumable if earlier else save.has_optimizer or (has_optimizer and save.files == 1)
-            stand_ins.append(
-                Entry.model_construct(set(), **vars(save), folder=save.stamps[0], digest="", resumable=resumable)
-            )
-        return stand_ins
 
     def _pin(self, spare: list[Candidate]) -> None:
         source = self._source

@@ -148,8 +148,8 @@ def _audit(syncer: Syncer) -> None:
 
 def _rehearsal(syncer: Syncer) -> Pushed:
     run = syncer.run
-    while identifying := [job for job in syncer.planner.jobs if job.kind == "identify" and job.candidate]:
-        syncer.planner.identify(syncer.source.without_secrets(identifying[0].candidate))  # type: ignore[arg-type]
+    while unknown := next((job.candidate for job in syncer.planner.jobs if job.kind == "identify"), None):
+        syncer.recogniser.identify(syncer.source.without_secrets(unknown))
         syncer.survey()
     hoped = [entry.but(status="intact") for entry in syncer.planner.unsent]
     plan = [run.planned(decision) for decision in retention.plan([*run.ledger.listed(), *hoped], run.rules)]

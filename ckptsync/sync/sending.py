@@ -123,6 +123,8 @@ class Sender:
         entry = Entry.of(manifest, self._run.store.id_of(encoded))
         if earlier:
             entry = earlier.but(manifest_id=entry.manifest_id)
+        elif (incomplete := ledger.checkpoints.get(manifest.replaces or "")) and incomplete.mark == "bad":
+            entry = entry.but(mark="bad", marked_at=incomplete.marked_at)
         ledger = provenance.with_history(self._run, ledger.having(entry), manifest, self._segment)
         put = {f"{entry.folder}/{name}": content for name, content in contents.items()}
         return Change(f"Add {entry.folder[:80]}", ledger, put | {entry.manifest_path: encoded})

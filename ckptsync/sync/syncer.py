@@ -18,6 +18,7 @@ from ckptsync.source import Candidate, Source
 from ckptsync.source.spool import Spool, choose_home
 from ckptsync.sync import fetching, parts, pruning
 from ckptsync.sync.attaching import rescored
+from ckptsync.sync.identity import Recogniser
 from ckptsync.sync.planning import Job, Planner
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
@@ -45,7 +46,8 @@ class Syncer:
             show_progress(transfer)
 
         run.progress = with_heartbeat
-        self.planner = Planner(run, self.source, self.slot.folder / "identified.json")
+        self.recogniser = Recogniser(run, self.source, self.slot.folder / "identified.json")
+        self.planner = Planner(run, self.source, self.recogniser)
         self._sender = Sender(run, self.source, segment)
         self._joiner = parts.Joiner(run, self._sender) if settings.node else None
         self._lock = threading.RLock()
@@ -166,7 +168,7 @@ class Syncer:
         run = self.run
         if job.kind == "identify":
             assert candidate
-            return self.planner.identify(candidate)
+            return self.recogniser.identify(candidate)
         if not self._created or not run.store.exists:
             run.store.create(run.settings.public)
             self._created = True
@@ -181,7 +183,7 @@ class Syncer:
             save = job.entry.but(metrics=job.entry.metrics | (candidate.save.metrics if candidate.save else {}))
             backlog = [other for other in self.planner.unsent if other.folder != job.key]
             entry = self._sender.send(candidate, save, stored, backlog)
-            self.planner.remember(candidate.stamp, entry, "same")
+            self.recogniser.remember(candidate.stamp, entry, "same")
             self.planner.doubted.discard(entry.folder)
         if job.kind == "send":
             self.sent.append(job.entry)
@@ -220,7 +222,7 @@ class Syncer:
                 return
             # The trainer resumes from its newest, whether by step or by time.
             spared = {max(good, key=lambda s: good[s].order), max(found, key=lambda s: found[s].saved_at)}
-            doomed = {s: e for s, e in good.items() if s not in spared and self.planner.is_whole_copy(s, e)}
+            doomed = {s: e for s, e in good.items() if s not in spared and self.recogniser.is_whole_copy(s, e)}
         for stamp, entry in doomed.items():
             # The ledger says that the Hub had it. Before the only other copy goes, the Hub must say that it still has.
             with contextlib.suppress(Damaged):
