@@ -8,6 +8,7 @@ from support import push, save, steps
 from writers import Watcher, as_json, make, pickled, play, real, rebuilt
 
 import ckptsync
+from ckptsync.source.metrics import in_logs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -98,6 +99,12 @@ LOG = (
 def test_a_log_that_mixes_json_with_other_text(out):
     play(make(out, *(f"step_{step}.pt" for step in range(1, 5))), [("train.log", LOG)])
     assert scores(out, "K1.acc", attach="*.log") == {1: 0.25, 2: 0.5, 3: None}
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("log.CSV", ","), ("log.csv", ";"), ("log.tsv", "\t")])
+def test_a_table_as_other_tools_write_it(tmp_path, name, delimiter):
+    (log := tmp_path / name).write_text("Step,Val Acc\n2,0.5\n3,0.75\n".replace(",", delimiter))
+    assert in_logs([log], [3])[3]["Val Acc"] == 0.75
 
 
 def test_a_log_by_epoch(out):

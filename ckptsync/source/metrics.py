@@ -113,7 +113,7 @@ def _at_steps(rows: Iterator[tuple[int | None, Mapping[str, object]]], steps: Co
 def _rows(log: Path) -> Iterator[tuple[int | None, Mapping[str, object]]]:
     with contextlib.suppress(OSError, csv.Error), log.open(encoding="utf-8-sig", errors="replace") as stream:
         lines = iter(lambda: stream.readline(1 << 20), "")
-        if log.suffix != ".csv":
+        if log.suffix.lower() not in (".csv", ".tsv"):
             for line in lines:
                 with contextlib.suppress(ValueError, RecursionError):
                     start = re.search(r'{\s*"', line)
@@ -122,7 +122,11 @@ def _rows(log: Path) -> Iterator[tuple[int | None, Mapping[str, object]]]:
             return
         lightning = log.parent.name.startswith("version_") or log.with_name("hparams.yaml").exists()
         # A cut last line would still parse, with a wrong number in it.
-        for cells in csv.DictReader(line for line in lines if line.endswith("\n")):
+        header = next(lines, "")
+        delimiter = max(",;\t", key=header.count)
+        names_row = next(csv.reader([header], delimiter=delimiter), [])
+        keys = [key.strip().lower() if key.strip().lower() in (*_STEP_KEYS, "epoch") else key for key in names_row]
+        for cells in csv.DictReader((line for line in lines if line.endswith("\n")), keys, delimiter=delimiter):
             row = {}
             for key, cell in cells.items():
                 with contextlib.suppress(ValueError, TypeError, AttributeError):
