@@ -145,4 +145,7 @@ def _spool(settings: Settings) -> Findings:
 
 def _gpu(settings: Settings) -> Findings:
     device = describe_device(judging.options(settings))
-    yield "gpu", "ok" if device.startswith("cuda") or settings.device == "cpu" else "warning", device
+    if device.startswith("cpu") and settings.device != "cpu":
+        yield "gpu", "warning", f"none is visible and free (see nvidia-smi), so forward passes run on the {device}"
+    else:
+        yield "gpu", "warning" if device.startswith("none") else "ok", device

@@ -45,6 +45,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
                 justify="right" if justify else "left",
                 no_wrap=title not in ("WHY", "NOTE"),
             )
+    said = None
     for c in checkpoints:
         value = c.metrics.get(metric or "", "")
         twins = sum(other.name == c.name for other in checkpoints) > 1 and c.path
@@ -52,7 +53,8 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
             last = ["keep" if c.keep else "remove", ", ".join(c.reasons)]
         else:
             age = text.duration(time.time() - datetime.fromisoformat(c.saved_at).timestamp())
-            last = [age, "; ".join(filter(None, [c.mark and f"marked {c.mark}", c.reason]))]
+            reason, said = c.reason and ("as above" if c.reason == said else c.reason), c.reason
+            last = [age, "; ".join(filter(None, [c.mark and f"marked {c.mark}", reason]))]
         cells = [
             c.path.rpartition("/")[2] if twins else c.name,
             "" if c.step is None else str(c.step),
