@@ -65,6 +65,8 @@ def explained(error: Exception) -> Error:
         where = f" at {error.filename}" if error.filename else ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return NeedsPerson(f"The local disk is full{where} ({error.strerror}); free some space and try again.")
+        if error.strerror.startswith("No usable temporary directory"):
+            return NeedsPerson("No temporary folder can be written, as when a disk is full; free some or set TMPDIR.")
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             return NeedsPerson(f"{error.strerror}{where}; run as a user who may use it, or choose another place.")
         return Error(f"{error.strerror}{where}; check that place and try again.")

@@ -344,6 +344,12 @@ def test_a_full_disk_during_a_pull_leaves_no_folder(hub, out, tmp_path):
     assert not (tmp_path / "back").exists()
 
 
+def test_a_disk_with_no_room_at_all_stops_a_push_and_lists_nothing(hub, out):
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # noqa: E731
+    assert "disk is full" in cli("push", save(out, 1), "me/run", code=6, preexec_fn=limit).stderr
+    assert steps("me/run") == []
+
+
 def test_an_interrupted_pull_does_not_fetch_its_finished_files_again(dest, hub, out, tmp_path):
     tensors((folder := save(out, 1)) / "large.safetensors", 0, size=5 * BIG)
     push(out, dest)
