@@ -107,8 +107,8 @@ def kill(bench):
         push = ("ckptsync", "push", checkpoint(run, 1, 10e9), "me/run")
         bench.fresh(GIGABIT)
         first = bench.start(*push, env=inherited)
-        # Xet compresses these values to about nine tenths.
-        peak = peak_memory(first, until=lambda: bench.hub.stats()["bytes_up"] > 0.8 * 0.9 * 10e9)
+        # Xet compresses a little, so the share that this comes to is worked out afterwards.
+        peak = peak_memory(first, until=lambda: bench.hub.stats()["bytes_up"] > 7.2e9)
         first.kill()
         first.communicate()
         before = bench.hub.stats()["bytes_up"]
