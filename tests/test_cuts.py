@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 
-import pytest
 from huggingface_hub import HfApi
 from support import contents, lose_local_state, pulled, push, save, steps
 
@@ -55,7 +54,6 @@ def test_a_push_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypa
     cut_everywhere(hub, dest, lambda: push(out / "checkpoint-2", dest), saved, monkeypatch)
 
 
-@pytest.mark.hub
 def test_a_prune_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypatch):
     saved = {step: contents(save(out, step)) for step in (1, 2, 3)}
     push(out, dest)

@@ -26,8 +26,6 @@ from support import (
 
 import ckptsync
 
-pytestmark = pytest.mark.hub
-
 WRITE = "POST .*/(commit/main|batch)$"
 BIG = 3_000_000
 
@@ -73,6 +71,7 @@ def test_commits_whose_replies_are_lost_are_not_made_twice(hub, out):
 
 
 @pytest.mark.parametrize("route", ["POST /v1/shards", "POST /v1/xorbs/", "GET /blob/", "paths-info"])
+@pytest.mark.hub
 def test_what_hangs_is_ended_and_tried_again(hub, out, monkeypatch, route):
     monkeypatch.setenv("CKPTSYNC_TIMEOUT", "1")
     hub.faults({"match": route, "do": "hang"})
@@ -108,6 +107,7 @@ def test_faults_that_never_clear(hub, out, fault, code, words):
     assert steps("me/run") == []
 
 
+@pytest.mark.hub
 def test_an_expired_token_never_reads_as_an_empty_run(dest, hub, out, tmp_path):
     push(save(out, 1), dest)
     hub.set(token="hf_new")
@@ -124,6 +124,7 @@ def test_a_read_only_token_can_pull_and_cannot_push(dest, hub, out):
         push(save(out, 2), dest)
 
 
+@pytest.mark.hub
 def test_a_xet_token_that_expires_in_the_middle_of_a_file(hub, out):
     hub.set(xet_token_life=2, rate=4_000_000)
     push(save(out, 1, size=10_000_000, optimizer=False), "me/run")
@@ -132,6 +133,7 @@ def test_a_xet_token_that_expires_in_the_middle_of_a_file(hub, out):
 
 
 @pytest.mark.parametrize("why", ["the endpoint has none", "it is switched off"])
+@pytest.mark.hub
 def test_without_xet_a_repo_uses_lfs(hub, out, tmp_path, why):
     env = {"HF_HUB_DISABLE_XET": "1"} if "off" in why else {}
     hub.set(xet=int(bool(env)))
@@ -162,6 +164,7 @@ def test_a_prune_works_when_the_quota_is_already_exceeded(dest, hub, out):
     assert steps(dest) == [3]
 
 
+@pytest.mark.hub
 def test_a_partly_failed_batch_is_finished(hub, out):
     dest = "hf://buckets/me/store/run"
     hub.faults({"match": "batch", "do": "fail_some", "skip": 1, "times": 2})
@@ -202,6 +205,7 @@ def test_a_read_back_that_keeps_failing_leaves_it_pending_until_it_is_sent_again
     assert listed(dest) == [(2, "intact")]
 
 
+@pytest.mark.hub
 def test_a_damaged_copy_is_passed_over_found_by_verify_and_mended_by_push(dest, hub, out, tmp_path):
     older, newer = save(out, 1), save(out, 2, size=BIG)
     push(out, dest)
@@ -216,6 +220,7 @@ def test_a_damaged_copy_is_passed_over_found_by_verify_and_mended_by_push(dest, 
     assert pulled(dest) == contents(newer)
 
 
+@pytest.mark.hub
 def test_sampled_read_back_fetches_little_and_says_so(dest, hub, out):
     push(save(out, 1, size=60_000_000, optimizer=False), dest, read_back="sampled")
     assert hub.stats()["bytes_down"] < 15_000_000
