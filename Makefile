@@ -15,10 +15,12 @@ lint: .venv/.made
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest Hub clients that are supported, laid over the installed ones.
+# The oldest Hub clients that are supported, laid over the installed ones. The installed transformers cannot be
+# imported with them, so only the files that have such tests are collected.
 test-old-hub: .venv/.made
 	$(BIN)/uv pip install -q -p .venv --compile-bytecode --target .venv/old-hub huggingface_hub==1.27.0 hf-xet==1.6.0
-	PYTHONPATH=$(CURDIR)/.venv/old-hub $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m hub
+	PYTHONPATH=$(CURDIR)/.venv/old-hub $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m hub \
+	  $$(grep -l mark.hub tests/test_*.py)
 
 test-gpu: .venv/.made
 	$(BIN)/pytest -m gpu

@@ -73,7 +73,6 @@ def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub
     assert same(AutoModelForCausalLM.from_pretrained("me/run", revision="verified").state_dict(), final)
 
 
-@pytest.mark.hub
 def test_the_verified_branch_follows_the_newest_verified_checkpoint(hub, out):
     api = HfApi()
     weights = lambda: api.get_paths_info("me/run", "model.safetensors", revision="verified-a-b")[0].lfs.sha256  # noqa: E731
