@@ -1,4 +1,4 @@
-"""The child process that moves bytes. It reads one job, and reports in JSON lines until the job is done.
+"""The child process that moves bytes. It takes one job at a time, and reports in JSON lines until that is done.
 
 hf_xet can hang where no timeout reaches and cannot be stopped from outside, so it runs where it can be killed.
 This file is run as a script, and imports little so that it starts at once.
@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import json
 import os
-import select
 import socket
 import struct
 import sys
@@ -16,14 +15,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import Any
 
 Job = dict[str, Any]
 
 _ALONE = 32_000_000
-_LEAD_SECONDS = 1.5
 _FAST_LINK = 160e6
 _channel = os.fdopen(os.dup(1), "w")
 _lock = threading.Lock()
@@ -58,15 +56,20 @@ def upload(job: Job) -> None:
 
 
 def _staggered(groups: list[list[Job]]) -> Iterator[list[Job]]:
-    """Where the link is the limit, files that share it all finish late. So each waits until the last is nearly done."""
-    begun, released = 0.0, 0
+    """Where the link is the limit, files that share it all finish late.
+
+    So each waits until the last has little longer to go than the first took to set up.
+    """
+    begun = moving_since = time.monotonic()
+    released = burst = 0
     for group in groups:
         while not _failed.is_set():
-            done = sum(meter() for meter in _meters)
-            # The rate is taken from the first progress on, since setting up says nothing about the link.
-            begun = begun if done else time.monotonic()
-            rate = done / (time.monotonic() - begun + 0.2)
-            if released - done <= max(rate * _LEAD_SECONDS, _ALONE // 8) or rate > _FAST_LINK:
+            now, done = time.monotonic(), sum(meter() for meter in _meters)
+            # The first progress only fills the socket's buffer, and says nothing about the link.
+            if not burst:
+                moving_since, burst = now, done
+            rate = (done - burst) / (now - moving_since + 0.2)
+            if released - done <= max(rate * (moving_since - begun + 0.6), _ALONE // 8) or rate > _FAST_LINK:
                 break
             time.sleep(0.05)
         released += sum(file["bytes"] for file in group)
@@ -158,22 +161,23 @@ def _traffic() -> int:
     return total
 
 
-def _report_until_orphaned() -> None:
-    while not select.select([sys.stdin], [], [], 0.2)[0]:
+def _serve(job: Job) -> None:
+    _meters.clear()
+    work = ThreadPoolExecutor(1).submit({"upload": upload, "upload_lfs": upload_lfs, "fetch": fetch}[job["do"]], job)
+    while not wait([work], 0.2).done:
         with contextlib.suppress(Exception):
             say(done=sum(meter() for meter in _meters), traffic=_traffic())
-    os._exit(1)
+    if error := work.exception():
+        say(error=str(error), kind=type(error).__name__, errno=getattr(error, "errno", None))
+    else:
+        say(end=True)
 
 
 def main() -> None:
     os.dup2(2, 1)
-    job = json.loads(sys.stdin.readline())
-    threading.Thread(target=_report_until_orphaned, daemon=True).start()
-    try:
-        {"upload": upload, "upload_lfs": upload_lfs, "fetch": fetch}[job["do"]](job)
-        say(end=True)
-    except Exception as error:
-        say(error=str(error), kind=type(error).__name__, errno=getattr(error, "errno", None))
+    # The input ends when the parent does, however that dies.
+    for line in sys.stdin:
+        threading.Thread(target=_serve, args=[json.loads(line)], daemon=True).start()
     os._exit(0)
 
 

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +16,10 @@ from typing import Any
 from huggingface_hub import constants
 
 from ckptsync import text, tuning
-from ckptsync.children import Child, ChildDied
+from ckptsync.children import ChildDied
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
+from ckptsync.hub.movers import Movers
 from ckptsync.manifest import Payload
 
 Row = dict[str, Any]
@@ -47,13 +47,9 @@ class _Gone(Exception):
 class Transfers:
     def __init__(self, client: Client, token_route: str, cache: Path, memory: int, repo: str | None) -> None:
         """`repo` is `None` for a bucket, which has no route but Xet."""
-        self._client, self._token_route, self._cache, self._memory, self._repo = (
-            client,
-            token_route,
-            cache,
-            memory,
-            repo,
-        )
+        self._client, self._token_route, self._repo = client, token_route, repo
+        self._cache, self._memory = cache, memory
+        self._movers = Movers(cache, client.cancel)
         self._tokens: dict[str, Row] = {}
 
     def has_xet(self, right: str) -> bool:
@@ -168,8 +164,7 @@ class Transfers:
             before = sum(row["bytes"] for name, row in rows.items() if name not in left)
             files = [row | {"name": name} for name, row in left.items()]
             order: Row = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
-            command = [sys.executable, "-P", str(Path(__file__).with_name("mover.py"))]
-            with Child(command, self._environment(order["do"]), self._client.cancel, nice=10) as child:
+            with self._movers.one() as child:
                 try:
                     child.send(order)
                     state, moved_at = None, time.monotonic()
@@ -239,6 +234,8 @@ class Transfers:
             "data.session_xorb_metadata_flush_interval": "2s",
             "data.session_xorb_metadata_flush_max_count": 4,
             "shard.cache_size_limit": 1_000_000_000,
+            # A read-back from this machine's own disk would prove nothing.
+            "chunk_cache.size_bytes": 0,
             # A slow link is no fault. Standing still is, and that is watched for from here.
             "client.read_timeout": "86400s",
             "client.retry_max_attempts": 3,
@@ -246,17 +243,7 @@ class Transfers:
             "telemetry.enabled": False,
         }
 
-    def _environment(self, task: str) -> dict[str, str]:
-        inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)", k)}
-        return inherited | {
-            "HF_XET_CACHE": str(self._cache),
-            "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
-            "HF_HUB_DISABLE_XET": "1" if task == "upload_lfs" else "0",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            # Else the allocator keeps a freed block for each thread that ever used one.
-            "MALLOC_ARENA_MAX": "2",
-        }
-
     def forget(self) -> None:
         """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
+        self._movers.end_idle()
         shutil.rmtree(self._cache, ignore_errors=True)
