@@ -103,6 +103,11 @@ class Settings(_Schema):
     )
     behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
 
+    @property
+    def leads(self) -> bool:
+        """Whether this is the only node or the first of several."""
+        return not (self.node and self.node.rank)
+
 
 class Service(_Schema):
     """What a daemon's runs share."""

@@ -1,21 +1,25 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
 import time
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self, TypeVar
 
 from pydantic import Field
 
 from ckptsync.manifest import Hash, Manifest, Payload, SafePath, Save
 from ckptsync.record import Document, Record, Time
-from ckptsync.verdict import Scan, Status, Verdict
+from ckptsync.verdict import Forward, Scan, Status, Verdict
 
 # With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
 MAX_TOMBSTONES = 1_000
 MAX_OWED = 25_000
+MAX_SCORES = 1_000
+MAX_BACKLOG = 20
 
 MANIFESTS = ".ckptsync/manifests"
+
+S = TypeVar("S", bound=Save)
 
 
 class Rules(Record):
@@ -93,6 +97,8 @@ class Part(Save):
     nodes: int
     began_at: Time
     ended_at: Time
+    seen_at: Time = 0
+    """When its node last saw that no later save had replaced it."""
     coordinator: bool = False
     """It holds DCP's `.metadata`, which is written after every node's shards."""
     view: str
@@ -100,7 +106,10 @@ class Part(Save):
     whole_view: bool = True
     """The node sent all that it sees, and not only its share."""
     backlog: tuple[str, ...] = ()
-    """The other checkpoints that the node may yet send."""
+    """The other checkpoints that the node may yet send, up to `MAX_BACKLOG` of them."""
+
+    def may_be_followed_by(self, name: str) -> bool:
+        return name in self.backlog or len(self.backlog) >= MAX_BACKLOG
 
     @property
     def folder(self) -> str:
@@ -116,10 +125,32 @@ class PartManifest(Document):
     held: tuple[str, ...]
     """What `pull --node` gives this node."""
     needs: dict[str, int | None]
+    facts: dict[str, Mapping[str, int]] = Field(default_factory=dict)
+    """By folder, what its files say about the whole, such as the number of ranks."""
     proved: tuple[str, ...]
     """The files that the node has read back."""
     sampled: bool = False
     scan: Scan
+    forward: Forward | None = None
+    """Over all that the node sees. Whether that was enough is known only once every part is there."""
+    by_loader: bool = False
+
+
+class Scores(Record):
+    """The run's metric for checkpoints that are not whole yet, from the one node that has the trainer's state."""
+
+    metric: str
+    by_name: dict[str, float | None]
+    written_at: Time
+
+    @classmethod
+    def of(cls, saves: Sequence[Save], ledger: "Ledger") -> "Scores | None":
+        """The ledger's own, if these saves say nothing."""
+        metric = ledger.rules.metric
+        if not (metric and any(metric in save.metrics for save in saves)):
+            return ledger.scores
+        by_name = {save.name: save.metrics.get(metric) for save in reversed(saves[:MAX_SCORES])}
+        return cls(metric=metric, by_name=by_name, written_at=time.time())
 
 
 class Written(Payload):
@@ -144,6 +175,7 @@ class Ledger(Document):
     parts: dict[str, Part] = Field(default_factory=dict)
     closed_parts: dict[str, Time] = Field(default_factory=dict)
     """The tombstones of parts that were joined, replaced or abandoned."""
+    scores: Scores | None = None
     owed: dict[str, int] = Field(default_factory=dict)
     """What was unlisted and is yet to be deleted, with its size: objects in a repo, paths in a bucket."""
     attached: dict[SafePath, Written] = Field(default_factory=dict)
@@ -161,6 +193,20 @@ class Ledger(Document):
 
     def newest_verified(self) -> Entry | None:
         return next((entry for entry in self.listed() if entry.good and entry.status == "verified"), None)
+
+    def scored(self, save: S, metric: str | None) -> S | None:
+        """A node's part with its checkpoint's metric, or `None` while no node has said what that is."""
+        if metric in save.metrics:
+            return save
+        scores = self.scores
+        if (
+            not scores
+            or scores.metric != metric
+            or save.name not in scores.by_name
+            or save.saved_at > scores.written_at
+        ):
+            return None
+        return save.but(metrics=save.metrics | {metric: scores.by_name[save.name]})
 
     def having(self, *entries: Entry) -> Self:
         checkpoints = self.checkpoints | {entry.folder: entry for entry in entries}
@@ -194,6 +240,7 @@ class Ledger(Document):
             checkpoints=checkpoints,
             parts={part.id: part for part in parts if part.stored_at > closed.get(part.id, 0)},
             closed_parts=closed,
+            scores=max(self.scores, later.scores, key=lambda scores: scores.written_at if scores else 0),
             owed=self.owed | later.owed,
             attached=dict(attached),
             segments=self.segments | later.segments,

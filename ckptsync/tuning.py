@@ -11,6 +11,7 @@ DEFAULTS = {
     "abandon": 3 * 86400,  # the age at which an unfinished upload is collected
     "doubt": 600,  # the quiet time that stands in for a marker which the trainer may never write
     "clock_skew": 0.2,  # how far the clocks of a job's nodes may differ
+    "save_gap": 0,  # if set, parts are one save whenever each node began within this of any other's end
     "peer": 10,  # how long a node waits to learn whether the others share its disk
     "backoff": 300,  # the daemon's longest pause between attempts
 }

@@ -35,6 +35,8 @@ class Scan(Record):
     unread: tuple[str, ...] = ()
     """Files that seem to hold tensors, in a format that the scan cannot read."""
     unnamed: tuple[Unnamed, ...] = ()
+    counts: dict[str, tuple[int, int]] | None = None
+    """For one node's part, `tensors` and `weights` by file, so that a file which several nodes have counts once."""
 
 
 class Parity(Record):

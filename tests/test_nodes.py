@@ -1,15 +1,20 @@
 """One checkpoint spread over many nodes."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from huggingface_hub import HfApi
 from support import (
     CKPTSYNC,
     cli,
@@ -25,6 +30,7 @@ from support import (
     tensors,
     until,
 )
+from writers import play, rebuilt
 
 import ckptsync
 
@@ -248,3 +254,219 @@ def test_auto_reads_the_launchers_environment(monkeypatch, env, node):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert settings(dest="me/run", node="auto").node == node
+
+
+def scored_part(root, node, step, loss):
+    folder = part(root, node, step)
+    if not node:
+        (folder / "metrics.json").write_text(json.dumps({"eval_loss": loss}))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_best_of_a_backlog_lands_though_only_one_node_knows_the_metric(hub, tmp_path, node_push, first):
+    for step, loss in enumerate([3.0, 1.0, 2.0, 4.0], 1):
+        for node in (0, 1):
+            scored_part(tmp_path, node, step, loss)
+    rules = {"keep": 1, "keep_best": 1, "metric": "eval_loss"}
+    sent = {node: node_push(tmp_path / f"node{node}", "me/run", node, **rules).sent for node in (first, 1 - first)}
+    assert (steps("me/run"), cli_json("status", "me/run")["runs"][0]["waiting"]) == ([4, 2], [])
+    assert (len(sent[0]), len(sent[1])) == (2, 4 if first else 2)
+    assert hub.stats()["stored"] < 170_000
+    assert node_push(tmp_path / "node1", "me/run", 1).sent == []
+
+
+def test_a_pruned_checkpoint_is_not_sent_again_by_a_node_that_lacks_its_metric(hub, tmp_path, node_push):
+    for step in (1, 2):
+        for node in (0, 1):
+            scored_part(tmp_path, node, step, 1 / step)
+        for node in (0, 1):
+            sent = node_push(tmp_path / f"node{node}", "me/run", node, keep_best=1, metric="eval_loss").sent
+            assert sent == [f"step-{step}"]
+    assert steps("me/run") == [2]
+
+
+def test_a_slow_node_with_a_long_backlog_costs_no_milestone(hub, tmp_path, node_push):
+    for step in range(1, 24):
+        for node in (0, 1):
+            part(tmp_path, node, step)
+    for node in (0, 1):
+        node_push(tmp_path / f"node{node}", "me/run", node, keep=1, keep_steps=[1])
+    assert steps("me/run") == [23, 1]
+
+
+def test_a_file_that_every_node_has_counts_once(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    for folder in parts:
+        tensors(folder / "embeddings.safetensors", 7)
+    for node, folder in enumerate(parts):
+        node_push(folder, "me/run", node)
+    assert ckptsync.receipt("me/run")["checkpoints"][0]["tensors"] == 3
+
+
+def small_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2))
+
+
+@pytest.fixture
+def sharded(out):
+    small_model().save_pretrained(out / "step-1", max_shard_size="40KB")
+    return out / "step-1"
+
+
+def test_nodes_that_share_a_disk_verify_the_checkpoint_between_them(hub, sharded, node_push):
+    for node in (0, 1):
+        node_push(sharded, "me/run", node, require="verified")
+    assert listed("me/run") == [(1, "verified")]
+    assert "config.json" in HfApi().list_repo_files("me/run", revision="verified")
+    assert len(hub.stats()["commits"]) <= 2 + 4
+
+
+def test_a_node_that_holds_the_model_verifies_it(hub, sharded, tmp_path, node_push):
+    tensors((other := tmp_path / "node1/step-1") / "state/model-rank1.safetensors", 1)
+    # Node 0 sees by the other's part that the disk is not shared.
+    node_push(other, "me/run", 1)
+    node_push(sharded, "me/run", 0)
+    assert listed("me/run") == [(1, "verified")]
+
+
+def test_the_pass_of_one_node_counts_when_another_finishes(hub, out, tmp_path, node_push):
+    small_model().save_pretrained(folder := out / "step-1")
+    tensors((other := tmp_path / "node1/step-1") / "optimizer-rank1.safetensors", 1, name="state.0.exp_avg")
+    node_push(folder, "me/run", 0)
+    node_push(other, "me/run", 1)
+    assert listed("me/run") == [(1, "verified")]
+
+
+def test_a_model_that_no_node_holds_is_intact_until_it_is_verified(hub, sharded, tmp_path, node_push):
+    (other := tmp_path / "node1/step-1").mkdir(parents=True)
+    shutil.move(max(sharded.glob("*.safetensors")), other)
+    node_push(sharded, "me/run", 0)
+    node_push(other, "me/run", 1)
+    assert listed("me/run") == [(1, "intact")]
+    assert ckptsync.verify("me/run").checkpoint.status == "verified"
+
+
+def test_a_loader_that_fails_on_one_nodes_piece_rejects_nothing(hub, tmp_path, node_push):
+    (loader := tmp_path / "loader.py").write_text(
+        "import torch\ndef load(*_):\n    torch.nn.Linear(2, 2).load_state_dict({})"
+    )
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(parts[0], "me/run", 0, loader=f"{loader}:load")
+    node_push(parts[1], "me/run", 1)
+    assert listed("me/run") == [(1, "intact")]
+
+
+def spread(root, saved, without=None):
+    """Rank 1's files on node 1, and all else on node 0."""
+    for path, what in saved.steps:
+        if not (without and re.search(without, path)):
+            play(root / f"node{int(bool(re.search('rank_1|rank_01', path)))}", [(path, what)])
+
+
+@pytest.mark.parametrize(
+    ("trainer", "lost"),
+    [(rebuilt.zero3, "rank_1.*optim"), (rebuilt.verl, "actor/model.*rank_1")],
+    ids=["DeepSpeed", "verl"],
+)
+def test_a_union_that_lacks_a_rank_is_not_listed(hub, tmp_path, node_push, trainer, lost):
+    spread(tmp_path / "torn", trainer(), without=lost)
+    node_push(tmp_path / "torn/node0", "me/torn", 0)
+    assert "only 1 of 2 ranks" in str(push_bad(tmp_path / "torn/node1", "me/torn", node="1/2"))
+    spread(tmp_path, trainer())
+    for node in (0, 1):
+        node_push(tmp_path / f"node{node}", "me/run", node)
+    assert (steps("me/torn"), steps("me/run")) == ([], [500])
+
+
+def test_the_first_node_waits_for_the_trainers_tracker(hub, tmp_path, node_push):
+    spread(tmp_path, rebuilt.megatron_by_rank())
+    (tracker := tmp_path / "node0" / rebuilt.TRACKER).write_text("50")
+    node_push(tmp_path / "node1", "me/run", 1)
+    assert "has not reached its step" in str(push_bad(tmp_path / "node0", "me/run", node="0/2"))
+    tracker.write_text("100")
+    node_push(tmp_path / "node0", "me/run", 0)
+    assert steps("me/run") == [100]
+
+
+def test_ready_when_holds_the_first_node_and_any_other_that_writes_the_marker(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(parts[1], "me/run", 1, ready_when="DONE")
+    assert "DONE does not exist yet" in str(push_bad(parts[0], "me/run", node="0/2", ready_when="DONE"))
+    (parts[0] / "DONE").touch()
+    node_push(parts[0], "me/run", 0, ready_when="DONE")
+    assert steps("me/run") == [1]
+    (parts[1] / "DONE").touch()
+    assert "DONE does not exist yet" in str(push_bad(part(tmp_path, 1, 2), "me/run", node="1/2", ready_when="DONE"))
+
+
+def test_a_node_may_begin_late_by_the_quiet_time(hub, tmp_path, watch):
+    flags = "--settle", 3, "--poll", 0.2
+    for node in (0, 1):
+        (tmp_path / f"node{node}").mkdir()
+        watch(tmp_path / f"node{node}", "me/run", "--node", f"{node}/2", *flags, env={"CKPTSYNC_PEER": "0"}).wait_for(
+            "watching"
+        )
+    part(tmp_path, 1, 1)
+    time.sleep(1)
+    part(tmp_path, 0, 1)
+    until(lambda: steps("me/run") == [1])
+
+
+def test_parts_whose_times_mislead_are_joined_on_a_persons_word(hub, tmp_path, node_push, monkeypatch):
+    parts = [part(tmp_path, 0, 1, age=600), part(tmp_path, 1, 1)]
+    node_push(parts[0], "me/run", 0)
+    advice = re.search(r"(CKPTSYNC_\w+)=(\d+)", node_push(parts[1], "me/run", 1).waiting[0].reason)
+    assert steps("me/run") == []
+    monkeypatch.setenv(*advice.groups())
+    node_push(parts[1], "me/run", 1)
+    assert steps("me/run") == [1]
+
+
+def test_parts_under_two_names_say_so(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(parts[0].rename(tmp_path / "left"), "me/run", 0)
+    waiting = node_push(parts[1].rename(tmp_path / "right"), "me/run", 1).waiting
+    assert "whose part is named left" in {row.name: row.reason for row in waiting}["right"]
+
+
+def test_a_node_that_took_its_disk_for_a_shared_one_is_told_to_send_the_rest(hub, tmp_path, node_push):
+    folder, other = tmp_path / "node0/step-1", tmp_path / "node1/step-1"
+    shards = {f"w{n}": f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    for seed, name in enumerate(shards.values()):
+        tensors(folder / name, seed)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    play(other, [("dataloader_1.json", b"{}")])
+    node_push(folder, "me/run", 0)
+    assert "the rest from node 0" in node_push(other, "me/run", 1).waiting[0].reason
+    node_push(folder, "me/run", 0)
+    assert pulled("me/run") == contents(folder) | contents(other)
+
+
+def test_the_first_node_sends_no_more_than_the_rules_keep(hub, tmp_path, node_push):
+    for step in (1, 2, 3):
+        part(tmp_path, 0, step)
+    assert node_push(tmp_path / "node0", "me/run", 0, keep=1).sent == ["step-3"]
+
+
+def test_a_mismatch_from_a_job_of_another_size_fails_no_push(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in range(3)]
+    (parts[1] / "config.txt").write_text("another")
+    node_push(parts[0], "me/run", 0)
+    push_bad(parts[1], "me/run", node="1/2")
+    assert node_push(parts[2], "me/run", 2, 3).sent == ["step-1"]
+
+
+def test_nodes_pull_their_parts_into_one_shared_folder(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in range(3)]
+    for node, folder in enumerate(parts):
+        node_push(folder, "me/run", node, 3)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda node: cli("pull", "me/run", tmp_path / "back", "--node", f"{node}/3"), (0, 1)))
+    result = ckptsync.pull("me/run", tmp_path / "back", node="2/3")
+    assert (result.expected_files, result.found_files) == (2, 2)
+    assert contents(tmp_path / "back") == contents(parts[0]) | contents(parts[1]) | contents(parts[2])
+    tensors(tmp_path / "older/model-rank1.safetensors", 99)
+    with pytest.raises(ckptsync.UsageError, match="holds other files"):
+        ckptsync.pull("me/run", tmp_path / "older", node="0/3")

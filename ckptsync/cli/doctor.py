@@ -112,7 +112,7 @@ def _source(settings: Settings) -> Findings:
     yield from (("source", "warning", note) for note in sorted(discovery.notes))
     for found in founds[-1:]:
         try:
-            whole = Judge(settings.ready_when)(found, part=bool(settings.node))
+            whole = Judge(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))
         except NotWhole as reason:
             yield "trainer", "warning", f"{found.name} would be held back, as {reason}"
             return

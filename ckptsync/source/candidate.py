@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ckptsync.manifest import Payload, Save
 from ckptsync.source import names
 from ckptsync.source.found import File
+from ckptsync.source.layouts import Facts
 
 
 class Candidate(BaseModel):
@@ -25,12 +26,15 @@ class Candidate(BaseModel):
     whole: bool = True
     """False for one node's part."""
     needs: dict[str, int | None] = Field(default_factory=dict)
+    facts: dict[str, Facts] = Field(default_factory=dict)
     seal: str | None
     saved_at: float
     found_at: float
     began_at: float = 0
     ended_at: float = 0
     """The save's own times, which a copy in the spool does not keep. Known for the parts of several nodes only."""
+    seen_at: float = 0
+    """When the trainer's folder last held just these files. Known for parts only, too."""
     pinned: bool = False
     unpinnable: bool = False
     save: Save | None = None

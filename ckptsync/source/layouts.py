@@ -5,11 +5,13 @@ Patterns are regular expressions for whole paths inside that folder.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptsync import formats
+
+Facts = Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Layout:
     """A file beside the folder that must have reached its step."""
     vouches_for: str | None = None
     """The files that are written before the tracker, or else before the first marker."""
-    check: Callable[[Path, Collection[str]], str | None] | None = None
+    facts: Callable[[Path, Collection[str]], Facts] = lambda *_: {}
+    """What `check` must know from inside the files. The node that joins a checkpoint's parts may have none of them."""
+    check: Callable[[Facts, Collection[str]], str | None] = lambda *_: None
     is_last: bool = True
     """No weights follow its marker, so a short quiet time is enough."""
     is_format: bool = False
@@ -62,21 +66,25 @@ def plain(pattern: str) -> str:
     return pattern.replace("\\", "").replace("|", " or ")
 
 
-def _all_deepspeed_ranks(folder: Path, paths: Collection[str]) -> str | None:
-    models = matching(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt", paths)
-    if not models:
+def _deepspeed_facts(folder: Path, paths: Collection[str]) -> Facts:
+    models = matching(_MODEL_STATES, paths)
+    state = formats.values(folder / models[0]) if models else {}
+    found = {"ranks": state.get("dp_world_size"), "stage": state.get("ds_config.zero_optimization.stage")}
+    return {name: value for name, value in found.items() if isinstance(value, int)}
+
+
+def _all_deepspeed_ranks(facts: Facts, paths: Collection[str]) -> str | None:
+    if not (models := matching(_MODEL_STATES, paths)):
         return "it has no model_states file yet"
-    state = formats.values(folder / models[0])
-    ranks = state.get("dp_world_size")
-    sharded = matching(r".*zero_pp_rank.*optim_states\.pt", paths) or state.get("ds_config.zero_optimization.stage")
+    sharded = matching(r".*zero_pp_rank.*optim_states\.pt", paths) or facts.get("stage")
     for model in sorted({path.split("_")[-3] for path in models}) if sharded else ():
         found = len(matching(rf".*zero_pp_rank_\d+_mp_rank_{model}_optim_states\.pt", paths))
-        if isinstance(ranks, int) and found < ranks:
+        if found < (ranks := facts.get("ranks", 0)):
             return f"only {found} of {ranks} ranks have written their optim_states file"
     return None
 
 
-def _all_verl_ranks(_: Path, paths: Collection[str]) -> str | None:
+def _all_verl_ranks(_: Facts, paths: Collection[str]) -> str | None:
     for kind, ranks in sorted({m.groups() for path in paths if (m := re.match(r"(.*_world_size_(\d+))_rank_", path))}):
         if (found := sum(path.startswith(f"{kind}_rank_") for path in paths)) < int(ranks):
             return f"only {found} of {ranks} ranks have their {kind} file"
@@ -84,6 +92,7 @@ def _all_verl_ranks(_: Path, paths: Collection[str]) -> str | None:
 
 
 _MODEL = r"(model|pytorch_model|adapter_model|diffusion_pytorch_model)([-_]\d[^/]*)?\.(safetensors|bin)"
+_MODEL_STATES = r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt"
 _FSDP = r"pytorch_model_fsdp(_\d+)?(\.bin|/.*)"
 _OPTIMIZER = r"optimizer(_\d+)?(\.pt|\.bin|/.*)"
 _WEIGHTS = rf"([^/]+/)?{_MODEL}|pytorch_lora_weights\..*|{_FSDP}"
@@ -163,7 +172,13 @@ LAYOUTS = (
         "PEFT", r"adapter_model\.\w+", guess=True, markers=(r"adapter_config\.json",), is_last=False, is_format=True
     ),
     Layout("sentence-transformers", _MODULE, guess=True, markers=(r"modules\.json",), is_last=False, is_format=True),
-    Layout("DeepSpeed", r"[^/]*mp_rank_\d+_(model|optim)_states\.pt", check=_all_deepspeed_ranks, is_last=False),
+    Layout(
+        "DeepSpeed",
+        r"[^/]*mp_rank_\d+_(model|optim)_states\.pt",
+        facts=_deepspeed_facts,
+        check=_all_deepspeed_ranks,
+        is_last=False,
+    ),
     Layout(
         "DeepSpeed",
         r"[^/]*_(model|optim)_states\.pt",

@@ -100,7 +100,7 @@ class Source:
         new = [found for found in new if not ((known := self.candidates.get(found.stamp)) and known.save)]
         self.bursts = times.bursts(self.found.values()) if new else self.bursts
         seals = self._seals | {save.seal: save.saved_at for save in stored if save.seal}
-        judge = Judge(self._settings.ready_when, seals, self.bursts)
+        judge = Judge(self._settings.ready_when, seals, self.bursts, leads=self._settings.leads)
         held = [hold for found in new if (hold := self._consider(found, judge, stored, now))]
         # A save that is under way is held back at every scan, and is worth a word only if it stops there.
         stalled = [h for h in held if not h.ready_at and (not self._daemon or now - self._first_seen[h.stamp] > 1)]
@@ -109,6 +109,8 @@ class Source:
         self._reported = reported
         self.held = held
         self._review_departed()
+        for stamp in self.candidates.keys() & self.found.keys() if self._settings.node else ():
+            self.candidates[stamp].seen_at = now
         waiting = {hold.name for hold in held}
         ready = [c for c in self.candidates.values() if c.save or c.stamp not in self.found or c.name not in waiting]
         self._describe([c for c in ready if not c.save or metric != self._metric], attached, metric)
@@ -284,6 +286,7 @@ class Source:
             marked=whole.marked,
             whole=is_whole,
             needs=whole.needs if self._settings.node else {},
+            facts=whole.facts if self._settings.node else {},
             seal=whole.seal,
             saved_at=min(found.saved_at, now),
             found_at=now,

@@ -14,7 +14,7 @@ from ckptsync.manifest import MAX_FILES
 from ckptsync.record import fingerprint
 from ckptsync.source import layouts, names, times
 from ckptsync.source.found import File, Found
-from ckptsync.source.layouts import STATE_FILES, UNFINISHED, Layout, matching
+from ckptsync.source.layouts import STATE_FILES, UNFINISHED, Facts, Layout, matching
 
 _MAX_FILE_BYTES = 500 * 10**9
 _REMEDY = "for another trainer, say what ends a save with --ready-when"
@@ -45,6 +45,8 @@ class Whole:
     seal: str | None = None
     needs: dict[str, int | None] = field(default_factory=dict)
     """The files that its files name, with their sizes where those are known."""
+    facts: dict[str, Facts] = field(default_factory=dict)
+    """By folder."""
     vouches: list[Vouch] = field(default_factory=list)
 
 
@@ -55,6 +57,8 @@ class Judge:
     """For each set of markers that has vouched for a save, when that was saved."""
     bursts: Mapping[str, float] = field(default_factory=dict)
     """For each stamp, when the unbroken run of writes that made it began."""
+    leads: bool = True
+    """False on all but the first of several nodes. That one has rank 0, which writes the word that a save is over."""
 
     def __call__(self, found: Found, *, part: bool = False) -> Whole:
         """Raises `NotWhole`. With `part`, files that are missing may be on other nodes."""
@@ -64,7 +68,9 @@ class Judge:
             if (layout.is_format and not (layout.guess and self.ready_when)) or not (found.loose or self.ready_when):
                 self._apply(layout, found, prefix, paths, whole, part)
         for condition in self.ready_when:
-            if marker := _satisfied(condition, found, part):
+            if not (self.leads or _is_written_here(condition, found)):
+                continue
+            if marker := _satisfied(condition, found):
                 whole.vouches.append(Vouch(marker, list(filter(names.is_weights, found.files))))
             whole.marked = True
         self._check_weights(found, whole, part)
@@ -93,11 +99,15 @@ class Judge:
             if not lack:
                 whole.doubt = whole.doubt or f"{reason} ({_REMEDY})"
             return
-        if layout.check and not part and (reason_not := layout.check(found.base / prefix, paths)):
+        if facts := layout.facts(found.base / prefix, paths):
+            whole.facts[prefix] = facts
+        if not part and (reason_not := layout.check(facts, paths)):
             raise NotWhole(reason_not)
         data = [prefix + path for path in matching(layout.vouches_for or "", paths)]
         if layout.tracker:
-            if not (part or times.was_fetched(found)):
+            if part and not self.leads:
+                return
+            if not times.was_fetched(found):
                 self._check_tracker(found, found.base / prefix, layout.tracker, data, whole)
         elif layout.vouches_for:
             markers = [prefix + path for path in matching(layout.markers[0], paths)]
@@ -156,12 +166,16 @@ class Judge:
                 whole.seal = None
 
 
-def check_union(name: str, sizes: Mapping[str, int], needs: Mapping[str, int | None]) -> None:
+def check_union(
+    name: str, sizes: Mapping[str, int], needs: Mapping[str, int | None], facts: Mapping[str, Facts]
+) -> None:
     """Whether several nodes' parts make a whole checkpoint. Raises `NotWhole`."""
     for layout, prefix, paths in layouts.fitting(name.rpartition("/")[2], sizes):
         for marker in () if layout.guess else layout.markers:
             if not matching(marker, paths):
                 raise NotWhole(f"no node has {prefix}{layouts.plain(marker)}")
+        if reason := layout.check(facts.get(prefix, {}), paths):
+            raise NotWhole(reason)
     _check_needs(needs, sizes)
 
 
@@ -206,13 +220,16 @@ def _began_at(found: Found) -> float:
     return times.bursts([found]).get(found.stamp, found.saved_at)
 
 
-def _satisfied(condition: str, found: Found, part: bool) -> str | None:
+def _is_written_here(condition: str, found: Found) -> bool:
+    name = condition.partition(":")[0].removeprefix("./")
+    return os.path.lexists(found.base / name) or _siblings(found, re.escape(name))[0]
+
+
+def _satisfied(condition: str, found: Found) -> str | None:
     """The condition's file, if it is one of the checkpoint's own."""
     name, _, test = condition.partition(":")
     name = name.removeprefix("./")
     if not os.path.lexists(found.base / name):
-        if part:
-            return None
         raise NotWhole(f"{name} does not exist yet")
     key, _, wanted = test.partition("=")
     if test:

@@ -40,7 +40,7 @@ class Attachments:
         self._payloads: dict[str, Payload] = {}
         self._put: dict[str, Payload | bytes] = {}
         # Every node of a job may have a log of the same name.
-        if not run.settings.attach or (run.settings.node and run.settings.node.rank):
+        if not (run.settings.attach and run.settings.leads):
             return
         with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
             copies = {}

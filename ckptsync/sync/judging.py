@@ -58,17 +58,21 @@ class Checks:
 
 
 @contextlib.contextmanager
-def checking(run: Run, name: str, folder: Path, names: Collection[str], *, part: bool = False) -> Iterator[Checks]:
+def checking(
+    run: Run, name: str, folder: Path, names: Collection[str], *, part_of: Collection[str] | None = None
+) -> Iterator[Checks]:
+    """For one node's part, `part_of` has the files for a forward pass, or is empty if there is to be none."""
     go, stop = threading.Event(), threading.Event()
+    model = list(names if part_of is None else part_of)
 
     def check() -> tuple[Scan, Forward]:
         _wait_for_a_free_core(go)
-        scanned = scan(folder, list(names), stop, part)
-        if part:
+        scanned = scan(folder, list(names), stop, part=part_of is not None)
+        if not model:
             return scanned, NOT_WHOLE_HERE
         if scanned.outcome != "passed":
             return scanned, Forward(outcome="skipped", reason="the tensor scan did not pass")
-        return scanned, forward(folder, list(names), options(run.settings), stop)
+        return scanned, forward(folder, model, options(run.settings), stop)
 
     with ThreadPoolExecutor(1) as pool:
         try:

@@ -115,20 +115,21 @@ class Planner:
         saves = (candidate.save for candidate in new.values() if candidate.save)
         self.unsent = stand_ins(saves, ledger.checkpoints.values(), self._source, self._recogniser)
         self.local = {s: known[s] for s in self._source.found if s in known} | {e.folder: e for e in self.unsent}
-        needed = {d.entry.folder for d in retention.plan([*listed, *self.unsent], rules) if d.keep}
-        stuck = {job.entry.folder for job in self.jobs if job.key in self.paused}
+        scored, unranked = self._with_scores(known)
+        needed = {d.entry.folder for d in retention.plan([*listed, *scored], rules) if d.keep} | unranked
+        stuck = {job.entry.folder for job in self.jobs if job.key in self.paused} - parted
         hoped = [
-            e.but(status="intact") if e.status == "pending" and e.folder not in stuck else e
-            for e in (*listed, *self.unsent)
+            e.but(status="intact") if e.status == "pending" and e.folder not in stuck else e for e in (*listed, *scored)
         ]
-        wanted = {d.entry.folder for d in retention.plan(hoped, rules) if d.keep}
+        wanted = {d.entry.folder for d in retention.plan(hoped, rules) if d.keep} | unranked
+        sends = [e for e in self.unsent if e.folder in wanted]
         if self._run.settings.node:
             begun = {(part.name, part.step) for part in ledger.parts.values()}
-            wanted |= {e.folder for e in self.unsent if e.folder in needed and (e.name, e.step) in begun}
+            sends += [e for e in self.unsent if e.folder in needed - wanted and (e.name, e.step) in begun]
         unknown = [e for e in self.unsent if e.folder not in known and self._recogniser.suspects(new[e.folder])]
         self.jobs = [
             *(Job("identify", entry, new[entry.folder]) for entry in unknown),
-            *(Job("send", e, new[e.folder]) for e in self.unsent if e.folder in wanted and e.folder not in parted),
+            *(Job("send", e, new[e.folder]) for e in sends if e.folder not in parted),
             *(
                 Job("check", entry, holder.get(entry.folder))
                 for entry in listed
@@ -136,7 +137,19 @@ class Planner:
                 if entry.folder in holder or entry.status == "pending"
             ),
         ]
-        self._pin([new[e.folder] for e in self.unsent if e.folder in needed - wanted - parted])
+        spare = needed - parted - {entry.folder for entry in sends}
+        self._pin([new[e.folder] for e in self.unsent if e.folder in spare])
+
+    def _with_scores(self, known: dict[str, Entry]) -> tuple[list[Entry], set[str]]:
+        """The unsent with the metric that another node knows, and the stamps of those that may be the best."""
+        ledger, rules = self._run.ledger, self._run.rules
+        if not (self._run.settings.node and rules.keep_best) or any(rules.metric in e.metrics for e in self.unsent):
+            return self.unsent, set()
+        scored = {
+            e.folder: e.but(metrics=known[e.folder].metrics) if e.folder in known else ledger.scored(e, rules.metric)
+            for e in self.unsent
+        }
+        return [scored[e.folder] or e for e in self.unsent], {stamp for stamp, entry in scored.items() if not entry}
 
     def _pin(self, spare: list[Candidate]) -> None:
         source = self._source

@@ -47,12 +47,23 @@ def removal(store: Store, ledger: Ledger) -> Removal:
         paths |= dict.fromkeys([entry.manifest_path, entry.verdict_path])
         metrics = {k: v for k, v in entry.metrics.items() if k == ledger.rules.metric or "loss" in k}
         tombstones.append(entry.but(removed_at=time.time(), metrics=metrics))
-    for part in [
-        part for part in ledger.parts.values() if store.client.now() - part.stored_at > tuning.seconds("abandon")
-    ]:
+    too_old = store.client.now() - tuning.seconds("abandon")
+    for part in [part for part in ledger.parts.values() if part.stored_at < too_old or _is_outrun(part, ledger)]:
         ledger, staged = without_part(store, ledger, part)
         paths |= staged
     return Removal(decisions, ledger.having(*tombstones), paths)
+
+
+def _is_outrun(part: Part, ledger: Ledger) -> bool:
+    """Whether its checkpoint would be removed as soon as it was whole."""
+    newest = ledger.newest_good()
+    scored = ledger.scored(part, ledger.rules.metric) if ledger.rules.keep_best else part
+    # A node that knows no step cannot place its part in the run's order.
+    if not (newest and scored) or part.step is None or part.saved_at >= newest.saved_at:
+        return False
+    resumable = part.has_optimizer or newest.has_optimizer
+    stand_in = Entry.model_construct(set(), **vars(scored), folder=part.folder, digest="", resumable=resumable)
+    return not any(d.keep for d in retention.plan([*ledger.listed(), stand_in], ledger.rules) if d.entry is stand_in)
 
 
 def without_part(

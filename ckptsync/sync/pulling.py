@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from ckptsync import retention
@@ -73,16 +73,19 @@ def _objection(run: Run, entry: Entry, resumable: bool, *, named: bool = False) 
 
 def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[str]) -> Pulled:
     manifest, node = run.store.manifest(entry), run.settings.node
-    payloads = manifest.payloads
+    payloads, others = manifest.payloads, {}
     if node and manifest.parts:
         if node.of != len(manifest.parts):
             raise UsageError(f"{entry.name} came from {len(manifest.parts)} nodes; use that N, or pull it all.")
         payloads = {name: payloads[name] for name in manifest.parts[node.rank] if name in payloads}
-    with _staging(folder) as staging:
-        present = _names(folder)
+        others = {name: payload for name, payload in manifest.payloads.items() if name not in payloads}
+    with _staging(folder, str(node) if others else "") as staging:
+        # Nodes may pull their parts into one shared folder.
+        present = {n for n in _names(folder) if not (n in others and fetching.matches(folder / n, others[n]))}
         # Some of the files are there already only if a kill came while they were being moved in.
-        expected = {name: payload for name, payload in payloads.items() if not (staging / name).exists()}
-        if present and not (holds(folder, payloads) or holds(folder, expected)):
+        moved = {name for name in payloads if not (staging / name).exists()}
+        fits = present <= payloads.keys() if others else present in (set(), set(payloads), moved)
+        if not (fits and all(fetching.matches(folder / name, payloads[name]) for name in present)):
             raise UsageError(f"{folder} holds other files than {entry.name}'s; choose an empty or a new folder.")
         if entry.status == "pending":
             entry = _finish_checks(run, entry, staging)
@@ -92,9 +95,10 @@ def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[
         if missing := {name: payload for name, payload in payloads.items() if name not in present}:
             fetching.fetch(run, entry, missing, staging)
             _move_in(staging, folder, missing)
+        folder.mkdir(exist_ok=True)
     provenance.note_pull(run, entry, folder)
     run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
-    return tally(run, entry, payloads, folder, notes)
+    return tally(run, entry, payloads, folder, notes, others)
 
 
 def _finish_checks(run: Run, entry: Entry, staging: Path) -> Entry:
@@ -126,8 +130,16 @@ def holds(folder: Path, payloads: Mapping[str, Payload]) -> bool:
     return _names(folder) == payloads.keys() and all(fetching.matches(folder / n, p) for n, p in payloads.items())
 
 
-def tally(run: Run, entry: Entry, payloads: Mapping[str, Payload], folder: Path, notes: list[str]) -> Pulled:
-    sizes = [(folder / name).stat().st_size for name in _names(folder) if (folder / name).exists()]
+def tally(
+    run: Run,
+    entry: Entry,
+    payloads: Mapping[str, Payload],
+    folder: Path,
+    notes: list[str],
+    others: Collection[str] = (),
+) -> Pulled:
+    """`others` has the files of other nodes, which do not count."""
+    sizes = [(folder / name).stat().st_size for name in _names(folder).difference(others) if (folder / name).exists()]
     return Pulled(
         checkpoint=run.checkpoint(entry),
         folder=str(folder),
@@ -145,12 +157,12 @@ def _names(folder: Path) -> set[str]:
 
 
 @contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def _staging(folder: Path, part: str) -> Iterator[Path]:
     """A folder that survives an interruption. All the ranks of a job may ask for it at once, and take turns."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; choose an empty or a new folder.")
     fixed = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
-    home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name)}"
+    home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name + part)}"
     for tries in itertools.count():
         with contextlib.ExitStack() as stack:
             try:
@@ -181,7 +193,9 @@ def _move_in(staging: Path, folder: Path, payloads: Mapping[str, Payload]) -> No
     now = time.time_ns()
     for name in payloads:
         os.utime(staging / name, ns=(now, now))
-    if staging.is_relative_to(folder) or any(folder.glob("*")):
-        shutil.copytree(staging, folder, copy_function=os.rename, dirs_exist_ok=True)
-    else:
-        staging.rename(folder)
+    if not staging.is_relative_to(folder):
+        # It fails if the folder holds anything, as when another node's part came first.
+        with contextlib.suppress(OSError):
+            staging.rename(folder)
+            return
+    shutil.copytree(staging, folder, copy_function=os.rename, dirs_exist_ok=True)

@@ -19,9 +19,11 @@ from ckptsync.source.spool import Spool, choose_home
 from ckptsync.sync import fetching, parts, pruning
 from ckptsync.sync.attaching import rescored
 from ckptsync.sync.identity import Recogniser
+from ckptsync.sync.joining import Joiner
 from ckptsync.sync.planning import Job, Planner
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
+from ckptsync.sync.sharing import PartSender
 
 
 def spool_home(settings: Settings) -> Path:
@@ -49,7 +51,7 @@ class Syncer:
         self.recogniser = Recogniser(run, self.source, self.slot.folder / "identified.json")
         self.planner = Planner(run, self.source, self.recogniser)
         self._sender = Sender(run, self.source, segment)
-        self._joiner = parts.Joiner(run, self._sender) if settings.node else None
+        self._joiner = Joiner(run, self._sender) if settings.node else None
         self._lock = threading.RLock()
         self._created = False
         self._stuck: dict[str, tuple[str, BadCheckpoint]] = {}
@@ -173,15 +175,17 @@ class Syncer:
             run.store.create(run.settings.public)
             self._created = True
         self._sender.refresh_attachments()
+        backlog = [other for other in self.planner.unsent if other.folder != job.key]
         if not candidate:
             entry: Entry | None = self._check_from_hub(job.entry)
         elif self._joiner and job.kind == "send":
-            others = [other.name for other in self.planner.unsent if other is not job.entry]
-            entry = self._joiner.send(candidate, job.entry, others)
+            PartSender(run, self._sender).send(candidate, job.entry, backlog)
+            # Of two nodes that write at once and then read, at least one sees the other.
+            run.refresh()
+            entry = self._joiner.join()
         else:
             stored = job.entry if job.kind == "check" else None
             save = job.entry.but(metrics=job.entry.metrics | (candidate.save.metrics if candidate.save else {}))
-            backlog = [other for other in self.planner.unsent if other.folder != job.key]
             entry = self._sender.send(candidate, save, stored, backlog)
             self.recogniser.remember(candidate.stamp, entry, "same")
             self.planner.doubted.discard(entry.folder)

@@ -1,7 +1,8 @@
 """Turns what was found in each tensor into the scan's outcome."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -65,7 +66,10 @@ class Tally:
     def as_part(self) -> Scan:
         # DCP tensors are left for `merge` to count and to test for zeros, since it alone sees all their pieces.
         pieces = self._judge(self._pieces).but(tensors=0, weights=0)
-        return _combine([self._judge(self.entries), pieces]).but(unnamed=tuple(self.unnamed))
+        tensors = Counter(entry.file for entry in self.entries)
+        weights = Counter(entry.file for entry in self.entries if entry.role in MODEL_ROLES)
+        counts = {file: (count, weights[file]) for file, count in tensors.items()}
+        return _combine([self._judge(self.entries), pieces]).but(unnamed=tuple(self.unnamed), counts=counts)
 
     def as_whole(self, parts: Sequence[Scan] = ()) -> Scan:
         entries = self.entries + self._pieces
@@ -101,7 +105,7 @@ class Tally:
 
 def merge(parts: Sequence[Scan], folder: Path) -> Scan:
     """The outcome for a checkpoint whose parts were scanned apart. The folder holds its DCP metadata, if any."""
-    tally = Tally()
+    tally, parts = Tally(), list(_counted_once(parts))
     tally.unnamed = [mark for part in parts for mark in part.unnamed]
     for path in sorted(folder.rglob("*.metadata")):
         if dcp.METADATA.fullmatch(path.name):
@@ -112,6 +116,17 @@ def merge(parts: Sequence[Scan], folder: Path) -> Scan:
             except (Torn, OSError) as error:
                 return _combine([*parts, unreadable(name, error)])
     return tally.as_whole(parts)
+
+
+def _counted_once(parts: Iterable[Scan]) -> Iterator[Scan]:
+    seen: set[str] = set()
+    for part in parts:
+        repeats = [counts for file, counts in (part.counts or {}).items() if file in seen]
+        seen.update(part.counts or ())
+        yield part.but(
+            tensors=part.tensors - sum(tensors for tensors, _ in repeats),
+            weights=part.weights - sum(weights for _, weights in repeats),
+        )
 
 
 def unreadable(name: str, error: Torn | OSError) -> Scan:
