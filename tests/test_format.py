@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, contents, listed, pulled, push, push_bad, save, steps
+from support import ROOT, contents, listed, pulled, push, push_bad, save, steps, tensors
 
 import ckptsync
 from ckptsync.record import FORMAT
@@ -23,7 +23,7 @@ def restore(version, kind):
     from huggingface_hub import CommitOperationAdd, HfApi
 
     files = contents(version / kind)
-    if kind == "repo":
+    if kind != "bucket":
         HfApi().create_repo("me/run")
         HfApi().create_commit("me/run", [CommitOperationAdd(*file) for file in files.items()], commit_message="Restore")
     else:
@@ -49,9 +49,42 @@ def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, versio
     assert steps(dest) == [5, 200, 100]
 
 
+@pytest.mark.parametrize("version", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_stored_parts_can_be_pulled_and_completed(hub, out, monkeypatch, version):
+    subprocess.run([sys.executable, __file__, version, "parts"], check=True, env=hub.env(out.parent / "home"))
+    assert (listed("me/run"), list(pulled("me/run", node="1/2"))) == ([(1, "intact")], ["model-rank1.safetensors"])
+    monkeypatch.setenv("CKPTSYNC_SAVE_GAP", "inf")
+    # The part is older than any limit by now, and must be joined before it is collected.
+    monkeypatch.setenv("CKPTSYNC_ABANDON", "0")
+    push(part(out, 1, 2), "me/run", node="1/2")
+    assert listed("me/run") == [(2, "intact"), (1, "intact")]
+    assert sorted(pulled("me/run")) == ["model-rank0.safetensors", "model-rank1.safetensors"]
+
+
 def test_the_current_format_has_a_fixture():
     manifest = next((FIXTURES / f"format-{FORMAT}/repo").rglob("manifests/*.json"))
     assert json.loads(manifest.read_text())["format"] == FORMAT
+
+
+def part(root, node, step):
+    tensors((folder := root / f"node{node}/step-{step}") / f"model-rank{node}.safetensors", 10 * step + node, size=64)
+    return folder
+
+
+def record_parts(scratch):
+    """One checkpoint from two nodes, and half of the next."""
+    os.environ["CKPTSYNC_PEER"] = "0"
+    for node, folder in [(node, part(scratch, node, step)) for node, step in ((0, 1), (1, 1), (0, 2))]:
+        push(folder, "me/parts", node=f"{node}/2")
+    download("me/parts", "parts")
+
+
+def download(repo, kind):
+    from huggingface_hub import HfApi
+
+    target = FIXTURES / f"format-{FORMAT}" / kind
+    HfApi().snapshot_download(repo, local_dir=target, ignore_patterns=".gitattributes")
+    shutil.rmtree(target / ".cache")
 
 
 def record(scratch):
@@ -71,10 +104,9 @@ def record(scratch):
         save(out, 3, size=64, loss=0.5)
         push(out, dest, attach="train.log")
         push_bad(save(out, 4, size=64, nan=True), dest)
-    target = FIXTURES / f"format-{FORMAT}"
-    HfApi().snapshot_download("me/run", local_dir=target / "repo", ignore_patterns=".gitattributes")
-    shutil.rmtree(target / "repo/.cache")
-    HfApi().sync_bucket("hf://buckets/me/store", str(target / "bucket"))
+    download("me/run", "repo")
+    HfApi().sync_bucket("hf://buckets/me/store", str(FIXTURES / f"format-{FORMAT}/bucket"))
+    record_parts(scratch)
 
 
 if __name__ == "__main__" and sys.argv[1:]:

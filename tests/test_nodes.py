@@ -470,3 +470,11 @@ def test_nodes_pull_their_parts_into_one_shared_folder(hub, tmp_path, node_push)
     tensors(tmp_path / "older/model-rank1.safetensors", 99)
     with pytest.raises(ckptsync.UsageError, match="holds other files"):
         ckptsync.pull("me/run", tmp_path / "older", node="0/3")
+
+
+def test_nodes_that_had_their_own_disks_last_time_commit_once(hub, tmp_path, node_push):
+    for step in (1, 2):
+        hub.reset()
+        for node, folder in enumerate([part(tmp_path, node, step) for node in (0, 1)]):
+            node_push(folder, "me/run", node)
+    assert sum(any("/parts/" in path for path in commit["added"]) for commit in hub.stats()["commits"]) == 2

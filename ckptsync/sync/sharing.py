@@ -42,8 +42,13 @@ class PartSender:
             peers = [p for p in ledger.parts.values() if p.name == candidate.name and p.node != self._node.rank]
             if any(candidate.stamp in entry.stamps for entry in ledger.listed()):
                 return False
-            if peers or plainly_shared or not wait:
-                return bool(peers) and all(peer.view != candidate.stamp for peer in peers)
+            if peers:
+                return all(peer.view != candidate.stamp for peer in peers)
+            # Each disk leaves a stamp of its own on a checkpoint.
+            if (last := ledger.newest_good()) and len(last.stamps) > 1:
+                return True
+            if plainly_shared or not wait:
+                return False
             if time.monotonic() > deadline:
                 return True
             self._run.store.client.sleep(1)
