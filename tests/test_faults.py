@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import shutil
 import subprocess
 import threading
 
@@ -382,3 +383,42 @@ def test_a_prune_during_a_pull_ends_in_the_newer_checkpoint(dest, hub, out, tmp_
     hub.faults()
     puller.join()
     assert (results[0].checkpoint.step, contents(tmp_path / "back")) == (2, contents(newer))
+
+
+def test_a_scan_that_crashes_in_verify_is_a_failure_and_lowers_nothing(hub, out, tmp_path):
+    push(save(out, 1), "me/run")
+    # The scan's child alone imports NumPy.
+    (tmp_path / "numpy.py").write_text("raise ImportError('broken')")
+    assert "could not be checked" in cli("verify", "me/run", code=1, env={"PYTHONPATH": str(tmp_path)}).stderr
+    assert listed("me/run") == [(1, "intact")]
+
+
+def test_a_dead_nodes_checkpoint_is_not_fetched_into_a_full_spool(hub, out, tmp_path):
+    hub.faults({"match": "resolve.*model.safetensors", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        push(save(out, 1), "me/run")
+    result = push(save(tmp_path / "elsewhere", 2), "me/run", spool_max=1000)
+    assert "no room to check checkpoint-1" in result.waiting[0].reason
+    assert listed("me/run") == [(2, "intact"), (1, "pending")]
+
+
+def test_a_pull_that_was_killed_while_it_moved_files_into_a_mount_is_finished(hub, out, tmp_path, monkeypatch):
+    push(folder := save(out, 1), "me/run")
+    (back := tmp_path / "back").mkdir()
+    # Like a mount point, the working directory cannot be replaced by a rename.
+    monkeypatch.chdir(back)
+    hub.faults({"match": "resolve.*trainer_state", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        ckptsync.pull("me/run", back)
+    [staging] = back.glob(".*/files")
+    shutil.copytree(folder, staging, dirs_exist_ok=True)
+    (staging / "model.safetensors").rename(back / "model.safetensors")
+    ckptsync.pull("me/run", back)
+    assert contents(back) == contents(folder)
+
+
+def test_a_folder_that_cannot_be_made_is_refused(hub, out):
+    push(save(out, 1), "me/run")
+    (out / "link").symlink_to("link")
+    for folder in (out / "checkpoint-1/model.safetensors/back", "/proc/none/back", out / "link/back"):
+        assert "choose another folder" in cli("pull", "me/run", folder, code=2).stderr

@@ -158,7 +158,8 @@ class Worker:
 
     def _send_the_rest(self) -> None:
         self._untidy = self._untidy or bool(self.settings.attach)
-        self._syncer.planner.paused.clear()
+        for setback in self._syncer.planner.setbacks.values():
+            setback.retry_at = 0
         while not self._closed and self._guarded("scan", self._syncer.survey):
             if self._untidy or self._syncer.has_work():
                 if not self._guarded("send", self._work):

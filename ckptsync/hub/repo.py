@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from ckptsync.destination import Destination
-from ckptsync.errors import Error
+from ckptsync.errors import Error, Unreachable
 from ckptsync.hub.branch import VerifiedBranch
 from ckptsync.hub.client import Client, Conflict, Missing
 from ckptsync.hub.git import Commit, Git, InDoubt
@@ -72,28 +72,6 @@ class RepoStore(Store):
         history = self._branch.history()
         return history[0].id if self._branch.holds(history, entry) else None
 
-    def upload(
-        self,
-        files: Mapping[str, Path],
-        arrived: Callable[[str, Payload], None] = lambda *_: None,
-        meter: Callable[[int], None] = lambda _: None,
-        afresh: bool = False,
-    ) -> dict[str, Payload]:
-        """A payload with a `git_blob` has not been sent: its bytes go in the commit."""
-        small = {}
-        for name, file in files.items():
-            with file.open("rb") as stream:
-                if (size := file.stat().st_size) <= 10_000_000:
-                    small[f"new/{name}"] = size, stream.read(512)
-        wanted = {*self._git.blobs_among(small), *(path for path, (size, _) in small.items() if not size)}
-        blobs, room = {}, _MAX_BLOB_BYTES
-        for path in sorted(wanted, key=lambda path: small[path][0]):
-            # A commit is built in memory, so past a point the rest go as large files.
-            if (room := room - small[path][0]) >= 0:
-                name = path.removeprefix("new/")
-                blobs[name] = blob_payload(files[name].read_bytes())
-        return blobs | super().upload({n: f for n, f in files.items() if n not in blobs}, arrived, meter, afresh)
-
     def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
         ours: set[str] = set()
 
@@ -106,6 +84,21 @@ class RepoStore(Store):
             return ledger
 
         return self.client.retrying(attempt, (Conflict, Expiring))
+
+    def _blobs(self, files: Mapping[str, Path]) -> dict[str, Payload]:
+        small = {}
+        for name, file in files.items():
+            with file.open("rb") as stream:
+                if (size := file.stat().st_size) <= 10_000_000:
+                    small[f"new/{name}"] = size, stream.read(512)
+        wanted = {*self._git.blobs_among(small), *(path for path, (size, _) in small.items() if not size)}
+        blobs, room = {}, _MAX_BLOB_BYTES
+        for path in sorted(wanted, key=lambda path: small[path][0]):
+            # A commit is built in memory, so past a point the rest go as large files.
+            if (room := room - small[path][0]) >= 0:
+                name = path.removeprefix("new/")
+                blobs[name] = blob_payload(files[name].read_bytes())
+        return blobs
 
     def _read(self) -> Ledger:
         try:
@@ -249,18 +242,15 @@ class RepoStore(Store):
 
         try:
             taken = next(commit for commit in self._history if lease.nonce in commit.title)
-            try:
-                self._branch.update(ledger.newest_verified(), taken, guard)
-            except Damaged as damage:
-                log.warning("could not fill the verified branch", run=str(self.dest), cause=str(damage))
-            if not lease.squashes:
+            refusal = self._update_branch(ledger, taken, guard)
+            if lease.squashes:
+                free = self._unreferenced(ledger)
+                self._git.delete_objects(free, guard)
+                self.reclaimed += sum(free.values())
+                self._git.squash("main", "Squash the history to free storage", guard)
+                log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
+            else:
                 self._release(lease)
-                return
-            free = self._unreferenced(ledger)
-            self._git.delete_objects(free, guard)
-            self.reclaimed += sum(free.values())
-            self._git.squash("main", "Squash the history to free storage", guard)
-            log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
         except Conflict:
             raise
         except InDoubt as error:
@@ -272,6 +262,20 @@ class RepoStore(Store):
             with contextlib.suppress(Error):
                 self._release(lease)
             raise
+        if refusal:
+            raise refusal
+
+    def _update_branch(self, ledger: Ledger, taken: Commit, guard: Callable[[], None]) -> Error | None:
+        """Returns a plain refusal, which must not hold up the reclaim: at a full quota, only that can clear it."""
+        try:
+            self._branch.update(ledger.newest_verified(), taken, guard)
+        except Damaged as damage:
+            log.warning("could not fill the verified branch", run=str(self.dest), cause=str(damage))
+        except Unreachable:
+            raise
+        except Error as refusal:
+            return refusal
+        return None
 
     def _release(self, lease: Lease) -> None:
         assert self._record

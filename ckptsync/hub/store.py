@@ -122,14 +122,17 @@ class Store(ABC):
         meter: Callable[[int], None] = lambda _: None,
         afresh: bool = False,
     ) -> dict[str, Payload]:
-        """Sends the bytes. They have no path on the Hub until a change puts them somewhere."""
-        payloads: dict[str, Payload] = {}
+        """Sends the bytes. They have no path on the Hub until a change puts them somewhere.
+
+        A payload with a `git_blob` has not been sent: its bytes go in the change itself.
+        """
+        payloads = self._blobs(files)
 
         def note(name: str, payload: Payload) -> None:
             payloads[name] = payload
             arrived(name, payload)
 
-        self.transfers.upload(files, note, meter, afresh)
+        self.transfers.upload({name: file for name, file in files.items() if name not in payloads}, note, meter, afresh)
         return payloads
 
     def hash(
@@ -201,6 +204,10 @@ class Store(ABC):
             scopes = {scope.get("entity", {}).get("name") for scope in token.get("fineGrained", {}).get("scoped", [])}
             if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
                 raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
+
+    def _blobs(self, files: Mapping[str, Path]) -> dict[str, Payload]:
+        """Those of the files that are stored in git itself."""
+        return {}
 
     def _absent(self, missing: Missing) -> Ledger:
         """Only the Hub's own word that there is no such repo counts. Any proxy can say 404."""

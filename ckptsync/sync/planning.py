@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from ckptsync import retention
+from ckptsync.errors import BadCheckpoint
 from ckptsync.ledger import Entry, part_id
 from ckptsync.source import Candidate, Source
 from ckptsync.sync import judging
@@ -31,6 +31,16 @@ class Job:
         return self.candidate.stamp if self.candidate else self.entry.folder
 
 
+@dataclass
+class Setback:
+    """What became of a job that was tried, and is still wanted."""
+
+    name: str
+    tries: int = 0
+    retry_at: float = 0
+    problem: BadCheckpoint | None = None
+
+
 class Planner:
     def __init__(self, run: Run, source: Source, recogniser: Recogniser) -> None:
         self._run, self._source, self._recogniser = run, source, recogniser
@@ -39,9 +49,8 @@ class Planner:
         self.local: dict[str, Entry] = {}
         """By stamp, the entry or the stand-in of each whole checkpoint in the source."""
         self.active: str | None = None
-        self.paused: dict[str, float] = {}
-        """The jobs that failed, and when each may be tried again."""
-        self.failed: Counter[str] = Counter()
+        self.setbacks: dict[str, Setback] = {}
+        """By the job's key."""
         self.doubted: set[str] = set()
         """The folders whose copy on the Hub must be mended."""
         self._milestone_turn = False
@@ -58,9 +67,13 @@ class Planner:
             self._planned_for = situation
             self._plan([candidate for candidate in ready if candidate.stamp not in settled], known)
 
+    def due(self) -> list[Job]:
+        return [job for job in self.jobs if self._retry_at(job) <= time.time()]
+
     def next(self, scope: Collection[str] | None = None) -> Job | None:
-        jobs = [job for job in self.jobs if self.paused.get(job.key, 0) <= time.time()]
-        jobs = [job for job in jobs if scope is None or job.key in scope or not job.candidate]
+        current = {job.key for job in self.jobs}
+        self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
+        jobs = [job for job in self.due() if scope is None or job.key in scope or not job.candidate]
         sends = [job for job in jobs if job.kind == "send"]
         begun = [job for job in jobs if job.kind == "check" and job.candidate and job.entry.status == "pending"]
         if unknown := [job for job in jobs if job.kind == "identify"]:
@@ -68,7 +81,7 @@ class Planner:
         if self._source.hurry:
             return max(jobs, key=lambda job: job.entry.order, default=None)
         # One that keeps failing, or that an earlier push left, must not keep newer ones off the Hub.
-        if begun and (not sends or (scope is None and begun[0].key not in self.failed)):
+        if begun and (not sends or (scope is None and begun[0].key not in self.setbacks)):
             return begun[0]
         if not sends:
             return jobs[0] if jobs else None
@@ -80,6 +93,9 @@ class Planner:
         job = milestones[-1] if milestones and self._milestone_turn else sends[0]
         self._milestone_turn = not self._milestone_turn
         return job
+
+    def _retry_at(self, job: Job) -> float:
+        return setback.retry_at if (setback := self.setbacks.get(job.key)) else 0
 
     def _is_settled(self, stamp: str, entry: Entry) -> bool:
         if entry.bad or not self._recogniser.is_whole_copy(stamp, entry):
@@ -117,7 +133,7 @@ class Planner:
         self.local = {s: known[s] for s in self._source.found if s in known} | {e.folder: e for e in self.unsent}
         scored, unranked = self._with_scores(known)
         needed = {d.entry.folder for d in retention.plan([*listed, *scored], rules) if d.keep} | unranked
-        stuck = {job.entry.folder for job in self.jobs if job.key in self.paused} - parted
+        stuck = {job.entry.folder for job in self.jobs if self._retry_at(job)} - parted
         hoped = [
             e.but(status="intact") if e.status == "pending" and e.folder not in stuck else e for e in (*listed, *scored)
         ]

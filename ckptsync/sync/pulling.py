@@ -168,7 +168,7 @@ def _staging(folder: Path, part: str) -> Iterator[Path]:
             try:
                 home.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((home / "lock").open("a"))
-            except (FileNotFoundError, FileExistsError) as error:
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
                 # The rank before us may be clearing it away just now.
                 if tries < 100:
                     continue

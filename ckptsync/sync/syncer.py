@@ -20,7 +20,7 @@ from ckptsync.sync import fetching, parts, pruning
 from ckptsync.sync.attaching import rescored
 from ckptsync.sync.identity import Recogniser
 from ckptsync.sync.joining import Joiner
-from ckptsync.sync.planning import Job, Planner
+from ckptsync.sync.planning import Job, Planner, Setback
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
 from ckptsync.sync.sharing import PartSender
@@ -54,7 +54,6 @@ class Syncer:
         self._joiner = Joiner(run, self._sender) if settings.node else None
         self._lock = threading.RLock()
         self._created = False
-        self._stuck: dict[str, tuple[str, BadCheckpoint]] = {}
         self.sent: list[Entry] = []
         self.judged: list[Entry] = []
 
@@ -70,13 +69,12 @@ class Syncer:
             self.planner.survey()
 
     def has_work(self) -> bool:
-        return any(self.planner.paused.get(job.key, 0) <= time.time() for job in self.planner.jobs)
+        return bool(self.planner.due())
 
     def step(self, scope: Collection[str] | None = None) -> bool:
         """Does the most urgent job, if there is one. `scope` limits that to some stamps."""
         with self._lock:
             self.survey()
-            self._forget_finished()
             if not (job := self.planner.next(scope)):
                 return False
             self.planner.active = job.key
@@ -101,7 +99,8 @@ class Syncer:
 
     def problems(self) -> dict[str, BadCheckpoint]:
         """By name, what is wrong with a checkpoint that cannot get further. The others go on."""
-        return dict(self._stuck.copy().values()) | (dict(self._joiner.mismatches) if self._joiner else {})
+        stuck = {setback.name: setback.problem for setback in self.planner.setbacks.copy().values() if setback.problem}
+        return stuck | (dict(self._joiner.mismatches) if self._joiner else {})
 
     def waiting(self) -> list[Waiting]:
         rows = [(name, str(error).rstrip(".")) for name, error in self.problems().items()]
@@ -116,13 +115,8 @@ class Syncer:
             first.setdefault(name, Waiting(name, reason))
         return list(first.values())
 
-    def _forget_finished(self) -> None:
-        current = {job.key for job in self.planner.jobs}
-        for records in (self.planner.paused, self.planner.failed, self._stuck):
-            for key in records.keys() - current:
-                del records[key]
-
     def _attempt(self, job: Job, candidate: Candidate | None) -> None:
+        setback = self.planner.setbacks.get(job.key) or Setback(job.entry.name)
         try:
             self._within_quota(job, candidate and self.source.without_secrets(candidate))
         except (Void, OSError, Error) as error:
@@ -133,18 +127,18 @@ class Syncer:
                         self.source.forget(job.candidate)
                 return
             if not isinstance(error, BadCheckpoint):
-                self.planner.failed[job.key] = max(1, self.planner.failed[job.key])
+                self.planner.setbacks[job.key] = setback
                 raise
             self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
-            self._stuck[job.key] = job.entry.name, error
+            setback.problem = error
         else:
-            self._stuck.pop(job.key, None)
+            setback.problem = None
             if job.kind == "identify":
                 return
         # A job that is still wanted after this, as when the GPU was busy, must not spin.
-        self.planner.failed[job.key] += 1
-        pause = tuning.seconds("backoff") * min(2 ** min(self.planner.failed[job.key], 10) / 10, 12)
-        self.planner.paused[job.key] = time.time() + pause
+        setback.tries += 1
+        setback.retry_at = time.time() + tuning.seconds("backoff") * min(2 ** min(setback.tries, 10) / 10, 12)
+        self.planner.setbacks[job.key] = setback
 
     def _within_quota(self, job: Job, candidate: Candidate | None) -> None:
         for last_try in (False, True):
