@@ -12,11 +12,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from ckptsync.errors import Cancelled
+
+_LINGER_SECONDS = 2
 
 
 class ChildDied(Exception):
@@ -25,7 +27,7 @@ class ChildDied(Exception):
 
 class Child:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cancel: threading.Event, nice: int) -> None:
-        self._cancel = cancel
+        self.cancel = cancel
         self._unread = b""
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         # A session of its own keeps the terminal's Ctrl-C away, so that the parent decides when it ends.
@@ -47,7 +49,7 @@ class Child:
         """The next message. Raises `TimeoutError`, `ChildDied` or `Cancelled`."""
         deadline = time.monotonic() + timeout
         while b"\n" not in self._unread:
-            if self._cancel.is_set():
+            if self.cancel.is_set():
                 raise Cancelled
             if time.monotonic() > deadline:
                 raise TimeoutError
@@ -57,6 +59,9 @@ class Child:
                 self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def close(self) -> None:
         if self._process.returncode is None:
@@ -80,6 +85,46 @@ class Child:
         self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - 2000))
         lines = self._stderr.read().decode(errors="replace").strip().splitlines()
         return ChildDied(lines[-1] if lines else f"exit code {code}")
+
+
+class Pool:
+    """Children that serve job after job. Each stays for a moment, since starting one takes longer than a small job."""
+
+    def __init__(self, command: Sequence[str], nice: int) -> None:
+        self._command, self._nice = command, nice
+        self._idle: dict[Child, tuple[object, threading.Timer]] = {}
+
+    @contextlib.contextmanager
+    def child(self, env: Mapping[str, str], cancel: threading.Event) -> Iterator[Child]:
+        """One whose job fails in any way is killed."""
+        # A forked process must not talk to its parent's children.
+        kind = os.getpid(), dict(env)
+        alike = (child for child, (other, _) in self._idle.copy().items() if other == kind and child.is_alive())
+        child = next(filter(self._take, alike), None) or Child(self._command, env, cancel, self._nice)
+        child.cancel = cancel
+        try:
+            yield child
+        except BaseException:
+            child.close()
+            raise
+        timer = threading.Timer(_LINGER_SECONDS, self._end, [child])
+        timer.daemon = True
+        self._idle[child] = kind, timer
+        timer.start()
+
+    def end_idle(self) -> None:
+        for child in self._idle.copy():
+            self._end(child)
+
+    def _take(self, child: Child) -> bool:
+        # Whoever gets it out of the dict owns it, so no lock is needed.
+        if idle := self._idle.pop(child, None):
+            idle[1].cancel()
+        return bool(idle)
+
+    def _end(self, child: Child) -> None:
+        if self._take(child):
+            child.close()
 
 
 def _yield_to_trainer(pid: int, nice: int) -> None:

@@ -1,5 +1,6 @@
 """Settings as people type them. Each function raises a `ValueError` that says what to write instead."""
 
+import errno
 import os
 import re
 import shutil
@@ -98,7 +99,13 @@ def home(text: str) -> str:
 def path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ValueError(f"{value!r} is not a path; give one")
-    return Path(os.path.normpath(Path(home(os.fspath(value))).absolute()))
+    absolute = Path(os.path.normpath(Path(home(os.fspath(value))).absolute()))
+    try:
+        absolute.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise ValueError(f"{value} leads through a loop of links; choose another folder") from None
+    return absolute
 
 
 def loader(value: object) -> str:

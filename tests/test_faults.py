@@ -422,3 +422,4 @@ def test_a_folder_that_cannot_be_made_is_refused(hub, out):
     (out / "link").symlink_to("link")
     for folder in (out / "checkpoint-1/model.safetensors/back", "/proc/none/back", out / "link/back"):
         assert "choose another folder" in cli("pull", "me/run", folder, code=2).stderr
+    assert "loop of links" in cli("watch", out / "link", "me/run", code=2).stderr

@@ -1,8 +1,6 @@
 """The mover: when it runs, and in which order the bytes go."""
 
 import os
-import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -53,12 +51,14 @@ def test_on_a_slow_link_one_file_is_read_back_while_the_next_goes_up(hub, out):
 
 
 def test_a_push_keeps_its_pins_from_looking_orphaned(hub, out, tmp_path):
-    ages = []
+    beats = []
 
     def look(transfer):
-        for folder in Path(tmp_path, "spool").iterdir() if transfer else ():
-            ages.append(time.time() - folder.stat().st_mtime)
-            os.utime(folder, (0, 0))
+        for folder in (tmp_path / "spool").iterdir() if transfer else ():
+            if transfer.action == "checking":
+                beats.append(folder.stat().st_mtime)
+            elif transfer.action == "sending":
+                os.utime(folder, (0, 0))
 
     push(save(out, 1), "me/run", spool=tmp_path / "spool", progress=look)
-    assert len(ages) > 1 and max(ages) < 3600
+    assert beats[0] > 0

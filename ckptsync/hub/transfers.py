@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,9 @@ from typing import Any
 from huggingface_hub import constants
 
 from ckptsync import text, tuning
-from ckptsync.children import ChildDied
+from ckptsync.children import ChildDied, Pool
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
-from ckptsync.hub.movers import Movers
 from ckptsync.manifest import Payload
 
 Row = dict[str, Any]
@@ -49,7 +49,7 @@ class Transfers:
         """`repo` is `None` for a bucket, which has no route but Xet."""
         self._client, self._token_route, self._repo = client, token_route, repo
         self._cache, self._memory = cache, memory
-        self._movers = Movers(cache, client.cancel)
+        self._movers = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py"))], nice=10)
         self._tokens: dict[str, Row] = {}
 
     def has_xet(self, right: str) -> bool:
@@ -164,7 +164,7 @@ class Transfers:
             before = sum(row["bytes"] for name, row in rows.items() if name not in left)
             files = [row | {"name": name} for name, row in left.items()]
             order: Row = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
-            with self._movers.one() as child:
+            with self._movers.child(self._environment(), self._client.cancel) as child:
                 try:
                     child.send(order)
                     state, moved_at = None, time.monotonic()
@@ -243,7 +243,22 @@ class Transfers:
             "telemetry.enabled": False,
         }
 
+    def _environment(self) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)", k)}
+        return inherited | {
+            "HF_XET_CACHE": str(self._cache),
+            "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
+            # The mover calls hf_xet itself, and wants huggingface_hub only for the route without Xet.
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            # Else the allocator keeps a freed block for each thread that ever used one.
+            "MALLOC_ARENA_MAX": "2",
+            # Xet's blocks are 64 MB each, and touching them a small page at a time takes a quarter of a fast pull.
+            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+        }
+
     def forget(self) -> None:
         """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
+        # A mover remembers some of it.
         self._movers.end_idle()
         shutil.rmtree(self._cache, ignore_errors=True)

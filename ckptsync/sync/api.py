@@ -163,5 +163,3 @@ def _path(folder: StrPath) -> Path:
         return values.path(folder).resolve()
     except ValueError as error:
         raise UsageError(f"{error}.") from None
-    except RuntimeError:
-        raise UsageError(f"{folder} leads through a loop of links; choose another folder.") from None

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptsync.children import Child, ChildDied
+from ckptsync.children import ChildDied, Pool
 from ckptsync.verdict import Scan
 
 # Generous, since the child yields to the trainer and may read from a busy network file system.
 _BASE_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 5e6
+
+_scanners = Pool([sys.executable, "-P", "-m", "ckptsync.checks.scan.worker"], nice=10)
 
 
 def scan(
@@ -22,12 +24,11 @@ def scan(
 
     With `part`, they are one node's share of a checkpoint, and `merge` has the last word.
     """
-    command = [sys.executable, "-P", "-m", "ckptsync.checks.scan.worker"]
     try:
         if timeout is None:
             timeout = _BASE_SECONDS + sum((folder / name).stat().st_size for name in names) / _SLOWEST_BYTES_PER_SECOND
-        with Child(command, _environment(), cancel, nice=10) as child:
-            child.send({"folder": str(folder), "names": list(names), "part": part})
+        with _scanners.child(_environment(), cancel) as child:
+            child.send({"folder": str(folder.absolute()), "names": list(names), "part": part})
             return Scan.model_validate(child.receive(timeout))
     except TimeoutError:
         reason = "ran out of time"

@@ -1,13 +1,13 @@
-"""The child process: reads one request, scans its files and answers."""
+"""The child process: scans the files of each request, and answers."""
 
 import contextlib
 import json
 import os
 import re
-import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from queue import SimpleQueue
 
 from ckptsync.checks.scan import bits
 from ckptsync.checks.scan.floats import FLOATS, Found
@@ -84,18 +84,19 @@ def _seems_to_hold_tensors(name: str, size: int) -> bool:
     return name.endswith(contents.TENSOR_SUFFIXES) or bool(_OTHER_FORMATS.search(name))
 
 
-def _exit_with_parent() -> None:
+def _read_until_orphaned(requests: SimpleQueue[bytes]) -> None:
     # Not `sys.stdin`, whose lock this thread would hold while the interpreter shuts down.
-    while os.read(0, 4096):
-        pass
+    for line in os.fdopen(os.dup(0), "rb"):
+        requests.put(line)
     os._exit(1)
 
 
 def main() -> None:
-    request = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    result = scan_here(Path(request["folder"]), request["names"], request["part"])
-    print(json.dumps(result.model_dump()), flush=True)
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_read_until_orphaned, args=[requests], daemon=True).start()
+    while request := json.loads(requests.get()):
+        result = scan_here(Path(request["folder"]), request["names"], request["part"])
+        print(json.dumps(result.model_dump()), flush=True)
 
 
 if __name__ == "__main__":

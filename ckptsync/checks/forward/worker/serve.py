@@ -1,5 +1,6 @@
 """The worker as a process: its channel to the parent, and the two things that end it early."""
 
+import gc
 import json
 import os
 import shutil
@@ -28,6 +29,8 @@ def serve() -> None:
         os._exit(0)
 
     threading.Thread(target=_follow_parent, args=(requests.read, request.scratch), daemon=True).start()
+    # Importing torch and transformers sets off the collector so often that it costs a tenth of the time or more.
+    gc.set_threshold(50_000)
     try:
         from .run import run
     except Exception as error:
