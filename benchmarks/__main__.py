@@ -23,6 +23,7 @@ BENCHMARKS = {
     "scaling": footprint.scaling,
     "training": footprint.training,
     "nodes": nodes.four_links,
+    "nodes-small": lambda bench: nodes.four_links(bench, shards=24),
     "parts": nodes.many_parts,
     "scan": lambda bench: scan.measure(bench.folder),
     "forward": lambda bench: forward_memory.measure(bench.folder),

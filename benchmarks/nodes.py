@@ -19,11 +19,11 @@ def _node(bench, folder, dest, node, of, **env):
     return bench.start("ckptsync", "push", folder, dest, *["--node", f"{node}/{of}"] * (of > 1), env=env)
 
 
-def four_links(bench):
-    """A shared file system, and a link of 10 MB/s for each node."""
+def four_links(bench, shards=48):
+    """A shared file system with shards of 35 MB, and a link of 10 MB/s for each node."""
     links = [bench.hub.port(rate=10e6) for _ in range(4)]
     with bench.scratch() as run:
-        folder = _sharded(run / "step-1", 24, 840e6)
+        folder = _sharded(run / "step-1", shards, shards * 35e6)
 
         def nodes(count):
             bench.fresh()

@@ -108,7 +108,7 @@ def kill(bench):
         bench.fresh(GIGABIT)
         first = bench.start(*push, env=inherited)
         # Xet compresses a little, so the share that this comes to is worked out afterwards.
-        peak = peak_memory(first, until=lambda: bench.hub.stats()["bytes_up"] > 7.2e9)
+        peak = peak_memory(first, until=lambda: bench.hub.stats()["bytes_up"] > 7.7e9)
         first.kill()
         first.communicate()
         before = bench.hub.stats()["bytes_up"]

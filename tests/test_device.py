@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
+from support import push, save
 
 from ckptsync.checks.forward import Options, describe_device, forward
 from ckptsync.checks.forward.device import GIB, Placement, Unavailable, choose, visible
@@ -147,3 +148,20 @@ def test_auto_falls_back_to_the_cpu_when_the_gpu_does_not_work(driver, attempt):
     refused, result = attempt("cuda"), attempt("auto")
     assert (refused.outcome, refused.retry, refused.device, refused.device_name) == ("skipped", False, "cuda:0", "H100")
     assert (result.outcome, result.device, result.device_name) == ("passed", "cpu", None)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use CUDA")
+def test_a_checkpoint_that_met_a_busy_gpu_is_checked_again_until_a_pass_has_started(driver, hub, out, tmp_path):
+    (loader := tmp_path / "linear.py").write_text("")
+    folder, actions = save(out, 1), []
+
+    def reason():
+        actions.clear()
+        settings = {"device": "cuda", "loader": f"{loader}:load", "progress": actions.append}
+        return push(folder, "me/run", **settings).checkpoints[0].reason
+
+    driver.append(card(3))
+    assert "the GPU is busy" in reason()
+    driver[0] = card(80)
+    assert "this torch cannot use the GPU" in reason()
+    assert ("this torch cannot use the GPU" in reason(), actions) == (True, [])
