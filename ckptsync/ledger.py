@@ -6,7 +6,7 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import Field
 
-from ckptsync.manifest import Hash, Manifest, Payload, SafePath, Save
+from ckptsync.manifest import Hash, Manifest, Order, Payload, SafePath, Save
 from ckptsync.record import Document, Record, Time
 from ckptsync.verdict import Forward, Scan, Status, Verdict
 
@@ -136,21 +136,12 @@ class PartManifest(Document):
     by_loader: bool = False
 
 
-class Scores(Record):
-    """The run's metric for checkpoints that are not whole yet, from the one node that has the trainer's state."""
+class Score(Record):
+    """The run's metric for a checkpoint that is not whole yet, from the one node that has the trainer's state."""
 
-    metric: str
-    by_name: dict[str, float | None]
+    metrics: dict[str, float | None]
+    order: Order
     written_at: Time
-
-    @classmethod
-    def of(cls, saves: Sequence[Save], ledger: "Ledger") -> "Scores | None":
-        """The ledger's own, if these saves say nothing."""
-        metric = ledger.rules.metric
-        if not (metric and any(metric in save.metrics for save in saves)):
-            return ledger.scores
-        by_name = {save.name: save.metrics.get(metric) for save in reversed(saves[:MAX_SCORES])}
-        return cls(metric=metric, by_name=by_name, written_at=time.time())
 
 
 class Written(Payload):
@@ -175,7 +166,8 @@ class Ledger(Document):
     parts: dict[str, Part] = Field(default_factory=dict)
     closed_parts: dict[str, Time] = Field(default_factory=dict)
     """The tombstones of parts that were joined, replaced or abandoned."""
-    scores: Scores | None = None
+    scores: dict[str, Score] = Field(default_factory=dict)
+    """By the checkpoint's name."""
     owed: dict[str, int] = Field(default_factory=dict)
     """What was unlisted and is yet to be deleted, with its size: objects in a repo, paths in a bucket."""
     attached: dict[SafePath, Written] = Field(default_factory=dict)
@@ -198,15 +190,24 @@ class Ledger(Document):
         """A node's part with its checkpoint's metric, or `None` while no node has said what that is."""
         if metric in save.metrics:
             return save
-        scores = self.scores
-        if (
-            not scores
-            or scores.metric != metric
-            or save.name not in scores.by_name
-            or save.saved_at > scores.written_at
-        ):
+        score = self.scores.get(save.name)
+        if not score or metric not in score.metrics or save.saved_at > score.written_at:
             return None
-        return save.but(metrics=save.metrics | {metric: scores.by_name[save.name]})
+        return save.but(metrics=save.metrics | score.metrics)
+
+    def scoring(self, saves: Sequence[Save]) -> Self:
+        """`saves` has one node's unsent checkpoints, the most urgent first."""
+        metric = self.rules.metric
+        if not (metric and any(metric in save.metrics for save in saves)):
+            return self
+        whole = {entry.name for entry in self.checkpoints.values()}
+        scores = {name: score for name, score in self.scores.items() if name not in whole}
+        for save in reversed(saves):
+            scores.pop(save.name, None)
+            scores[save.name] = Score(
+                metrics={metric: save.metrics.get(metric)}, order=save.order, written_at=time.time()
+            )
+        return self.but(scores=dict([*scores.items()][-MAX_SCORES:]))
 
     def having(self, *entries: Entry) -> Self:
         checkpoints = self.checkpoints | {entry.folder: entry for entry in entries}
@@ -240,7 +241,7 @@ class Ledger(Document):
             checkpoints=checkpoints,
             parts={part.id: part for part in parts if part.stored_at > closed.get(part.id, 0)},
             closed_parts=closed,
-            scores=max(self.scores, later.scores, key=lambda scores: scores.written_at if scores else 0),
+            scores=self.scores | later.scores,
             owed=self.owed | later.owed,
             attached=dict(attached),
             segments=self.segments | later.segments,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -352,7 +353,7 @@ def test_a_loader_that_fails_on_one_nodes_piece_rejects_nothing(hub, tmp_path, n
     (loader := tmp_path / "loader.py").write_text(
         "import torch\ndef load(*_):\n    torch.nn.Linear(2, 2).load_state_dict({})"
     )
-    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    parts = [part(tmp_path, 0, 1), play(tmp_path / "node1/step-1", [("rank1.pkl", pickle.dumps([0.5] * 9))])]
     node_push(parts[0], "me/run", 0, loader=f"{loader}:load")
     node_push(parts[1], "me/run", 1)
     assert listed("me/run") == [(1, "intact")]
@@ -478,3 +479,133 @@ def test_nodes_that_had_their_own_disks_last_time_commit_once(hub, tmp_path, nod
         for node, folder in enumerate([part(tmp_path, node, step) for node in (0, 1)]):
             node_push(folder, "me/run", node)
     assert sum(any("/parts/" in path for path in commit["added"]) for commit in hub.stats()["commits"]) == 2
+
+
+def test_a_file_left_from_an_earlier_save_does_not_tie_a_new_part_to_it(hub, tmp_path, node_push):
+    old = [part(tmp_path, node, 1, age=600) for node in (0, 1)]
+    node_push(old[1], "me/run", 1)
+    tensors(old[0] / "model-rank0.safetensors", 99)
+    assert "from another save" in node_push(old[0], "me/run", 0).waiting[0].reason
+    assert steps("me/run") == []
+
+
+def test_parts_whose_join_was_cut_off_are_joined_with_the_next(dest, hub, tmp_path, node_push):
+    first = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(first[0], dest, 0)
+    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        node_push(first[1], dest, 1)
+    second = [part(tmp_path, node, 2) for node in (0, 1)]
+    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        node_push(second[0], dest, 0)
+    node_push(second[1], dest, 1)
+    assert steps(dest) == [2, 1]
+
+
+def test_a_backlog_with_two_saves_of_one_step_ends_in_the_later(hub, tmp_path, node_push, watch):
+    hub.faults({"match": "commit/main", "do": 418, "times": -1})
+    daemons = [watch(tmp_path / f"node{n}", "me/run", "--node", f"{n}/2", "--settle", 0, "--poll", 0.1) for n in (0, 1)]
+    for daemon in daemons:
+        daemon.wait_for("watching")
+    for seed in (0, 5):
+        parts = [part(tmp_path / "staging", node, 1, seed) for node in (0, 1)]
+        for node in (0, 1):
+            shutil.rmtree(tmp_path / f"node{node}", ignore_errors=True)
+            parts[node].parent.rename(tmp_path / f"node{node}")
+        time.sleep(1.5)
+    for daemon in daemons:
+        daemon.stop()
+        assert daemon.seen("left in the spool")
+    hub.faults()
+    for node in (0, 1):
+        node_push(tmp_path / f"node{node}", "me/run", node)
+    assert pulled("me/run") == contents(tmp_path / "node0/step-1") | contents(tmp_path / "node1/step-1")
+
+
+def test_the_guard_knows_the_backlog(hub, tmp_path, node_push):
+    for step, loss in enumerate([1.0, 50.0], 1):
+        for node in (0, 1):
+            scored_part(tmp_path, node, step, loss)
+    node_push(tmp_path / "node0", "me/run", 0, keep=1, guard=2, metric="eval_loss")
+    assert "worse than step-1's" in str(push_bad(tmp_path / "node1", "me/run", node="1/2"))
+    again = push_bad(tmp_path / "node0", "me/run", node="0/2")
+    assert (again.result.sent, listed("me/run")) == (["step-1"], [(2, "rejected"), (1, "intact")])
+
+
+def test_a_score_outlives_the_rotation_on_the_node_that_knew_it(hub, tmp_path, node_push):
+    for step, loss in enumerate([2.0, 1.0], 1):
+        for node in (0, 1):
+            scored_part(tmp_path, node, step, loss)
+    node_push(tmp_path / "node0", "me/run", 0, keep_best=1, metric="eval_loss")
+    shutil.rmtree(tmp_path / "node0/step-1")
+    for node in (0, 1):
+        scored_part(tmp_path, node, 3, 0.5)
+    node_push(tmp_path / "node0", "me/run", 0)
+    assert node_push(tmp_path / "node1", "me/run", 1).sent == ["step-3"]
+
+
+def test_folders_that_are_named_by_epoch_join_under_the_step_that_one_node_knows(hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1).rename(tmp_path / f"node{node}/epoch_3") for node in (0, 1)]
+    (parts[0] / "meta.json").write_text('{"step": 300}')
+    for node in (0, 1):
+        node_push(parts[node], "me/run", node)
+    assert steps("me/run") == [300]
+
+
+def test_a_step_that_is_saved_again_completes_though_one_nodes_bytes_are_the_same(hub, tmp_path, node_push):
+    for seed in (0, 5):
+        parts = [part(tmp_path, 0, 1, seed), part(tmp_path, 1, 1)]
+        for node in (0, 1):
+            node_push(tmp_path / f"node{node}", "me/run", node)
+        assert pulled("me/run") == contents(parts[0]) | contents(parts[1])
+
+
+def test_a_pulled_part_is_not_sent_again(hub, tmp_path, node_push):
+    for node, folder in enumerate([part(tmp_path, node, 1) for node in (0, 1)]):
+        node_push(folder, "me/run", node)
+    ckptsync.pull("me/run", tmp_path / "fresh/step-1", node="1/2")
+    assert node_push(tmp_path / "fresh", "me/run", 1).sent == []
+
+
+def test_a_damaged_copy_is_mended_by_the_node_that_has_the_file(dest, hub, tmp_path, node_push):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    for node in (0, 1):
+        node_push(parts[node], dest, node)
+    path = ckptsync.list_checkpoints(dest)[0].path
+    hub.damage("buckets/me/store" if "buckets" in dest else dest, f"{path}/model-rank1.safetensors")
+    with pytest.raises(ckptsync.BadCheckpoint):
+        ckptsync.verify(dest)
+    assert "a machine that has it" in str(push_bad(parts[0], dest, node="0/2"))
+    node_push(parts[1], dest, 1)
+    assert (listed(dest), pulled(dest)) == ([(1, "intact")], contents(parts[0]) | contents(parts[1]))
+
+
+def test_a_shard_in_a_folder_on_another_node_rejects_nothing(hub, tmp_path, node_push):
+    folder, other = tmp_path / "node0/step-1", tmp_path / "node1/step-1"
+    shards = {"a": "model-rank0.safetensors", "b": "shards/model-rank1.safetensors"}
+    tensors(folder / shards["a"], 0)
+    tensors(other / shards["b"], 1)
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    node_push(folder, "me/run", 0)
+    node_push(other, "me/run", 1)
+    assert listed("me/run") == [(1, "intact")]
+
+
+def test_a_part_that_is_damaged_on_the_hub_holds_up_no_later_checkpoint(hub, tmp_path, node_push):
+    first = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(first[0], "me/run", 0)
+    HfApi().delete_file(next(p for p in HfApi().list_repo_files("me/run") if p.endswith("of-2.json")), "me/run")
+    push_bad(first[1], "me/run", node="1/2")
+    for node, folder in enumerate([part(tmp_path, node, 2) for node in (0, 1)]):
+        result = node_push(folder, "me/run", node)
+    assert (steps("me/run"), result.waiting) == ([2], [])
+
+
+def test_a_daemon_that_stored_its_share_and_not_the_rest_does_not_end_well(hub, tmp_path):
+    # Node 1's share is the small file, which needs no Xet.
+    hub.faults({"match": "xet-write-token", "do": 418, "times": -1})
+    part(tmp_path, 1, 1)
+    command = "watch", tmp_path / "node1", "me/run", "--node", "1/2", "--", "true"
+    assert "not safe" in cli(*command, code=1, env={"CKPTSYNC_PEER": "0"}).stderr

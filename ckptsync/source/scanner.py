@@ -272,7 +272,6 @@ class Source:
     def _admit(self, found: Found, whole: Whole, is_whole: bool, now: float) -> Candidate:
         for note in found.notes:
             self.note(note)
-        began = (times.began_at(found.base / path, file.size, file.modified_at) for path, file in found.files.items())
         last_written = [path for path in found.files if path.endswith(".metadata")] or found.files
         self._last_whole[found.name] = found.files
         self.candidates[found.stamp] = Candidate.model_construct(
@@ -290,7 +289,7 @@ class Source:
             seal=whole.seal,
             saved_at=min(found.saved_at, now),
             found_at=now,
-            began_at=min(began) if self._settings.node else 0,
+            began_at=times.save_began_at(found) if self._settings.node else 0,
             ended_at=max(found.files[path].modified_at for path in last_written),
         )
         if whole.seal:

@@ -6,10 +6,14 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptsync.source import names
 from ckptsync.source.found import File, Found
 
 PAUSE = 0.5
 """The longest pause, in seconds, that a copy makes between two files."""
+
+LONG_PAUSE = 60
+"""The longest that a save makes."""
 
 _SLOW, _FAST = 20e6, 200e6
 """A disk's speed in bytes per second, for where the time of a file's birth is not known."""
@@ -33,6 +37,17 @@ def began_at(path: Path, size: int, modified_at: float) -> float:
     if born and modified_at - size / _SLOW - 1 <= born <= modified_at:
         return born
     return modified_at - size / _FAST
+
+
+def save_began_at(found: Found) -> float:
+    """When the writes that led up to its weights began. Files from long before are left from an earlier save."""
+    newest_first = sorted(found.files, key=lambda path: -found.files[path].mtime_ns)
+    anchor = max(newest_first, key=lambda path: (names.is_model(path), names.is_weights(path)))
+    began = found.files[anchor].modified_at
+    for path in newest_first:
+        if (file := found.files[path]).modified_at >= began - LONG_PAUSE:
+            began = min(began, began_at(found.base / path, file.size, file.modified_at))
+    return began
 
 
 def bursts(founds: Iterable[Found]) -> dict[str, float]:

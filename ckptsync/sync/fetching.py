@@ -18,6 +18,7 @@ from ckptsync.verdict import ReadBack, Verdict
 
 class BadCopy(Damaged):
     def __init__(self, entry_name: str, path: str) -> None:
+        self.path = path
         self.reason = f"the Hub's copy of {path} is missing or differs from the manifest"
         super().__init__(f"In {entry_name}, {self.reason}; push it again from a machine that has it.")
 

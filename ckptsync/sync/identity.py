@@ -29,6 +29,7 @@ class Recogniser:
     def known(self) -> dict[str, Entry]:
         """A listed entry wins over a tombstone."""
         known = {stamp: entry for stamp in self._kin if (entry := self._relative(stamp, "same", "piece"))}
+        known = {stamp: entry for stamp, entry in known.items() if not self._is_part_of_a_new_save(stamp, entry)}
         entries = sorted(self._run.ledger.checkpoints.values(), key=lambda entry: entry.removed_at is None)
         return known | {stamp: entry for entry in entries for stamp in entry.stamps}
 
@@ -59,6 +60,16 @@ class Recogniser:
             self._kin = kept | {stamp: [relation, entry.folder, entry.digest]}
             self.lessons += 1
             state.save(self._memory, self._kin)
+
+    def _is_part_of_a_new_save(self, stamp: str, entry: Entry) -> bool:
+        """When a step is saved again, one node's bytes may come out the same as before."""
+        found = self._source.found.get(stamp)
+        if (
+            not (self._run.settings.node and found and self._relative(stamp, "piece"))
+            or found.saved_at <= entry.found_at
+        ):
+            return False
+        return self._source.is_named or any(part.name == found.name for part in self._run.ledger.parts.values())
 
     def _relative(self, stamp: str, *relations: Relation) -> Entry | None:
         relation, folder, identity = self._kin.get(stamp, ("", "", ""))

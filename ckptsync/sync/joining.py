@@ -1,17 +1,18 @@
 """Makes a checkpoint of its parts. Whichever node finds the last one on the Hub does it, by server-side copy."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ckptsync.checks.scan import merge
+from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
 from ckptsync.ledger import Entry, Ledger, Part, PartManifest, newest_first
 from ckptsync.manifest import Payload, digest
 from ckptsync.record import Damaged
 from ckptsync.sync import judging, pruning
 from ckptsync.sync.fetching import BadCopy
-from ckptsync.sync.parts import Mismatch, abandoned, combined, forward_pass, is_complete, saves, trouble, union
+from ckptsync.sync.parts import abandoned, awaited_nodes, combined, forward_pass, saves, trouble, union
 from ckptsync.sync.readback import Proof
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, find_twin, new_manifest
@@ -21,34 +22,41 @@ class Joiner:
     def __init__(self, run: Run, sender: Sender) -> None:
         assert run.settings.node
         self._run, self._sender, self._nodes = run, sender, run.settings.node.of
-        self._troubles: set[tuple[str, str]] = set()
-        self.mismatches: dict[str, Mismatch] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self.problems: dict[str, BadCheckpoint] = {}
         """By the checkpoint's name."""
 
     def join(self) -> Entry | None:
         """Publishes the checkpoints that have all their parts, and returns the newest."""
-        run, mismatches, troubles = self._run, {}, set()
+        run, problems, held = self._run, {}, set()
         joined: list[Entry] = []
-        for group in saves(run.ledger.parts.values()):
+        refused: set[str] = set()
+        # The oldest first, so that a join knows which earlier parts will never make a checkpoint.
+        for group in sorted(saves(run.ledger.parts.values()), key=lambda g: min(part.saved_at for part in g.values())):
             parts = [group[node] for node in sorted(group)]
             name = parts[0].name
             try:
-                if is_complete(group):
-                    joined += filter(None, [self._join(parts)])
+                if not awaited_nodes(group):
+                    joined += filter(None, [self._join(parts, refused)])
                 elif reason := trouble(group, run.ledger):
-                    troubles.add((name, reason))
-            except Mismatch as mismatch:
+                    held.add((name, reason))
+            except BadCheckpoint as problem:
+                refused.update(part.id for part in parts)
                 # What a job of another size left behind is no fault of this one.
                 if parts[0].nodes == self._nodes:
-                    mismatches[name] = mismatch
-        for name in mismatches.keys() - self.mismatches.keys():
-            run.log.error("stuck", checkpoint=name, cause=str(mismatches[name]))
-        for name, reason in sorted(troubles - self._troubles):
+                    problems[name] = problem
+        # A later join may have cleared some away.
+        left = {part.name for part in run.ledger.parts.values()}
+        problems = {name: problem for name, problem in problems.items() if name in left}
+        held = {(name, reason) for name, reason in held if name in left}
+        for name in problems.keys() - self.problems.keys():
+            run.log.error("stuck", checkpoint=name, cause=str(problems[name]))
+        for name, reason in sorted(held - self._warned):
             run.log.warning("held back", checkpoint=name, reason=reason)
-        self.mismatches, self._troubles = mismatches, troubles
+        self.problems, self._warned = problems, held
         return next(iter(newest_first(joined)), None)
 
-    def _join(self, parts: Sequence[Part]) -> Entry | None:
+    def _join(self, parts: Sequence[Part], refused: Collection[str]) -> Entry | None:
         run, name = self._run, parts[0].name
         try:
             manifests = [run.store.document(PartManifest, f"{part.folder}.json") for part in parts]
@@ -79,7 +87,7 @@ class Joiner:
             remove: dict[str, Payload | None] = {}
             for part, manifest in (
                 *zip(parts, manifests, strict=True),
-                *((p, None) for p in abandoned(ledger, parts)),
+                *((p, None) for p in abandoned(ledger, parts, refused)),
             ):
                 ledger, staged = pruning.without_part(run.store, ledger, part, manifest)
                 remove |= staged
@@ -89,7 +97,10 @@ class Joiner:
             whole = new_manifest(run, ledger, save, payloads).but(parts=tuple(m.held for m in manifests))
             change = self._sender.publication(ledger, whole, contents)
             entry = change.ledger.checkpoints[whole.folder]
-            verdict = judging.verdict_on(entry, ledger, proof.record, (scan, forward or judging.NOT_WHOLE_HERE))
+            backlog = (entry.but(name=n, order=s.order, metrics=s.metrics, mark=None) for n, s in ledger.scores.items())
+            verdict = judging.verdict_on(
+                entry, ledger, proof.record, (scan, forward or judging.NOT_WHOLE_HERE), backlog
+            )
             verdicts.append(verdict)
             checked_with = judging.options_id(run.settings) if forward and not forward.retry else None
             entry = entry.judged(verdict).but(checked_with=checked_with)

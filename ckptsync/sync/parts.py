@@ -16,10 +16,6 @@ from ckptsync.verdict import Forward
 _GAP, _DCP_GAP = 60, 2
 
 
-class Mismatch(BadCheckpoint):
-    """All the parts are there, and do not make a checkpoint."""
-
-
 def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
     """The largest file first, each to the node that has least so far."""
     loads, mine = [0] * of, []
@@ -31,8 +27,18 @@ def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
     return mine
 
 
+def known_step(save: Save) -> int | None:
+    """`None` also where the number in `epoch_3` stands in for a step that only another node can read."""
+    number = names.number(names.stem(save.name.rpartition("/")[2]))
+    return None if number and not number.is_step and number.value == save.step else save.step
+
+
+def is_namesake(a: Save, b: Save) -> bool:
+    return a.name == b.name and len({known_step(a), known_step(b)} - {None}) < 2
+
+
 def of_one_save(a: Part, b: Part) -> bool:
-    if (a.name, a.nodes) != (b.name, b.nodes) or (None not in (a.step, b.step) and a.step != b.step):
+    if a.nodes != b.nodes or not is_namesake(a, b):
         return False
     if a.view == b.view:
         return True
@@ -65,10 +71,10 @@ def missing_nodes(group: Mapping[int, Part]) -> list[int]:
     return [node for node in range(next(iter(group.values())).nodes) if node not in group]
 
 
-def is_complete(group: Mapping[int, Part]) -> bool:
+def awaited_nodes(group: Mapping[int, Part]) -> list[int]:
     """A share counts only among nodes that all see the same files."""
-    covered = all(part.whole_view for part in group.values()) or len({part.view for part in group.values()}) == 1
-    return covered and not missing_nodes(group)
+    shared = len({part.view for part in group.values()}) == 1
+    return sorted([*missing_nodes(group), *(node for node, part in group.items() if not (shared or part.whole_view))])
 
 
 def waiting(ledger: Ledger) -> list[tuple[str, str]]:
@@ -83,13 +89,12 @@ def waiting(ledger: Ledger) -> list[tuple[str, str]]:
 def trouble(group: Mapping[int, Part], ledger: Ledger) -> str | None:
     """Why waiting may not be enough."""
     first, missing = next(iter(group.values())), missing_nodes(group)
-    if is_complete(group):
-        return "its parts do not make a whole checkpoint, and a push on any node says why"
+    if not (awaited := awaited_nodes(group)):
+        return "all its parts are there, and a push on any node joins them or says why not"
     if not missing:
-        sharers = _nodes(sorted(node for node, part in group.items() if not part.whole_view))
-        return f"it waits for the rest from {sharers}, since the nodes do not share a disk after all; push there again"
+        return f"it waits for the rest from {_nodes(awaited)}, whose disk is not shared after all; push there again"
     others = [part for part in ledger.parts.values() if part.node in missing and part.nodes == first.nodes]
-    if namesakes := [part for part in others if part.name == first.name]:
+    if namesakes := [part for part in others if is_namesake(part, first)]:
         return (
             f"it waits for {_nodes(missing)}, whose part is from another save by its file times (if it is not, "
             f"push again with CKPTSYNC_SAVE_GAP={max(1, math.ceil(_gap([*group.values(), *namesakes])))})"
@@ -104,7 +109,7 @@ def _nodes(numbers: Sequence[int]) -> str:
 
 
 def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dict[str, Payload], dict[str, str]]:
-    """Each file once, and where it is staged."""
+    """Each file once, and where it is staged. Raises `BadCheckpoint` if the parts do not make one."""
     payloads: dict[str, Payload] = {}
     holders: dict[str, Part] = {}
     name = parts[0].name
@@ -117,7 +122,7 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
     if clashes:
         paths = sorted(clashes)
         named = ", ".join(paths[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5)
-        raise Mismatch(
+        raise BadCheckpoint(
             f"Nodes {holders[paths[0]].node} and {clashes[paths[0]]} have different bytes for {named} in {name}; "
             "give each node's file its own name, or --exclude it on all nodes but one."
         )
@@ -128,26 +133,26 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
             raise NotWhole("no node has any weights")
         check_union(name, {path: payload.bytes for path, payload in payloads.items()}, needs, facts)
     except NotWhole as reason:
-        raise Mismatch(f"The parts of {name} do not make a whole ({reason}); check N in --node K/N.") from None
+        raise BadCheckpoint(f"The parts of {name} do not make a whole ({reason}); check N in --node K/N.") from None
     return payloads, {path: f"{part.folder}/{path}" for path, part in holders.items()}
 
 
 def combined(parts: Sequence[Part]) -> Save:
     # The node that knows the step and the metrics has the trainer's state file.
-    lead = max(parts, key=lambda part: (part.step is not None, len(part.metrics), -part.node))
+    lead = max(parts, key=lambda part: (known_step(part) is not None, len(part.metrics), -part.node))
     return Save(**{key: getattr(lead, key) for key in Save.model_fields}).but(
         has_optimizer=any(part.has_optimizer for part in parts),
         stamps=tuple(dict.fromkeys(stamp for part in parts for stamp in part.stamps)),
     )
 
 
-def abandoned(ledger: Ledger, finished: Sequence[Part]) -> list[Part]:
-    """The parts of earlier saves that wait for a node which has moved on without them."""
+def abandoned(ledger: Ledger, finished: Sequence[Part], refused: Collection[str]) -> list[Part]:
+    """The parts of earlier saves that were `refused` a join, or wait for a node which has moved on without them."""
     doomed: list[Part] = []
     for group in saves(part for part in ledger.parts.values() if part not in finished):
         first = next(iter(group.values()))
-        coming = [n < len(finished) and finished[n].may_be_followed_by(first.name) for n in missing_nodes(group)]
-        if first.saved_at < finished[0].saved_at and not (coming and all(coming)):
+        coming = (n < len(finished) and finished[n].may_be_followed_by(first.name) for n in awaited_nodes(group))
+        if first.saved_at < finished[0].saved_at and (first.id in refused or not all(coming)):
             doomed += group.values()
     return doomed
 
@@ -159,13 +164,15 @@ def forward_pass(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> Fo
         manifest.forward
         for part, manifest in zip(parts, manifests, strict=True)
         if manifest.forward
-        if not (part.whole_view and any(_is_read(p, manifest.by_loader) for p in paths - manifest.payloads.keys()))
+        if not (part.whole_view and any(_may_read(manifest, path) for path in paths - manifest.payloads.keys()))
     ]
     return min(passes, key=lambda forward: ("failed", "passed", "skipped").index(forward.outcome), default=None)
 
 
-def _is_read(path: str, by_loader: bool) -> bool:
-    """`from_pretrained` looks at the top level alone, so it needs none of the shards that ZeRO or FSDP keep below."""
+def _may_read(manifest: PartManifest, path: str) -> bool:
+    if manifest.by_loader:
+        return names.could_be_weights(path) and not names.is_only_optimizer(path)
+    # `from_pretrained` keeps to the top level and its index, so it needs none of the shards of ZeRO or FSDP below.
     if "/" in path:
-        return by_loader and names.is_model(path)
+        return path in manifest.needs and not path.endswith(".distcp")
     return names.is_model(path) or path.endswith(("config.json", "index.json")) or path == REFERENCE

@@ -12,6 +12,7 @@ from ckptsync.ledger import Entry, part_id
 from ckptsync.source import Candidate, Source
 from ckptsync.sync import judging
 from ckptsync.sync.identity import Recogniser
+from ckptsync.sync.parts import is_namesake
 from ckptsync.sync.placing import stand_ins
 from ckptsync.sync.run import Run
 
@@ -39,6 +40,8 @@ class Setback:
     tries: int = 0
     retry_at: float = 0
     problem: BadCheckpoint | None = None
+    went_through: bool = False
+    """The last try did all that could be done for now."""
 
 
 class Planner:
@@ -87,8 +90,7 @@ class Planner:
             return jobs[0] if jobs else None
         if self._run.settings.node:
             # Nodes of different speeds finish the same checkpoints only if each joins what the others have begun.
-            others = [(part.name, part.step) for part in self._run.ledger.parts.values()]
-            return max(sends, key=lambda job: others.count((job.entry.name, job.entry.step)))
+            return max(sends, key=lambda job: self._parts_of(job.entry))
         milestones = [job for job in sends if retention.is_milestone(job.entry, self._run.rules)]
         job = milestones[-1] if milestones and self._milestone_turn else sends[0]
         self._milestone_turn = not self._milestone_turn
@@ -108,8 +110,16 @@ class Planner:
             return entry == self._run.ledger.newest_good()
         return entry.status == "pending" or entry.folder in self.doubted
 
-    def has_part(self, stamp: str) -> bool:
+    def has_done_its_share(self, stamp: str) -> bool:
+        """A share is not enough while the node is still waiting to learn, or knows, that it must send the rest."""
+        setback = self.setbacks.get(stamp)
+        return self._has_part(stamp) and bool(setback and setback.went_through)
+
+    def _has_part(self, stamp: str) -> bool:
         return not self._run.ledger.parts.keys().isdisjoint(self._part_ids(stamp))
+
+    def _parts_of(self, entry: Entry) -> int:
+        return sum(is_namesake(part, entry) for part in self._run.ledger.parts.values())
 
     def _part_ids(self, stamp: str) -> list[str]:
         node = self._run.settings.node
@@ -118,7 +128,7 @@ class Planner:
     def _part_is_dealt_with(self, stamp: str, *, is_known: bool) -> bool:
         """It is stored, or was given up on. One that a person pushes by name gets another chance."""
         ids, ledger = self._part_ids(stamp), self._run.ledger
-        if self.has_part(stamp):
+        if self._has_part(stamp):
             return ids[0] in ledger.parts
         return not (is_known or self._source.is_named or ledger.closed_parts.keys().isdisjoint(ids))
 
@@ -140,8 +150,7 @@ class Planner:
         wanted = {d.entry.folder for d in retention.plan(hoped, rules) if d.keep} | unranked
         sends = [e for e in self.unsent if e.folder in wanted]
         if self._run.settings.node:
-            begun = {(part.name, part.step) for part in ledger.parts.values()}
-            sends += [e for e in self.unsent if e.folder in needed - wanted and (e.name, e.step) in begun]
+            sends += [e for e in self.unsent if e.folder in needed and e.folder not in wanted and self._parts_of(e)]
         unknown = [e for e in self.unsent if e.folder not in known and self._recogniser.suspects(new[e.folder])]
         self.jobs = [
             *(Job("identify", entry, new[entry.folder]) for entry in unknown),

@@ -12,6 +12,7 @@ from ckptsync.manifest import MAX_FILES, Payload
 from ckptsync.record import Damaged
 from ckptsync.results import Pruned
 from ckptsync.retention import Decision
+from ckptsync.sync.parts import known_step
 from ckptsync.sync.run import Run
 
 
@@ -59,7 +60,7 @@ def _is_outrun(part: Part, ledger: Ledger) -> bool:
     newest = ledger.newest_good()
     scored = ledger.scored(part, ledger.rules.metric) if ledger.rules.keep_best else part
     # A node that knows no step cannot place its part in the run's order.
-    if not (newest and scored) or part.step is None or part.saved_at >= newest.saved_at:
+    if not (newest and scored) or known_step(part) is None or part.saved_at >= newest.saved_at:
         return False
     resumable = part.has_optimizer or newest.has_optimizer
     stand_in = Entry.model_construct(set(), **vars(scored), folder=part.folder, digest="", resumable=resumable)

@@ -86,7 +86,7 @@ def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
     if newest.status == "pending" and any(job.entry.folder == newest.folder for job in syncer.planner.jobs):
         if newest.is_stored:
             return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
-        if not syncer.planner.has_part(newest.folder):
+        if not syncer.planner.has_done_its_share(newest.folder):
             return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
     return None
 

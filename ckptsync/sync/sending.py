@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from ckptsync import text
 from ckptsync.errors import NeedsPerson, NewerFormat
@@ -13,7 +14,7 @@ from ckptsync.record import Damaged
 from ckptsync.source import Candidate, Source, names
 from ckptsync.sync import judging, provenance, pruning
 from ckptsync.sync.attaching import Attachments, rescored
-from ckptsync.sync.fetching import BadCopy
+from ckptsync.sync.fetching import BadCopy, matches
 from ckptsync.sync.readback import Proof
 from ckptsync.sync.run import Run
 from ckptsync.verdict import Verdict
@@ -83,6 +84,23 @@ class Sender:
             proof.inherit()
         paths = {name: candidate.folder / name for name in files}
         return self._run.store.upload(paths, proof.early, self._run.meter("sending", candidate.name, total), afresh)
+
+    def mend(self, entry: Entry, name: str, file: Path) -> bool:
+        """Sends one file of a stored checkpoint again, if this is that file."""
+        store = self._run.store
+        if not matches(file, store.manifest(entry).payloads[name]):
+            return False
+        self._run.log.warning("sending a bad copy again", checkpoint=entry.name, file=name)
+        payload = store.upload({name: file}, afresh=True)[name]
+        put = {f"{entry.folder}/{name}": file.read_bytes() if payload.git_blob else payload}
+
+        # Nothing shows whether it has landed, and putting the same bytes twice does no harm.
+        def edit(ledger: Ledger) -> Change | None:
+            listed = any(other.folder == entry.folder for other in ledger.listed())
+            return Change(f"Mend {entry.folder[:80]}", ledger, put) if listed else None
+
+        self._run.update(edit)
+        return True
 
     def _still_stored(self, stored: Entry | None, proof: Proof) -> dict[str, Payload] | None:
         with contextlib.suppress(Damaged):

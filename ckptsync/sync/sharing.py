@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from ckptsync import tuning
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
-from ckptsync.ledger import MAX_BACKLOG, Ledger, Part, PartManifest, Scores, part_id
+from ckptsync.ledger import MAX_BACKLOG, Ledger, Part, PartManifest, part_id
 from ckptsync.manifest import Payload, Save
 from ckptsync.source import Candidate
 from ckptsync.sync import judging, pruning
 from ckptsync.sync.fetching import BadCopy
-from ckptsync.sync.parts import share
+from ckptsync.sync.parts import is_namesake, share
 from ckptsync.sync.readback import Proof
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, contents_of, ensure_unchanged
@@ -122,14 +122,20 @@ class PartSender:
                 return None
             remove: dict[str, Payload | None] = {}
             for old in ledger.parts.values():
-                if (old.name, old.step, old.node) == (part.name, part.step, part.node) and old.id != part.id:
+                # A backlog goes newest first, so the part that is there may be the later one.
+                if (
+                    is_namesake(old, part)
+                    and old.node == part.node
+                    and old.id != part.id
+                    and old.found_at <= part.found_at
+                ):
                     ledger, staged = pruning.without_part(self._run.store, ledger, old)
                     remove |= staged
             stored = part.but(stored_at=max(time.time(), ledger.closed_parts.get(part.id, 0) + 1))
             put = {f"{part.folder}/{name}": content for name, content in contents.items()}
             put[f"{part.folder}.json"] = manifest.encode()
             title = f"Add part {part.node} of {part.name[-80:]}"
-            ledger = ledger.but(parts=ledger.parts | {part.id: stored}, scores=Scores.of([part, *backlog], ledger))
+            ledger = ledger.but(parts=ledger.parts | {part.id: stored}).scoring([part, *backlog])
             return self._sender.with_attachments(Change(title, ledger, put, remove))
 
         self._run.update(edit)

@@ -24,6 +24,7 @@ from ckptsync.sync.planning import Job, Planner, Setback
 from ckptsync.sync.run import Run
 from ckptsync.sync.sending import Sender, Void
 from ckptsync.sync.sharing import PartSender
+from ckptsync.verdict import Verdict
 
 
 def spool_home(settings: Settings) -> Path:
@@ -100,7 +101,7 @@ class Syncer:
     def problems(self) -> dict[str, BadCheckpoint]:
         """By name, what is wrong with a checkpoint that cannot get further. The others go on."""
         stuck = {setback.name: setback.problem for setback in self.planner.setbacks.copy().values() if setback.problem}
-        return stuck | (dict(self._joiner.mismatches) if self._joiner else {})
+        return stuck | (dict(self._joiner.problems) if self._joiner else {})
 
     def waiting(self) -> list[Waiting]:
         rows = [(name, str(error).rstrip(".")) for name, error in self.problems().items()]
@@ -117,6 +118,7 @@ class Syncer:
 
     def _attempt(self, job: Job, candidate: Candidate | None) -> None:
         setback = self.planner.setbacks.get(job.key) or Setback(job.entry.name)
+        setback.went_through = False
         try:
             self._within_quota(job, candidate and self.source.without_secrets(candidate))
         except (Void, OSError, Error) as error:
@@ -132,7 +134,7 @@ class Syncer:
             self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
             setback.problem = error
         else:
-            setback.problem = None
+            setback.problem, setback.went_through = None, True
             if job.kind == "identify":
                 return
         # A job that is still wanted after this, as when the GPU was busy, must not spin.
@@ -197,13 +199,25 @@ class Syncer:
             raise BadCheckpoint(f"The spool has no room to check {entry.name}; run `ckptsync verify` on it elsewhere.")
         scratch = self.source.spool.scratch("fetched")
         try:
-            return self._sender.record(entry, fetching.examine(self.run, entry, scratch))
+            return self._sender.record(entry, self._examine_and_mend(entry, scratch))
         except Damaged:
             if entry.folder in {listed.folder for listed in self.run.refresh().listed()}:
                 raise
             return None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _examine_and_mend(self, entry: Entry, scratch: Path) -> Verdict:
+        """A node that has only its own part of a checkpoint can still send those files again."""
+        with self._lock:
+            pieces = [f for s, f in self.source.found.items() if self.planner.local.get(s) == entry]
+        at_hand = {name: found.base / name for found in pieces for name in found.files}
+        while True:
+            try:
+                return fetching.examine(self.run, entry, scratch)
+            except fetching.BadCopy as bad:
+                if not (bad.path in at_hand and self._sender.mend(entry, bad.path, at_hand.pop(bad.path))):
+                    raise
 
     def _attach_and_rescore(self, ledger: Ledger) -> Change | None:
         change = self._sender.with_attachments(Change("Update attached files", rescored(self.source, ledger)))
