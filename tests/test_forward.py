@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from ckptsync.checks.forward import Options
 from ckptsync.checks.forward.detect import detect
+from ckptsync.checks.forward.reference import save_reference
 from ckptsync.checks.forward.worker import layers
 from ckptsync.checks.forward.worker.protocol import Request, Stopped
 from ckptsync.checks.forward.worker.run import run
@@ -331,3 +332,15 @@ def test_what_a_loader_may_do(tmp_path, body, expected):
 def test_a_loader_that_is_not_there(tmp_path):
     assert said(check(tmp_path, loader=f"{tmp_path}/no.py:load")).startswith("skipped: the loader's file no.py does")
     assert said(check(tmp_path, loader=f"{PLAIN}_it")).startswith("skipped: plain_module.py has no function load_it")
+
+
+def test_gpt2_in_bfloat16_keeps_its_values_and_an_exact_reference(tmp_path):
+    model = build("GPT2LMHeadModel", n_embd=256, n_layer=1, n_head=2, vocab_size=128).bfloat16()
+    model.save_pretrained(tmp_path)
+    assert said(check(tmp_path)) == "passed"
+    tokens = torch.arange(32)[None]
+    save_reference(tmp_path, tokens, model(tokens).logits, rtol=0, atol=0)
+    assert said(check(tmp_path)) == "passed"
+    (tmp_path / "ckptsync-reference.safetensors").unlink()
+    edit(tmp_path, lambda weights: weights["transformer.h.0.mlp.c_fc.weight"][3].fill_(torch.nan))
+    assert said(check(tmp_path)) == "failed: the forward pass gave NaN in `logits`"

@@ -59,6 +59,9 @@ def _run(request: Request, report: dict[str, Any]) -> None:
         layers.stream(model, request.device, request.memory)
     else:
         model.to(request.device)
+        # Another order of summing could fail a reference that asks for equal bits.
+        if request.device == "cpu" and not reference:
+            _lay_out_as_linear(model)
     _seed(seed)
     with torch.no_grad():
         outputs = {name: tensor.cpu() for name, tensor in flatten(call(model, inputs, request.device)).items()}
@@ -78,6 +81,14 @@ def _load(request: Request) -> tuple[Any, Any]:
     else:
         from .pretrained import load
     return load(request), None
+
+
+def _lay_out_as_linear(model: Any) -> None:
+    """GPT-2 stores its matrices transposed, which is over ten times slower on a CPU with no 16-bit arithmetic."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    for module in model.modules():
+        if type(module) is conv1d and module.weight.element_size() == 2:
+            module.weight.data = module.weight.data.t().contiguous().t()
 
 
 def _claim_gpu(memory: int) -> None:
