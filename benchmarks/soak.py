@@ -89,6 +89,8 @@ def soak(bench, dest, saves, dice):
     assert not (unexpected := [event for event in events if "exception" in event]), unexpected
     tally.update(e["event"] for e in events if e["event"] in ("published", "rejected", "retrying"))
     overhead = bench.hub.stats()["stored"] - sum(row["bytes"] for row in kept)
+    # A repo is billed for large files alone, and a bucket for the records too.
+    assert dest == BUCKET or overhead <= 0, f"{overhead} bytes were never reclaimed"
     return {
         "saves": saves,
         **tally,

@@ -423,3 +423,14 @@ def test_a_folder_that_cannot_be_made_is_refused(hub, out):
     for folder in (out / "checkpoint-1/model.safetensors/back", "/proc/none/back", out / "link/back"):
         assert "choose another folder" in cli("pull", "me/run", folder, code=2).stderr
     assert "loop of links" in cli("watch", out / "link", "me/run", code=2).stderr
+
+
+def test_a_manifest_that_only_arrives_wrong_leaves_no_files_behind(dest, hub, out):
+    for step in (1, 2):
+        push(save(out, step), dest)
+    hub.faults({"match": "resolve.*manifests.*checkpoint-1", "do": "corrupt", "times": -1})
+    assert "cannot be read" in ckptsync.prune(dest, keep=1).checkpoints[1].reasons[0]
+    hub.faults()
+    ckptsync.prune(dest)
+    assert steps(dest) == [2]
+    assert hub.stats()["stored"] < 90_000

@@ -601,6 +601,7 @@ def test_a_part_that_is_damaged_on_the_hub_holds_up_no_later_checkpoint(hub, tmp
     for node, folder in enumerate([part(tmp_path, node, 2) for node in (0, 1)]):
         result = node_push(folder, "me/run", node)
     assert (steps("me/run"), result.waiting) == ([2], [])
+    assert hub.stats()["stored"] < 90_000
 
 
 def test_a_daemon_that_stored_its_share_and_not_the_rest_does_not_end_well(hub, tmp_path):

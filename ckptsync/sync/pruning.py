@@ -1,6 +1,5 @@
 """Carries out retention's plan. A dry run is the same plan, not carried out."""
 
-import contextlib
 import time
 from dataclasses import dataclass
 
@@ -42,9 +41,14 @@ def removal(store: Store, ledger: Ledger) -> Removal:
     for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
         if paths and len(paths) + entry.files > MAX_FILES:
             break
-        # Without its manifest there is no telling which files in its folder are ours, so they all stay.
-        with contextlib.suppress(Damaged):
+        try:
             paths |= {f"{entry.folder}/{name}": payload for name, payload in store.manifest(entry).payloads.items()}
+        except Damaged:
+            # Without it there is no telling which files in the folder are ours, and it may arrive whole next time.
+            if entry.mark != "bad":
+                kept = Decision(entry, True, ("its manifest cannot be read; prune again, or mark it bad",))
+                decisions = [kept if decision.entry is entry else decision for decision in decisions]
+                continue
         paths |= dict.fromkeys([entry.manifest_path, entry.verdict_path])
         metrics = {k: v for k, v in entry.metrics.items() if k == ledger.rules.metric or "loss" in k}
         tombstones.append(entry.but(removed_at=time.time(), metrics=metrics))
@@ -71,9 +75,13 @@ def without_part(
     store: Store, ledger: Ledger, part: Part, manifest: PartManifest | None = None
 ) -> tuple[Ledger, dict[str, Payload | None]]:
     paths: dict[str, Payload | None] = {f"{part.folder}.json": None}
-    with contextlib.suppress(Damaged):
+    try:
         manifest = manifest or store.document(PartManifest, f"{part.folder}.json")
         paths |= {f"{part.folder}/{name}": payload for name, payload in manifest.payloads.items()}
+    except Damaged:
+        # Unlike a checkpoint's folder, this one holds nothing but ours.
+        for path, stored in store.list(part.folder).items():
+            paths[path] = Payload(bytes=stored.bytes, sha256=stored.sha256) if stored.sha256 else None
     return ledger.closing(part), paths
 
 
