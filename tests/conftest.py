@@ -69,3 +69,12 @@ def watch(hub):
 
     with contextlib.ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Daemon(*arguments, **options))
+
+
+@pytest.fixture
+def node_push(monkeypatch):
+    from support import push
+
+    # A lone node cannot tell that its disk is its own until it has waited for a peer.
+    monkeypatch.setenv("CKPTSYNC_PEER", "0")
+    return lambda source, dest, node, of=2, **settings: push(source, dest, node=f"{node}/{of}", **settings)

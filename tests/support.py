@@ -39,6 +39,16 @@ def save(out, step, *, seed=None, size=40_000, nan=False, optimizer=True, nan_op
     return folder
 
 
+def part(root, node, step, seed=0, nan=False, age=0):
+    """One node's files of a checkpoint, on a disk of its own."""
+    folder = root / f"node{node}/step-{step}"
+    tensors(folder / f"model-rank{node}.safetensors", seed + 10 * step + node, nan=nan)
+    (folder / "config.txt").write_text("the same everywhere")
+    for path in (*folder.iterdir(), folder) if age else ():
+        os.utime(path, (path.stat().st_mtime - age,) * 2)
+    return folder
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
