@@ -31,7 +31,7 @@ from writers import play
 import ckptsync
 
 SAVER = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))
@@ -39,7 +39,9 @@ for step in (1, 2):
     torch.manual_seed(step)
     state = {"model": {"weight": distribute_tensor(torch.randn(1024, 1024), mesh, [Shard(0)])}}
     dcp.save(state, checkpoint_id=f"{sys.argv[1]}/node{dist.get_rank()}/step-{step}")
-dist.destroy_process_group()
+dist.barrier()
+# Gloo's threads can abort the interpreter as it shuts down.
+os._exit(0)
 """
 
 

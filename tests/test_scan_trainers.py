@@ -36,8 +36,8 @@ for case, (first, second, moment) in cases.items():
     dcp.save(state, checkpoint_id=f"{root}/{case}/dcp")
 torch.save({"fc.weight": sharded(1.0, nan)}, f"{root}/rank_{rank}.pt")
 dist.destroy_process_group()
-if rank == 0:
-    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+# Gloo's threads can abort the interpreter as it shuts down.
+os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 

@@ -32,5 +32,5 @@ time.sleep(0.05)
 with contextlib.suppress(dcp.CheckpointException):
     dcp.save(state(5.0), storage_writer=Failing(f"{root}/torn"))
 dist.destroy_process_group()
-if rank == 0:
-    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+# Gloo's threads can abort the interpreter as it shuts down.
+os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
