@@ -56,6 +56,11 @@ class Entry(Save):
         summary = {key: getattr(manifest, key) for key in (*Save.model_fields, "folder", "digest")}
         return cls(**summary, manifest_id=manifest_id)
 
+    @classmethod
+    def stand_in(cls, save: Save, folder: str, *, resumable: bool) -> "Entry":
+        """By which a checkpoint that is not on the Hub takes part in a plan."""
+        return cls.model_construct(set(), **vars(save), folder=folder, digest="", resumable=resumable)
+
     def judged(self, verdict: Verdict) -> Self:
         has_optimizer = self.has_optimizer or verdict.scan.has_optimizer
         return self.but(
@@ -68,7 +73,7 @@ class Entry(Save):
 
     @property
     def is_stored(self) -> bool:
-        """False for the stand-in by which a local checkpoint takes part in a plan."""
+        """False for a stand-in."""
         return bool(self.digest)
 
     @property

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
@@ -74,6 +75,11 @@ def digest(payloads: Mapping[str, Payload]) -> str:
     """A checkpoint's identity."""
     rows = [[path, payloads[path].bytes, payloads[path].sha256] for path in sorted(payloads)]
     return hashlib.sha256(json.dumps(rows, separators=(",", ":")).encode()).hexdigest()
+
+
+def carried(file: Path, payload: Payload) -> Payload | bytes:
+    """What a commit must carry for a file that was uploaded. A blob has not been sent yet."""
+    return file.read_bytes() if payload.git_blob else payload
 
 
 def blob_payload(data: bytes) -> Payload:

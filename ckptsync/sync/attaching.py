@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ckptsync.hub import Change
 from ckptsync.ledger import Ledger, Written
-from ckptsync.manifest import Payload
+from ckptsync.manifest import Payload, carried
 from ckptsync.source import Source, metrics
 from ckptsync.source.attachments import snapshot
 from ckptsync.sync import fetching
@@ -51,7 +51,7 @@ class Attachments:
                     if not unchanged and not source.is_secret(copy, name, limit=float("inf")):
                         copies[name] = copy
             self._payloads = run.store.upload(copies) if copies else {}
-            self._put = {name: copies[name].read_bytes() if p.git_blob else p for name, p in self._payloads.items()}
+            self._put = {name: carried(copies[name], p) for name, p in self._payloads.items()}
 
     def added_to(self, change: Change) -> Change:
         attached = dict(change.ledger.attached)

@@ -29,7 +29,7 @@ def stand_ins(saves: Iterable[Save], stored: Collection[Entry], source: Source, 
     def stand_in(save: Save) -> Entry:
         tombstone = known.get(save.stamps[0])
         resumable = tombstone.resumable if tombstone else save.has_optimizer or (usual and save.files == 1)
-        return Entry.model_construct(set(), **vars(save), folder=save.stamps[0], digest="", resumable=resumable)
+        return Entry.stand_in(save, save.stamps[0], resumable=resumable)
 
     return newest_first(map(stand_in, placed))
 

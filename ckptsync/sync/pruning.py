@@ -66,8 +66,7 @@ def _is_outrun(part: Part, ledger: Ledger) -> bool:
     # A node that knows no step cannot place its part in the run's order.
     if not (newest and scored) or known_step(part) is None or part.saved_at >= newest.saved_at:
         return False
-    resumable = part.has_optimizer or newest.has_optimizer
-    stand_in = Entry.model_construct(set(), **vars(scored), folder=part.folder, digest="", resumable=resumable)
+    stand_in = Entry.stand_in(scored, part.folder, resumable=part.has_optimizer or newest.has_optimizer)
     return not any(d.keep for d in retention.plan([*ledger.listed(), stand_in], ledger.rules) if d.entry is stand_in)
 
 

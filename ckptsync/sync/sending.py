@@ -9,7 +9,7 @@ from ckptsync import text
 from ckptsync.errors import NeedsPerson, NewerFormat
 from ckptsync.hub import Change
 from ckptsync.ledger import MAX_LISTED, Entry, Ledger, Segment
-from ckptsync.manifest import Manifest, Payload, Save, digest
+from ckptsync.manifest import Manifest, Payload, Save, carried, digest
 from ckptsync.record import Damaged
 from ckptsync.source import Candidate, Source, names
 from ckptsync.sync import judging, provenance, pruning
@@ -88,11 +88,14 @@ class Sender:
     def mend(self, entry: Entry, name: str, file: Path) -> bool:
         """Sends one file of a stored checkpoint again, if this is that file."""
         store = self._run.store
-        if not matches(file, store.manifest(entry).payloads[name]):
+        if not matches(file, wanted := store.manifest(entry).payloads[name]):
             return False
         self._run.log.warning("sending a bad copy again", checkpoint=entry.name, file=name)
         payload = store.upload({name: file}, afresh=True)[name]
-        put = {f"{entry.folder}/{name}": file.read_bytes() if payload.git_blob else payload}
+        # The file is not pinned, so the trainer may have saved over it meanwhile.
+        if payload.sha256 != wanted.sha256:
+            return False
+        put = {f"{entry.folder}/{name}": carried(file, payload)}
 
         # Nothing shows whether it has landed, and putting the same bytes twice does no harm.
         def edit(ledger: Ledger) -> Change | None:
@@ -155,7 +158,7 @@ def ensure_unchanged(candidate: Candidate) -> None:
 
 def contents_of(candidate: Candidate, payloads: Mapping[str, Payload]) -> dict[str, Payload | bytes]:
     """What a commit must carry. This is the last read of the files, so it is here that they must not have changed."""
-    contents = {name: (candidate.folder / name).read_bytes() if p.git_blob else p for name, p in payloads.items()}
+    contents = {name: carried(candidate.folder / name, p) for name, p in payloads.items()}
     ensure_unchanged(candidate)
     return contents
 
