@@ -7,8 +7,8 @@ from ckptsync.errors import BadCheckpoint, Error, NeedsPerson, NoCheckpoint, Unr
 from ckptsync.results import Checkpoint, Pruned, Pulled, Pushed, Verified
 
 if TYPE_CHECKING:
+    from ckptsync.api import compare, list_checkpoints, mark, prune, pull, push, receipt, resume, verify
     from ckptsync.checks.forward.reference import save_reference
-    from ckptsync.sync.api import compare, list_checkpoints, mark, prune, pull, push, receipt, resume, verify
 
 __all__ = [
     "BadCheckpoint",
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> object:
     """The functions are imported on first use, so that `import ckptsync` costs a training script nothing."""
     if name not in __all__:
         raise AttributeError(f"module 'ckptsync' has no attribute {name!r}")
-    module = "checks.forward.reference" if name == "save_reference" else "sync.api"
+    module = "checks.forward.reference" if name == "save_reference" else "api"
     return getattr(importlib.import_module(f"ckptsync.{module}"), name)
 
 

@@ -80,9 +80,12 @@ class Verified:
     """What this check found, in the form that is stored."""
 
 
+Action = Literal["sending", "reading back", "fetching", "checking"]
+
+
 @dataclass(frozen=True)
 class Transfer:
-    action: Literal["sending", "reading back", "fetching", "checking"]
+    action: Action
     name: str
     done: int
     total: int

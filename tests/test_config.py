@@ -2,7 +2,7 @@ import pytest
 from support import ROOT
 
 from ckptsync import UsageError, config
-from ckptsync.destination import Destination
+from ckptsync.model.destination import Destination
 
 
 def load(tmp_path, data, **flags):

@@ -12,8 +12,9 @@ import pytest
 import typer
 from support import ROOT, listed, push, save, steps, until
 
-from ckptsync import config, tuning
+from ckptsync import config
 from ckptsync.cli.commands import app
+from ckptsync.config import tuning
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

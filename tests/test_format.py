@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, contents, listed, pulled, push, push_bad, save, steps, tensors
 
 import ckptsync
-from ckptsync.record import FORMAT
+from ckptsync.model.record import FORMAT
 
 FIXTURES = ROOT / "tests/fixtures"
 DESTS = {"repo": "hf://me/run/e1", "bucket": "hf://buckets/me/store/e1"}

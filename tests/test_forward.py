@@ -22,7 +22,7 @@ from ckptsync.checks.forward.reference import save_reference
 from ckptsync.checks.forward.worker import layers
 from ckptsync.checks.forward.worker.protocol import Request, Stopped
 from ckptsync.checks.forward.worker.run import run
-from ckptsync.verdict import Forward
+from ckptsync.model.verdict import Forward
 
 LOADERS = Path(__file__).parents[1] / "examples/loaders"
 PLAIN = f"{LOADERS}/plain_module.py:load"

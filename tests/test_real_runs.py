@@ -295,13 +295,13 @@ def test_one_overwritten_folder_with_a_guard_and_its_history(hub, watch, tmp_pat
         until(lambda: len(daemon.seen("verified") + daemon.seen("rejected")) == len(saves))
 
     def held_back(since, words):
-        until(lambda: any(e["event"] == "held back" and words in e["reason"] for e in daemon.events[since:]))
+        until(lambda: any(e["event"] == "held back" and words in e["reason"] for e in daemon.file_events[since:]))
 
     commit(190_000, 0.52)
     first = ckptsync.receipt("me/dit")
     commit(200_000, 0.50)
 
-    since = len(daemon.events)
+    since = len(daemon.file_events)
     replace_weights(latest, 210_000, ["model"])
     held_back(since, "state.json is older than model.safetensors")
     replace_weights(latest, 210_000, ["ema", "optim"])

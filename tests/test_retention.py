@@ -7,9 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ckptsync import order, retention
-from ckptsync.ledger import Entry, Ledger, Rules
-from ckptsync.manifest import Order
+from ckptsync.model import order, retention
+from ckptsync.model.ledger import Entry, Ledger, Rules
+from ckptsync.model.manifest import Order
 
 _clock = itertools.count(1)
 
@@ -100,26 +100,26 @@ class Run(RuleBasedStateMachine):
         self.step = max(0, self.step + jump)
         new = entry(self.step, "pending", loss=loss, resumable=resumable)
         [placed] = order.place(self.ledger.checkpoints.values(), [new])
-        self.ledger = self.ledger.having(placed)
+        self.ledger = self.ledger.with_entries(placed)
         self.history.append(placed.folder)
 
     @precondition(lambda self: any(e.status == "pending" for e in self.ledger.listed()))
     @rule(data=st.data(), status=st.sampled_from(["verified", "intact", "rejected"]))
     def judge(self, data, status):
         pending = data.draw(st.sampled_from([e for e in self.ledger.listed() if e.status == "pending"]))
-        self.ledger = self.ledger.having(pending.but(status=status))
+        self.ledger = self.ledger.with_entries(pending.replace(status=status))
 
     @precondition(lambda self: self.ledger.listed())
     @rule(data=st.data(), mark=st.sampled_from(["keep", "bad", None]))
     def mark(self, data, mark):
-        self.ledger = self.ledger.having(data.draw(st.sampled_from(self.ledger.listed())).but(mark=mark))
+        self.ledger = self.ledger.with_entries(data.draw(st.sampled_from(self.ledger.listed())).replace(mark=mark))
 
     @rule(keep=st.none() | st.integers(1, 3), every=st.none() | st.integers(2, 5), best=st.none() | st.integers(1, 2))
     def prune(self, keep, every, best):
         rules = Rules(keep=keep, keep_every=every, keep_best=best, metric="loss", mode="min")
         before = self.ledger.listed()
         plan = retention.plan(before, rules)
-        self.ledger = self.ledger.having(*(d.entry.but(removed_at=1) for d in plan if not d.keep))
+        self.ledger = self.ledger.with_entries(*(d.entry.replace(removed_at=1) for d in plan if not d.keep))
         after = self.ledger.listed()
         good = [e for e in before if e.good]
         losses = sorted(e.metrics["loss"] for e in good if e.metrics["loss"] is not None)
@@ -154,9 +154,9 @@ TestRun.settings = settings(max_examples=60, stateful_step_count=40, derandomize
 
 def test_two_writers_snapshots_merge_to_both_their_changes():
     first, second = entry(1), entry(2, "pending")
-    base = Ledger().having(first, second)
-    one = base.having(first.but(removed_at=5), second.but(status="verified", checked_at=6))
-    other = base.having(second.but(mark="keep", marked_at=7), entry(3))
+    base = Ledger().with_entries(first, second)
+    one = base.with_entries(first.replace(removed_at=5), second.replace(status="verified", checked_at=6))
+    other = base.with_entries(second.replace(mark="keep", marked_at=7), entry(3))
     for merged in (one.merged(other), other.merged(one)):
         assert [(e.step, e.status, e.mark) for e in merged.listed()] == [(3, "intact", None), (2, "verified", "keep")]
 

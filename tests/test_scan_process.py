@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from ckptsync.checks.scan import merge, scan
 from ckptsync.checks.scan.worker import scan_here
 from ckptsync.errors import Cancelled
-from ckptsync.verdict import Scan
+from ckptsync.model.verdict import Scan
 
 
 @pytest.fixture

@@ -141,8 +141,8 @@ def test_growing_logs_do_not_make_a_folder_that_is_overwritten_a_new_checkpoint(
     (before,) = watcher.scan().values()
     tick()
     make(out, *logs, "samples/2.png")
-    assert [(c.stamp, [*c.files]) for c in watcher.scan().values()] == [(before.stamp, [MODEL])]
-    assert watcher.source.found[before.stamp].changed_at == before.saved_at
+    assert [(c.stat_hash, [*c.files]) for c in watcher.scan().values()] == [(before.stat_hash, [MODEL])]
+    assert watcher.source.found[before.stat_hash].changed_at == before.saved_at
     assert "train.jsonl is a log" in watcher.notes()
 
 

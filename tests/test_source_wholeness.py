@@ -192,7 +192,7 @@ def test_a_marker_that_the_other_checkpoints_have_is_waited_for_for_ever(out, mo
     ("steps", "reason"),
     [
         ([("checkpoint-is-incomplete.txt", b"")], "says that it is unfinished"),
-        ([("config.json", b'{"a": ')], "config.json is not whole JSON"),
+        ([("config.json", b'{"a": ')], "config.json is not complete JSON"),
         ([("x.index.json", as_json(weight_map={"w": "x.safetensors"}))], "x.safetensors is missing"),
         ([("m.keras", rebuilt.keras(["metadata.json", "config.json"]).steps[0][1])], "m.keras lacks its weights"),
         ([(MODEL, None)], "optimizer's state and no weights"),

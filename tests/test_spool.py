@@ -108,7 +108,7 @@ def test_a_restart_keeps_the_sound_pins_and_clears_the_rest_away(out):
     folders = [save(out, step) for step in (1, 2, 3)]
     crashed = pin_all(Watcher(out))
     (crashed.scan()["checkpoint-2"].folder / "model.safetensors").unlink()
-    (crashed.scan()["checkpoint-3"].folder.parent / "pin.json").write_text('{"stamp"')
+    (crashed.scan()["checkpoint-3"].folder.parent / "pin.json").write_text('{"stat_hash"')
     make(crashed.spool.scratch("fetched"), "model.pt")
     for folder in folders:
         shutil.rmtree(folder)

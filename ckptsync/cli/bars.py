@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich import progress as rich
 from rich.console import Console
 
-from ckptsync import text
 from ckptsync.results import Progress, Transfer
+from ckptsync.util import text
 
 
 @contextlib.contextmanager

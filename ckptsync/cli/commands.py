@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 
 import ckptsync
-from ckptsync import config, values
+from ckptsync import config
 from ckptsync.cli import output
 from ckptsync.cli.flags import given, with_settings
-from ckptsync.config import Settings
+from ckptsync.config import Settings, values
 from ckptsync.errors import Error, NoCheckpoint, UsageError, explained
 
 app = typer.Typer(

@@ -9,16 +9,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptsync import config, hub, text
+from ckptsync import config, hub
 from ckptsync.checks.forward import describe_device
 from ckptsync.cli import output
 from ckptsync.config import Settings
 from ckptsync.errors import Error, NeedsPerson, UsageError, explained
+from ckptsync.source.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.discovery import Discovery
-from ckptsync.source.wholeness import Judge, NotWhole
 from ckptsync.sync import judging
 from ckptsync.sync.run import Run
 from ckptsync.sync.syncer import spool_home
+from ckptsync.util import text
 
 Level = Literal["ok", "warning", "failed"]
 Findings = Iterator[tuple[str, Level, str]]
@@ -112,8 +113,8 @@ def _source(settings: Settings) -> Findings:
     yield from (("source", "warning", note) for note in sorted(discovery.notes))
     for found in founds[-1:]:
         try:
-            whole = Judge(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))
-        except NotWhole as reason:
+            whole = CompletenessCheck(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))
+        except Incomplete as reason:
             yield "trainer", "warning", f"{found.name} would be held back, as {reason}"
             return
         if whole.doubt:

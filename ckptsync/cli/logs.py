@@ -7,7 +7,7 @@ import sys
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from ckptsync import text
+from ckptsync.util import text
 
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 _COLOURS = {"error": 31, "warning": 33}

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptsync import text
 from ckptsync.errors import Error
 from ckptsync.results import Progress
+from ckptsync.util import text
 
 as_json = False
 

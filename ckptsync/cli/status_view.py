@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from ckptsync import status, text
 from ckptsync.cli import output
-from ckptsync.destination import Destination
 from ckptsync.errors import BadCheckpoint, NoCheckpoint
-from ckptsync.status import RunStatus
+from ckptsync.model.destination import Destination
+from ckptsync.report import status
+from ckptsync.report.status import RunStatus
+from ckptsync.util import text
 
 
 def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bool) -> None:

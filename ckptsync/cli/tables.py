@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ckptsync import text
 from ckptsync.results import Checkpoint, Planned, Pruned, Pulled, Pushed, Verified
+from ckptsync.util import text
 
 _COLOURS = {"verified": "green", "intact": "cyan", "pending": "yellow", "rejected": "red"}
 

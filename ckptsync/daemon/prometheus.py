@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import UsageError
-from ckptsync.status import RunStatus
+from ckptsync.report.status import RunStatus
 
 _GAUGES: dict[str, tuple[str, Callable[[RunStatus], float]]] = {
     "last_good_timestamp_seconds": ("When the newest good checkpoint was saved.", lambda s: s.newest_good_at or 0),

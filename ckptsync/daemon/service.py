@@ -9,16 +9,17 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 
-from ckptsync import status, text
 from ckptsync.config import Config
 from ckptsync.daemon.systemd import Notifier
 from ckptsync.daemon.webhook import Webhook
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import BadCheckpoint, Error, UsageError
-from ckptsync.log import log
+from ckptsync.report import status
 from ckptsync.results import Progress
 from ckptsync.sync import provenance
 from ckptsync.sync.syncer import spool_home
+from ckptsync.util import text
+from ckptsync.util.log import log
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 _FOR_THE_TRAINER = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)

@@ -47,7 +47,7 @@ Type=notify
 ExecReload=kill -HUP $MAINPID
 Restart=on-failure
 RestartSec=10
-# Exit 2 is a wrong config, which no restart mends.
+# Exit 2 is a wrong config, which no restart repairs.
 RestartPreventExitStatus=2
 WatchdogSec=120
 # Only the daemon gets SIGTERM, so that its transfer can go on through the grace time. Raise this with `grace`.

@@ -10,12 +10,12 @@ import urllib.request
 import tenacity
 from pydantic import SecretStr
 
-from ckptsync import state, text
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import NeedsPerson
-from ckptsync.log import log
-from ckptsync.record import fingerprint
-from ckptsync.status import RunStatus
+from ckptsync.model.record import fingerprint
+from ckptsync.report.status import RunStatus
+from ckptsync.util import state, text
+from ckptsync.util.log import log
 
 
 class Webhook:

@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
-from ckptsync import tuning
-from ckptsync.config import Settings
-from ckptsync.daemon.events import Waker
+from ckptsync.config import Settings, tuning
+from ckptsync.daemon.file_events import Waker
 from ckptsync.errors import Cancelled, Error, Unreachable, UsageError, explained
-from ckptsync.ledger import Entry, Segment
+from ckptsync.model.ledger import Entry, Segment
+from ckptsync.report.status import RunStatus
 from ckptsync.results import Progress, Transfer
-from ckptsync.status import RunStatus
 from ckptsync.sync import pruning, pushing, reporting
 from ckptsync.sync.run import Run
 from ckptsync.sync.syncer import Syncer

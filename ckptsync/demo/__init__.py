@@ -6,9 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ckptsync import text
 from ckptsync.errors import Error
 from ckptsync.testing import LoopbackHub
+from ckptsync.util import text
 
 _REPO = "demo/run"
 _PYTHON = [sys.executable, "-P", "-m"]

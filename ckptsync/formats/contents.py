@@ -26,7 +26,7 @@ _SHORTEST = 10
 @dataclass(frozen=True)
 class Contents:
     proved: bool
-    """The format shows that the file is whole."""
+    """The format shows that the file is complete."""
     needs: dict[str, int | None] = field(default_factory=dict)
     """The other files that it names, relative to its folder, with their exact sizes where known."""
     tensors_id: str | None = field(default=None, compare=False)
@@ -106,7 +106,7 @@ def _inspect(file: File) -> Contents:
             safetensors.tensors(file)
             return Contents(proved=True)
         case "zip":
-            archive = zips.whole(file)
+            archive = zips.complete(file)
             # Python's zipfile writes a directory even when an exception ends the save.
             if file.path.suffix == ".keras" and archive.members.keys() == {"metadata.json", "config.json"}:
                 raise Torn("lacks its weights")
@@ -122,13 +122,13 @@ def _inspect(file: File) -> Contents:
                 return Contents(proved=False)
             return Contents(proved=first.end == file.size)
         case "hdf5":
-            return Contents(proved=hdf5.is_whole(file))
+            return Contents(proved=hdf5.is_complete(file))
     return Contents(proved=False)
 
 
 def _torch_file(file: File, kind: Format | None) -> torch_file.TorchFile | None:
     if kind == "zip":
-        return torch_file.from_zip(file, zips.whole(file))
+        return torch_file.from_zip(file, zips.complete(file))
     return torch_file.from_legacy(file) if kind == "legacy" else None
 
 

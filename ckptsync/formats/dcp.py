@@ -49,7 +49,7 @@ def shard_tensors(shard: File) -> Iterator[tuple[int, list[Tensor]]]:
 def item_ending_at(shard: File, end: int) -> zips.Zip:
     archive = zips.last_before(shard, end)
     if archive.end != end:
-        raise Torn("has an item that is not whole")
+        raise Torn("has an incomplete item")
     return archive
 
 

@@ -11,7 +11,7 @@ _SHRANK = "shrank while it was being read"
 
 
 class Torn(Exception):
-    """The file is not whole. The message is a clause that follows the file's name."""
+    """The file is incomplete. The message is a clause that follows the file's name."""
 
 
 class Unsupported(Exception):

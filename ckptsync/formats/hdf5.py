@@ -8,7 +8,7 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 _LAYOUTS = {0: (13, 20, 24), 1: (13, 20, 28), 2: (9, 11, 12), 3: (9, 11, 12)}
 
 
-def is_whole(file: File) -> bool:
+def is_complete(file: File) -> bool:
     fixed = file.read(0, 24, "its superblock")
     version = fixed[8]
     if version not in _LAYOUTS:

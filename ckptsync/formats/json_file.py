@@ -27,7 +27,7 @@ def parse(file: File) -> Any:
     except json.JSONDecodeError as error:
         if (error.msg, error.lineno, error.colno) == ("Extra data", 2, 1):
             raise Unsupported from error
-        raise Torn(f"is not whole JSON (line {error.lineno})" if text else "is empty") from error
+        raise Torn(f"is not complete JSON (line {error.lineno})" if text else "is empty") from error
     except (ValueError, RecursionError) as error:
         raise Unsupported from error
 

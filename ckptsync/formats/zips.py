@@ -52,7 +52,7 @@ def last_before(file: File, limit: int) -> Zip:
     return Zip(start, end, members)
 
 
-def whole(file: File) -> Zip:
+def complete(file: File) -> Zip:
     found = last_before(file, file.size)
     if found.start:
         # The file was cut just after a zip that it stores.

@@ -3,16 +3,17 @@
 import threading
 from pathlib import Path
 
-from ckptsync.destination import Destination
 from ckptsync.hub.bucket import BucketStore
 from ckptsync.hub.client import Client, Missing, Vanished, current_token, endpoint
+from ckptsync.hub.movers import Movers
 from ckptsync.hub.repo import RepoStore
-from ckptsync.hub.store import Change, Store
-from ckptsync.hub.transfers import Wanted
+from ckptsync.hub.store import Change, Edit, Store
+from ckptsync.hub.transfers import Control, Wanted
+from ckptsync.model.destination import Destination
 
-__all__ = ["Change", "Missing", "Store", "Vanished", "Wanted", "current_token", "endpoint", "open_store"]
+__all__ = ["Change", "Control", "Edit", "Missing", "Movers", "Store", "Vanished", "Wanted", "current_token", "endpoint", "open_store"]
 
 
-def open_store(dest: Destination, cache: Path, memory: int, cancel: threading.Event) -> Store:
+def open_store(dest: Destination, cache: Path, memory: int, movers: Movers, cancel: threading.Event) -> Store:
     """Makes no request yet."""
-    return (BucketStore if dest.bucket else RepoStore)(dest, Client(str(dest), cancel), cache, memory)
+    return (BucketStore if dest.bucket else RepoStore)(dest, Client(str(dest), cancel), cache, memory, movers)

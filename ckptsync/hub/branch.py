@@ -5,12 +5,14 @@ from collections.abc import Callable
 from ckptsync.hub.client import Missing
 from ckptsync.hub.git import Commit, Git
 from ckptsync.hub.store import Store
-from ckptsync.ledger import Entry
-from ckptsync.log import log
-from ckptsync.record import fingerprint
+from ckptsync.model.ledger import Entry
+from ckptsync.model.record import fingerprint
+from ckptsync.util.log import log
 
 
 class VerifiedBranch:
+    """Keeps one run's branch at its newest verified checkpoint."""
+
     def __init__(self, store: Store, git: Git) -> None:
         self._store, self._git, self._name = store, git, store.dest.branch
         self.claim = f"[ckptsync branch {fingerprint(store.dest.prefix)[:8]}]"

@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ckptsync import tuning
-from ckptsync.destination import Destination
+from ckptsync.config import tuning
 from ckptsync.errors import QuotaFull
 from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
 from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
-from ckptsync.hub.transfers import Transfers
-from ckptsync.ledger import MANIFESTS, Ledger
-from ckptsync.log import log
-from ckptsync.manifest import Payload, SafePath
-from ckptsync.record import Damaged, Document, fingerprint
+from ckptsync.hub.transfers import Control, Transfers
+from ckptsync.hub.movers import Movers
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import MANIFESTS, Ledger
+from ckptsync.model.manifest import Payload, SafePath
+from ckptsync.model.record import Damaged, Document, fingerprint
+from ckptsync.util.log import log
 
 _SNAPSHOTS = ".ckptsync/run"
 
@@ -35,9 +36,11 @@ class Intent(Document):
 
 
 class BucketStore(Store):
-    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int) -> None:
+    """A run under a prefix of a bucket."""
+
+    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int, movers: Movers) -> None:
         self._api = f"/api/buckets/{dest.id}"
-        super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, memory, None))
+        super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, memory, movers, None))
         self._snapshots: dict[str, Ledger | None] = {}
         self._written_at: dict[str, float] = {}
 
@@ -46,7 +49,9 @@ class BucketStore(Store):
             with contextlib.suppress(Conflict):
                 self.client.request("POST", self._api, json={"private": not public})
             self.exists = True
-        self.public = not self.client.json("GET", self._api).get("private")
+
+    def is_public(self) -> bool:
+        return not self.client.json("GET", self._api).get("private")
 
     def read(self) -> Ledger:
         return self.client.retrying(self._read, Conflict)
@@ -64,18 +69,17 @@ class BucketStore(Store):
 
     def id_of(self, data: bytes) -> str | None:
         payloads: dict[str, Payload] = {}
-        self.transfers.upload({"record": data}, payloads.__setitem__, lambda _: None, afresh=False)
+        self.transfers.upload({"record": data}, payloads.__setitem__, Control(self.client.cancel))
         return payloads["record"].xet_hash
 
-    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
-        ledger = self.read()
+    def update(self, edit: Edit, seen: Callable[[Ledger], None], *, tidy: bool = False) -> None:
+        seen(ledger := self.read())
         if change := edit(ledger):
-            ledger = self._apply(change)
+            ledger = self._apply(change, seen)
         if tidy or change:
-            ledger = self._reclaim(ledger)
+            seen(ledger := self._reclaim(ledger))
         if tidy:
             self._collect(ledger)
-        return ledger
 
     def _read(self) -> Ledger:
         try:
@@ -104,21 +108,21 @@ class BucketStore(Store):
                 raise Conflict(f"The record of {self.dest} keeps changing while it is read; try again.") from error
             return None
 
-    def _apply(self, change: Change) -> Ledger:
+    def _apply(self, change: Change, seen: Callable[[Ledger], None]) -> Ledger:
         there = self.stat(change.remove.keys() - change.put.keys())
-        debts = {p: s.bytes for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
-        ledger = change.ledger.but(owed=change.ledger.owed | debts)
+        unlisted = {p: s.bytes for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
+        ledger = change.ledger.replace(pending_deletes=change.ledger.pending_deletes | unlisted)
         try:
-            self._write(ledger, change.put)
+            self._write(ledger, change.put, seen)
         except QuotaFull:
-            if not debts or any(isinstance(content, Payload) for content in change.put.values()):
+            if not unlisted or any(isinstance(content, Payload) for content in change.put.values()):
                 raise
             # There is no room even for the tombstones. The manifests stay, so a rerun can repeat this removal.
-            self._delete(path for path in debts if not path.startswith(MANIFESTS))
-            self._write(ledger, change.put)
+            self._delete(path for path in unlisted if not path.startswith(MANIFESTS))
+            self._write(ledger, change.put, seen)
         return ledger
 
-    def _write(self, ledger: Ledger, put: Mapping[str, Payload | bytes]) -> None:
+    def _write(self, ledger: Ledger, put: Mapping[str, Payload | bytes], seen: Callable[[Ledger], None] = lambda _: None) -> None:
         encoded = ledger.encode()
         snapshot = f"{_SNAPSHOTS}/{time.time_ns()}-{hashlib.sha256(encoded).hexdigest()}.json"
         contents = {**put, snapshot: encoded}
@@ -129,25 +133,26 @@ class BucketStore(Store):
             contents[intent[0]] = Intent(paths=sizes).encode()
         payloads = {path: content for path, content in contents.items() if isinstance(content, Payload)}
         small = {path: content for path, content in contents.items() if isinstance(content, bytes)}
-        self.transfers.upload(small, payloads.__setitem__, lambda _: None, afresh=False)
+        self.transfers.upload(small, payloads.__setitem__, Control(self.client.cancel))
         manifests = [path for path in put if path.startswith(MANIFESTS)]
         for stage in (intent, put.keys() - manifests, manifests, [snapshot]):
             self._add({path: payloads[path] for path in stage})
+        seen(ledger)
         # One that could not be read stays for a while, in case only the downloads were bad.
         superseded = [path for path, read in self._snapshots.items() if read or self._is_old(self._written_at[path])]
         self._snapshots, self._written_at[snapshot] = {snapshot: ledger}, self.client.now()
         self._delete([*superseded, *intent])
 
     def _reclaim(self, ledger: Ledger) -> Ledger:
-        if not ledger.owed:
+        if not ledger.pending_deletes:
             return ledger
         in_use = _in_use(ledger)
-        free = {path: size for path, size in ledger.owed.items() if not in_use(path)}
+        free = {path: size for path, size in ledger.pending_deletes.items() if not in_use(path)}
         self._delete([path for path in free if path.startswith(MANIFESTS)])
         self._delete([path for path in free if not path.startswith(MANIFESTS)])
         self.reclaimed += sum(free.values())
         log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
-        self._write(ledger := ledger.but(owed={}), {})
+        self._write(ledger := ledger.replace(pending_deletes={}), {})
         return ledger
 
     def _collect(self, ledger: Ledger) -> None:
@@ -203,6 +208,6 @@ class BucketStore(Store):
 def _in_use(ledger: Ledger) -> Callable[[str], bool]:
     listed = ledger.listed()
     files = {*ledger.attached, *(path for entry in listed for path in (entry.manifest_path, entry.verdict_path))}
-    files |= {f"{part.folder}.json" for part in ledger.parts.values()}
+    files |= {part.manifest_path for part in ledger.parts.values()}
     folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in ledger.parts.values()))
     return lambda path: path in files or path.startswith(folders)

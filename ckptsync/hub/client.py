@@ -18,9 +18,10 @@ import tenacity
 from huggingface_hub import constants, get_session, get_token
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from ckptsync import text, tuning
+from ckptsync.config import tuning
 from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
-from ckptsync.log import log
+from ckptsync.util import text
+from ckptsync.util.log import log
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Vanished(Unreachable):
 
 
 class Forbidden(NeedsPerson):
-    pass
+    """A 403."""
 
 
 class Transient(Unreachable):
@@ -67,6 +68,8 @@ def current_token() -> str | None:
 
 
 class Client:
+    """Makes the requests of one run. Any thread may use it, and `cancel` ends them all."""
+
     def __init__(self, subject: str, cancel: threading.Event) -> None:
         self.subject = subject
         self.cancel = cancel
@@ -77,8 +80,8 @@ class Client:
         """The time by the Hub's clock, which all writers share."""
         return time.time() + self._clock_offset
 
-    def sleep(self, seconds: float) -> None:
-        if self.cancel.wait(seconds):
+    def sleep(self, seconds: float, cancel: threading.Event | None = None) -> None:
+        if (cancel or self.cancel).wait(seconds):
             raise Cancelled
 
     def headers(self) -> dict[str, str]:
@@ -87,7 +90,13 @@ class Client:
             raise NeedsPerson("The Hub token holds a space or an odd character; set it again with `hf auth login`.")
         return build_hf_headers(token=token or False, library_name="ckptsync")
 
-    def retrying(self, attempt: Callable[[], T], on: type[Exception] | tuple[type[Exception], ...] = Transient) -> T:
+    def retrying(
+        self,
+        attempt: Callable[[], T],
+        on: type[Exception] | tuple[type[Exception], ...] = Transient,
+        cancel: threading.Event | None = None,
+    ) -> T:
+        """Calls `attempt` until it succeeds or patience runs out. A job's own `cancel` can end the pauses."""
         patience = tuning.seconds("patience")
         first_failure: list[float] = []
 
@@ -111,7 +120,7 @@ class Client:
             retry=tenacity.retry_if_exception_type(on),
             wait=lambda state: asked_pause(state) + backoff(state),
             stop=stop,
-            sleep=self.sleep,
+            sleep=lambda seconds: self.sleep(seconds, cancel),
             before_sleep=report,
             reraise=True,
         )(attempt)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from ckptsync.errors import Unreachable
 from ckptsync.hub.client import Client, Conflict, Missing, Unanswered
 from ckptsync.hub.store import Stored, chunks
-from ckptsync.manifest import Payload
+from ckptsync.model.manifest import Payload
 
 
 class InDoubt(Unreachable):
@@ -23,6 +23,8 @@ class Commit(NamedTuple):
 
 
 class Git:
+    """The API of one model repo."""
+
     def __init__(self, client: Client, repo: str) -> None:
         self._client, self._repo, self._api = client, repo, f"/api/models/{repo}"
 

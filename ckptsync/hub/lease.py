@@ -10,20 +10,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
-from ckptsync import tuning
+from ckptsync.config import tuning
 from ckptsync.errors import Unreachable
 from ckptsync.hub.git import Commit
-from ckptsync.record import iso
+from ckptsync.model.record import iso
 
 _TAKEN = re.compile(r"\[lease (\w{12}) until ([\dT:.-]{26}Z)( to squash)?\]$")
 
 
 class Expiring(Unreachable):
-    pass
+    """The lease has too little time left."""
 
 
 @dataclass(frozen=True)
 class Lease:
+    """One writer's hold on a repo, until a squash or a release ends it, or it expires."""
+
     nonce: str
     expires_at: float
     squashes: bool

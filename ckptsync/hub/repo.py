@@ -4,18 +4,19 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from ckptsync.destination import Destination
 from ckptsync.errors import Error, Unreachable
 from ckptsync.hub.branch import VerifiedBranch
 from ckptsync.hub.client import Client, Conflict, Missing
 from ckptsync.hub.git import Commit, Git, InDoubt
 from ckptsync.hub.lease import Expiring, Lease
+from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, D, Edit, Store, Stored
 from ckptsync.hub.transfers import Transfers
-from ckptsync.ledger import Entry, Ledger, Rules
-from ckptsync.log import log
-from ckptsync.manifest import Payload, blob_payload
-from ckptsync.record import Damaged, Document
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Entry, Ledger, Rules
+from ckptsync.model.manifest import Payload, blob_payload
+from ckptsync.model.record import Damaged, Document
+from ckptsync.util.log import log
 
 _LEDGER = ".ckptsync/run.json"
 _RECORD = ".ckptsync/repo.json"
@@ -32,9 +33,11 @@ class RepoRecord(Document):
 
 
 class RepoStore(Store):
-    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int) -> None:
+    """A run under a prefix of a model repo's main branch."""
+
+    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int, movers: Movers) -> None:
         route = f"/api/models/{dest.id}/xet-{{}}-token/main"
-        super().__init__(dest, client, Transfers(client, route, cache, memory, dest.id))
+        super().__init__(dest, client, Transfers(client, route, cache, memory, movers, dest.id))
         self._git = Git(client, dest.id)
         self._branch = VerifiedBranch(self, self._git)
         self._history: list[Commit] = []
@@ -45,7 +48,9 @@ class RepoStore(Store):
         if not self.exists:
             self._git.create(public)
             self.exists = True
-        self.public = self._git.is_public()
+
+    def is_public(self) -> bool:
+        return self._git.is_public()
 
     def read(self) -> Ledger:
         return self.client.retrying(self._read, Conflict)
@@ -72,18 +77,18 @@ class RepoStore(Store):
         history = self._branch.history()
         return history[0].id if self._branch.holds(history, entry) else None
 
-    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
+    def update(self, edit: Edit, seen: Callable[[Ledger], None], *, tidy: bool = False) -> None:
         ours: set[str] = set()
 
-        def attempt() -> Ledger:
-            ledger, lease = self._read_when_free(ours)
+        def attempt() -> None:
+            ledger, lease = self._read_when_free(ours, seen)
             if not lease:
                 ledger, lease = self._apply(edit(ledger), ledger, tidy, ours)
+                seen(ledger)
             if lease:
                 self._tidy(ledger, lease, ours)
-            return ledger
 
-        return self.client.retrying(attempt, (Conflict, Expiring))
+        self.client.retrying(attempt, (Conflict, Expiring))
 
     def _blobs(self, files: Mapping[str, Path]) -> dict[str, Payload]:
         small = {}
@@ -137,11 +142,11 @@ class RepoStore(Store):
     def _is_purged(self, payload: Payload) -> bool:
         return not payload.git_blob and payload.sha256 not in self._git.objects()
 
-    def _read_when_free(self, ours: Collection[str]) -> tuple[Ledger, Lease | None]:
+    def _read_when_free(self, ours: Collection[str], seen: Callable[[Ledger], None]) -> tuple[Ledger, Lease | None]:
         """Waits out any other writer's lease. Finds our own if the commit that took it got no reply."""
         pause = 0.1
         while True:
-            ledger = self._read()
+            seen(ledger := self._read())
             if not self.exists:
                 raise Error(f"{self.dest} no longer exists; run this again to create it.")
             live = next((x for x in Lease.unreleased(self._history) if x.expires_at > self.client.now()), None)
@@ -161,7 +166,7 @@ class RepoStore(Store):
             there = self.stat(change.remove)
             removed = {p: s for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
         record, may_squash = self._record_for(ledger.rules), not self.why_history_stays(ledger.rules)
-        ledger = self._with_debts(ledger, change, forget_paid=tidy and may_squash)
+        ledger = self._with_pending_deletes(ledger, change, forget_deleted=tidy and may_squash)
         title, lease = change.title if change else "Tidy up", None
         if tidy:
             branch = self._branch.history()
@@ -170,7 +175,7 @@ class RepoStore(Store):
             if squashes or self._branch.is_stale(branch, ledger.newest_verified()):
                 lease = Lease.new(self.client.now(), squashes)
                 ours.add(lease.nonce)
-                record = record.but(nonce=lease.nonce)
+                record = record.replace(nonce=lease.nonce)
                 title = f"{title}{'' if branch else ' ' + self._branch.claim} {lease.tag}"
         if not (change or lease):
             return before, None
@@ -198,7 +203,7 @@ class RepoStore(Store):
         forbidding = set(record.keep_history)
         if rules.squash is not None:
             (forbidding.discard if rules.squash else forbidding.add)(self.dest.prefix)
-        return record.but(keep_history=tuple(sorted(forbidding)))
+        return record.replace(keep_history=tuple(sorted(forbidding)))
 
     def why_history_stays(self, rules: Rules) -> str | None:
         record = self._record_for(rules)
@@ -210,24 +215,24 @@ class RepoStore(Store):
             return "the repo was in use before ckptsync came (--squash opts in)"
         return None
 
-    def _with_debts(self, ledger: Ledger, change: Change | None, *, forget_paid: bool) -> Ledger:
-        """Debts are paid after the commit that records them, so it takes a later one to strike them out."""
-        if forget_paid and ledger.owed:
+    def _with_pending_deletes(self, ledger: Ledger, change: Change | None, *, forget_deleted: bool) -> Ledger:
+        """Adds the objects that `change` unlists. They are deleted after this commit, so a later one strikes them out."""
+        if forget_deleted and ledger.pending_deletes:
             stored = self._git.objects()
-            ledger = ledger.but(owed={sha: size for sha, size in ledger.owed.items() if sha in stored})
+            ledger = ledger.replace(pending_deletes={sha: size for sha, size in ledger.pending_deletes.items() if sha in stored})
         if not change:
             return ledger
-        debts = {p.sha256: p.bytes for p in change.remove.values() if p and not p.git_blob}
+        unlisted = {p.sha256: p.bytes for p in change.remove.values() if p and not p.git_blob}
         in_use = [payload for payload in change.put.values() if isinstance(payload, Payload)]
-        if debts and (newest := ledger.newest_good()):
+        if unlisted and (newest := ledger.newest_good()):
             with contextlib.suppress(Damaged):
                 in_use += self.manifest(newest).payloads.values()
         for payload in in_use:
-            debts.pop(payload.sha256, None)
-        return ledger.owing(debts)
+            unlisted.pop(payload.sha256, None)
+        return ledger.with_pending_deletes(unlisted)
 
     def _unreferenced(self, ledger: Ledger) -> dict[str, int]:
-        free = dict(ledger.owed)
+        free = dict(ledger.pending_deletes)
         try:
             for head in self._git.heads() if free else ():
                 for stored in self._git.tree(head).values():
@@ -279,7 +284,7 @@ class RepoStore(Store):
 
     def _release(self, lease: Lease) -> None:
         assert self._record
-        self._commit(lease.release_title, self._record.but(nonce=""), {}, ())
+        self._commit(lease.release_title, self._record.replace(nonce=""), {}, ())
 
     def _relative(self, files: Mapping[str, Stored]) -> dict[str, Stored]:
         return {path.removeprefix(self.dest.path("")): stored for path, stored in files.items()}

@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 
 from huggingface_hub import constants
 
-from ckptsync.destination import Destination
 from ckptsync.errors import NeedsPerson, Unreachable
 from ckptsync.hub.client import Client, Missing, current_token
-from ckptsync.hub.transfers import Transfers, Wanted
-from ckptsync.ledger import MANIFESTS, Entry, Ledger, Rules
-from ckptsync.log import log
-from ckptsync.manifest import Manifest, Payload, digest
-from ckptsync.record import Damaged, Document
-from ckptsync.verdict import Verdict
+from ckptsync.hub.transfers import Control, Transfers, Wanted
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import MANIFESTS, Entry, Ledger, Rules
+from ckptsync.model.manifest import Manifest, Payload, digest
+from ckptsync.model.record import Damaged, Document
+from ckptsync.model.verdict import Verdict
+from ckptsync.util.log import log
 
 D = TypeVar("D", bound=Document)
 T = TypeVar("T")
@@ -66,10 +66,10 @@ Edit = Callable[[Ledger], Change | None]
 
 
 class Store(ABC):
+    """One run's place on the Hub. `read` and `update` are for one thread at a time, and the rest for any."""
+
     exists = True
     """What the last read found."""
-    public = True
-    """Until `create` has learnt otherwise."""
     was_interrupted = False
     """A writer may have stored files that the ledger does not know of."""
 
@@ -77,18 +77,24 @@ class Store(ABC):
         self.dest, self.client, self.transfers = dest, client, transfers
         self.reclaimed = 0
         self._has_rebuilt = False
-        self._manifests: dict[str, Manifest] = {}
+        self._manifests: dict[tuple[str, str, str | None], Manifest] = {}
 
     @abstractmethod
     def create(self, public: bool) -> None:
         """Makes the repo or bucket if it is missing."""
 
     @abstractmethod
+    def is_public(self) -> bool: ...
+
+    @abstractmethod
     def read(self) -> Ledger: ...
 
     @abstractmethod
-    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
-        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and updates the verified branch."""
+    def update(self, edit: Edit, seen: Callable[[Ledger], None], *, tidy: bool = False) -> None:
+        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and updates the verified branch.
+
+        `seen` gets each ledger that is read or written, so the caller knows what landed even if a later step fails.
+        """
 
     @abstractmethod
     def stat(self, paths: Collection[str]) -> dict[str, Stored]: ...
@@ -118,8 +124,8 @@ class Store(ABC):
     def upload(
         self,
         files: Mapping[str, Path],
+        control: Control,
         arrived: Callable[[str, Payload], None] = lambda *_: None,
-        meter: Callable[[int], None] = lambda _: None,
         afresh: bool = False,
     ) -> dict[str, Payload]:
         """Sends the bytes. They have no path on the Hub until a change puts them somewhere.
@@ -132,7 +138,7 @@ class Store(ABC):
             payloads[name] = payload
             arrived(name, payload)
 
-        self.transfers.upload({name: file for name, file in files.items() if name not in payloads}, note, meter, afresh)
+        self.transfers.upload({name: file for name, file in files.items() if name not in payloads}, note, control, afresh)
         return payloads
 
     def hash(
@@ -140,11 +146,11 @@ class Store(ABC):
         folder: str | None,
         wanted: Mapping[str, Wanted],
         arrived: Callable[[str, str], None],
-        meter: Callable[[int], None] = lambda _: None,
+        control: Control,
     ) -> None:
         """Fetches files of `folder`, past every cache. With no folder, fetches uploads that have no path yet."""
         url = (lambda name: self.url(f"{folder}/{name}")) if folder else None
-        self.transfers.fetch(wanted, url, arrived, meter, self._is_purged)
+        self.transfers.fetch(wanted, url, arrived, control, self._is_purged)
 
     def fetch(self, path: str, sha256: str, limit: int = _MAX_RECORD) -> bytes:
         """A small file."""
@@ -165,13 +171,15 @@ class Store(ABC):
         def checked(data: bytes) -> Manifest:
             manifest = Manifest.decode(data, path)
             if (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
-                raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to mend it.")
+                raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to repair it.")
             return manifest
 
-        if afresh or entry.folder not in self._manifests:
-            recent = dict([*self._manifests.items()][-7:])
-            self._manifests = recent | {entry.folder: self._read_file(self.url(path), path, checked)}
-        return self._manifests[entry.folder]
+        # A folder's name alone would not do: a repo that is deleted and made again has other files under it.
+        key = entry.folder, entry.digest, entry.manifest_id
+        if afresh or not (manifest := self._manifests.get(key)):
+            manifest = self._read_file(self.url(path), path, checked)
+            self._manifests = dict([*self._manifests.items()][-7:]) | {key: manifest}
+        return manifest
 
     def lacks(self, folder: str, payloads: Mapping[str, Payload]) -> Sequence[str]:
         """The files that the Hub does not list as the manifest has them."""
@@ -246,7 +254,7 @@ class Store(ABC):
         except Missing as missing:
             if missing.code == "RevisionNotFound":
                 raise
-            raise Damaged(f"{path} is missing from {self.dest}; push that checkpoint again to mend it.") from missing
+            raise Damaged(f"{path} is missing from {self.dest}; push that checkpoint again to repair it.") from missing
 
     def _rebuilt(self) -> Ledger:
         """The ledger as the manifests and verdicts imply it. Why each was kept is lost, so they are marked to stay."""
@@ -257,12 +265,12 @@ class Store(ABC):
             entry = Entry(name=folder, folder=folder, digest="0" * 64, bytes=0, files=0, saved_at=0, found_at=0)
             with contextlib.suppress(Damaged):
                 entry = Entry.of(self.document(Manifest, path), stored.id)
-                entry = entry.judged(self.document(Verdict, entry.verdict_path)).but(mark="keep")
+                entry = entry.with_verdict(self.document(Verdict, entry.verdict_path)).replace(mark="keep")
             entries.append(entry)
         if entries and not self._has_rebuilt:
             self._has_rebuilt = True
             log.warning("rebuilt the ledger, and marked all to be kept", run=str(self.dest))
-        return Ledger().having(*entries)
+        return Ledger().with_entries(*entries)
 
 
 def chunks(items: Collection[T], size: int) -> Iterator[Sequence[T]]:

@@ -6,7 +6,8 @@ import hashlib
 import os
 import re
 import shutil
-import sys
+import functools
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +17,14 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from ckptsync import text, tuning
-from ckptsync.children import ChildDied, Pool
+from ckptsync.config import tuning
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
-from ckptsync.manifest import Payload
+from ckptsync.model.manifest import Payload
+from ckptsync.util import text
+from ckptsync.util.children import Child, ChildDied
+from ckptsync.util.lane import Lane
+from ckptsync.hub.movers import Movers, memory_for
 
 Row = dict[str, Any]
 
@@ -40,16 +44,31 @@ class Wanted:
         return sum(end - start for start, end in self.ranges) or self.payload.bytes
 
 
+@dataclass(frozen=True)
+class Control:
+    """A job's hold on its transfer: the token that cancels it, and where to report how many bytes have moved."""
+
+    cancel: threading.Event
+    meter: Callable[[int], None] = lambda _: None
+
+
 class _Gone(Exception):
     """The Hub has no such object."""
 
 
+class _GaveWay(Exception):
+    """A transfer stood still while others waited for its memory."""
+
+
 class Transfers:
-    def __init__(self, client: Client, token_route: str, cache: Path, memory: int, repo: str | None) -> None:
+    """Moves the bytes of one run. Several threads may use it at once."""
+
+    def __init__(
+        self, client: Client, token_route: str, cache: Path, memory: int, movers: Movers, repo: str | None
+    ) -> None:
         """`repo` is `None` for a bucket, which has no route but Xet."""
         self._client, self._token_route, self._repo = client, token_route, repo
-        self._cache, self._memory = cache, memory
-        self._movers = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py"))], nice=10)
+        self._cache, self._memory, self._movers = cache, memory, movers
         self._tokens: dict[str, Row] = {}
 
     def has_xet(self, right: str) -> bool:
@@ -67,8 +86,8 @@ class Transfers:
         self,
         files: Mapping[str, Path | bytes],
         arrived: Callable[[str, Payload], None],
-        meter: Callable[[int], None],
-        afresh: bool,
+        control: Control,
+        afresh: bool = False,
     ) -> None:
         """`afresh` sends every byte, whatever the Hub is thought to have."""
         rows: dict[str, Row] = {
@@ -86,14 +105,14 @@ class Transfers:
             config = self._config() | {"deduplication.global_dedup_query_enabled": not afresh}
             return {"do": "upload", "access": self._access("write"), "config": config}
 
-        self._move(job, rows, lambda name, fields: arrived(name, Payload(**fields)), meter)
+        self._move(job, rows, lambda name, fields: arrived(name, Payload(**fields)), control)
 
     def fetch(
         self,
         wanted: Mapping[str, Wanted],
         url: Callable[[str], str] | None,
         arrived: Callable[[str, str], None],
-        meter: Callable[[int], None],
+        control: Control,
         is_purged: Callable[[Payload], bool],
     ) -> None:
         """Reports each file's sha256. One that the Hub does not have is not reported.
@@ -111,13 +130,15 @@ class Transfers:
         done = dict.fromkeys(["", *plain], 0)
 
         def advance(name: str, count: int) -> None:
+            self._client.sleep(0, control.cancel)
             done[name] = count
-            meter(sum(done.values()))
+            control.meter(sum(done.values()))
 
         def get(name: str) -> None:
             assert url
             try:
-                arrived(name, self._client.retrying(lambda: self._get(url(name), plain[name], name, advance)))
+                attempt = functools.partial(self._get, url(name), plain[name], name, advance)
+                arrived(name, self._client.retrying(attempt, cancel=control.cancel))
             except (Missing, Forbidden) as error:
                 if isinstance(error, Forbidden) and not is_purged(plain[name].payload):
                     raise
@@ -129,7 +150,7 @@ class Transfers:
         try:
             results = pool.map(get, plain if url else ())
             with contextlib.suppress(_Gone):
-                self._move(job, rows, arrived, lambda count: advance("", count))
+                self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)))
             list(results)
         finally:
             pool.shutdown(cancel_futures=True)
@@ -140,7 +161,6 @@ class Transfers:
             for headers in [{"Range": f"bytes={start}-{end - 1}"} for start, end in wanted.ranges] or [{}]:
                 with self._client.stream("GET", url, headers=headers | {"Cache-Control": "no-cache"}) as response:
                     for block in response.iter_bytes(1 << 20):
-                        self._client.sleep(0)
                         digest.update(block)
                         advance(name, count := count + len(block))
                         if count > wanted.bytes:
@@ -150,45 +170,57 @@ class Transfers:
         return digest.hexdigest()
 
     def _move(
-        self,
-        job: Callable[[], Row],
-        rows: Mapping[str, Row],
-        arrived: Callable[[str, Any], None],
-        meter: Callable[[int], None],
+        self, job: Callable[[], Row], rows: Mapping[str, Row], arrived: Callable[[str, Any], None], control: Control
     ) -> None:
+        """Has a mover carry out `job` for all the rows. Each new try takes only the files that have not arrived."""
         left = dict(rows)
         stall = tuning.seconds("timeout")
+        stall_with_queue = stall / 6
+
+        def follow(child: Child, order: Row, lane: Lane) -> None:
+            before = sum(row["bytes"] for name, row in rows.items() if name not in left)
+            state, moved_at = None, time.monotonic()
+            while "end" not in (message := child.receive(max(stall, 10))):
+                if "error" in message:
+                    raise self._failure(order, message)
+                for name, result in message.get("finished", {}).items():
+                    del left[name]
+                    arrived(name, result)
+                if message != state:
+                    state, moved_at = message, time.monotonic()
+                    if "done" in message:
+                        control.meter(before + message["done"])
+                elif time.monotonic() - moved_at > stall:
+                    raise TimeoutError
+                elif time.monotonic() - moved_at > stall_with_queue and lane.has_queue():
+                    raise _GaveWay
+
+        def take_turn() -> None:
+            # The requests for this come before the turn, so that one which hangs holds no other run's memory.
+            order = job() | {"files": [row | {"name": name} for name, row in left.items()]}
+            order["files_at_once"] = max(2, self._memory // 500_000_000)
+            upload = order["do"] != "fetch"
+            lane = self._movers.uploads if upload else self._movers.downloads
+            memory = memory_for(sum(row["bytes"] for row in left.values()), self._memory, upload=upload)
+            with lane.turn(control.cancel, memory), self._movers.pool.child(self._environment(), control.cancel) as child:
+                child.send(order)
+                follow(child, order, lane)
 
         def attempt() -> None:
-            nonlocal stall
-            before = sum(row["bytes"] for name, row in rows.items() if name not in left)
-            files = [row | {"name": name} for name, row in left.items()]
-            order: Row = job() | {"files": files, "files_at_once": max(2, self._memory // 500_000_000)}
-            with self._movers.child(self._environment(), self._client.cancel) as child:
+            # Both limits double when they are hit: the Hub may really need longer, as it can for a very large file.
+            nonlocal stall, stall_with_queue
+            while left:
                 try:
-                    child.send(order)
-                    state, moved_at = None, time.monotonic()
-                    while "end" not in (message := child.receive(max(stall, 10))):
-                        if "error" in message:
-                            raise self._failure(order, message)
-                        for name, result in message.get("finished", {}).items():
-                            del left[name]
-                            arrived(name, result)
-                        if message != state:
-                            state, moved_at = message, time.monotonic()
-                            if "done" in message:
-                                meter(before + message["done"])
-                        elif time.monotonic() - moved_at > stall:
-                            raise TimeoutError
+                    return take_turn()
+                except _GaveWay:
+                    stall_with_queue *= 2
                 except TimeoutError:
-                    # The Hub may really need longer, as it can to register a very large file.
                     waited, stall = stall, stall * 2
                     raise Transient(f"A transfer stood still for {text.duration(waited)}; try again later.") from None
                 except ChildDied as death:
                     raise Transient(f"The transfer process died ({death}); try again.") from None
 
-        if left:
-            self._client.retrying(attempt)
+        self._client.retrying(attempt, cancel=control.cancel)
 
     def _failure(self, order: Row, message: Row) -> Exception:
         # Signed URLs are credentials.
@@ -208,9 +240,9 @@ class Transfers:
 
     def _access(self, right: str) -> Row:
         route = self._token_route.format(right)
-        if self._tokens.get(right, {}).get("exp", 0) < self._client.now() + 60:
-            self._tokens[right] = self._client.json("GET", route)
-        token = self._tokens[right]
+        token = self._tokens.get(right)
+        if not token or token["exp"] < self._client.now() + 60:
+            token = self._tokens[right] = self._client.json("GET", route)
         return {
             "endpoint": token["casUrl"],
             "token": token["accessToken"],
@@ -260,5 +292,5 @@ class Transfers:
     def forget(self) -> None:
         """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
         # A mover remembers some of it.
-        self._movers.end_idle()
+        self._movers.pool.end_idle()
         shutil.rmtree(self._cache, ignore_errors=True)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from ckptsync.source.completeness import tensors_id
 from ckptsync.source.found import File, Found
-from ckptsync.source.wholeness import tensors_id
 
 
 def without_links(founds: Sequence[Found]) -> list[Found]:
@@ -18,7 +18,7 @@ def without_links(founds: Sequence[Found]) -> list[Found]:
         # NeMo saves a step that is among its best for a second time.
         repeated = (first := re.sub(r"-last(?=(\.ckpt)?$)", "", found.name)) != found.name and first in paths
         if not (linked or (repeated and found.is_numbered)):
-            kept.setdefault(found.stamp, found)
+            kept.setdefault(found.stat_hash, found)
             taken.update(found.files.values())
     return list(kept.values())
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from ckptsync.destination import storable
+from ckptsync.model.destination import storable
 
 
 def find(source: Path, globs: Collection[str]) -> dict[str, Path]:

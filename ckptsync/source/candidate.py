@@ -1,72 +1,100 @@
-"""A whole checkpoint on this machine, on its way to the Hub."""
+"""A checkpoint in the trainer's folder, and its files wherever they lie."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from ckptsync.manifest import Payload, Save
+from ckptsync.model.manifest import Payload, Save
 from ckptsync.source import names
 from ckptsync.source.found import File
 from ckptsync.source.layouts import Facts
 
 
-class Candidate(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+@dataclass(frozen=True, slots=True)
+class Files:
+    """A checkpoint's files in one folder, the trainer's or the spool's, with the sizes and times that they had."""
 
-    stamp: str
-    name: str
     folder: Path
-    """Where its files are: in the trainer's folder at first, and in the spool once it is pinned."""
-    files: dict[str, File]
-    number: names.Number | None
-    one_file: bool
-    marked: bool
-    whole: bool = True
-    """False for one node's part."""
-    needs: dict[str, int | None] = Field(default_factory=dict)
-    facts: dict[str, Facts] = Field(default_factory=dict)
-    seal: str | None
-    saved_at: float
-    found_at: float
-    began_at: float = 0
-    ended_at: float = 0
-    """The save's own times, which a copy in the spool does not keep. Known for the parts of several nodes only."""
-    seen_at: float = 0
-    """When the trainer's folder last held just these files. Known for parts only, too."""
-    pinned: bool = False
-    unpinnable: bool = False
-    save: Save | None = None
-    """Set once it has lain still for long enough."""
+    stats: Mapping[str, File]
 
     @property
     def bytes(self) -> int:
-        return sum(file.size for file in self.files.values())
+        return sum(file.size for file in self.stats.values())
 
     def paths(self) -> dict[str, Path]:
-        return {name: self.folder / name for name in self.files}
+        return {name: self.folder / name for name in self.stats}
 
     def is_unchanged(self) -> bool:
+        """Whether every file still has its size and its time."""
         try:
-            return all(File.of((self.folder / name).stat())[:2] == file[:2] for name, file in self.files.items())
+            return all(File.of((self.folder / name).stat())[:2] == file[:2] for name, file in self.stats.items())
         except OSError:
             return False
 
     def hashed(self, names: Iterable[str]) -> dict[str, Payload]:
+        """Reads these files, and returns their sizes and sha256."""
         payloads = {}
         for name in names:
             with (self.folder / name).open("rb") as stream:
                 sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-            payloads[name] = Payload(bytes=self.files[name].size, sha256=sha256)
+            payloads[name] = Payload(bytes=self.stats[name].size, sha256=sha256)
         return payloads
 
-    def sketch(self) -> str:
-        sketch = hashlib.sha256()
-        for name, file in sorted(self.files.items()):
-            sketch.update(f"{'' if self.one_file else name}\0{file.size}\0".encode())
+    def sample_hash(self, *, with_names: bool) -> str:
+        """Hashes the sizes, and about eight blocks of each file."""
+        digest = hashlib.sha256()
+        for name, file in sorted(self.stats.items()):
+            digest.update(f"{name if with_names else ''}\0{file.size}\0".encode())
             with (self.folder / name).open("rb", buffering=0) as stream:
                 for offset in range(0, file.size, max(4096, file.size // 8)):
                     stream.seek(offset)
-                    sketch.update(stream.read(4096))
-        return sketch.hexdigest()[:20]
+                    digest.update(stream.read(4096))
+        return digest.hexdigest()[:20]
+
+
+@dataclass(frozen=True, slots=True)
+class PartFacts:
+    """What is needed to match a checkpoint's files with those on other nodes, and to check them together."""
+
+    is_piece: bool = False
+    """These files do not make a checkpoint by themselves."""
+    needs: Mapping[str, int | None] = field(default_factory=dict)
+    facts: Mapping[str, Facts] = field(default_factory=dict)
+    began_at: float = 0
+    ended_at: float = 0
+    """The save's own times, which a copy in the spool does not keep."""
+
+
+NO_PART_FACTS = PartFacts()
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A checkpoint as it was found in the trainer's folder. Any change to its files makes it another candidate."""
+
+    stat_hash: str
+    name: str
+    files: Files
+    number: names.Number | None
+    one_file: bool
+    saved_at: float
+    found_at: float
+    marked: bool = False
+    """A marker or a format vouches for all of it."""
+    marker_hash: str | None = None
+    part: PartFacts = NO_PART_FACTS
+
+    def outline(self) -> Save:
+        """Returns what its names, sizes and times say. `describe` adds what must be read from inside."""
+        return Save(
+            name=self.name,
+            step=self.number.value if self.number else None,
+            bytes=self.files.bytes,
+            files=len(self.files.stats),
+            has_optimizer=any(map(names.is_optimizer, self.files.stats)),
+            saved_at=self.saved_at,
+            found_at=self.found_at,
+            stat_hashes=(self.stat_hash,),
+            marker_hash=self.marker_hash,
+        )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ckptsync.destination import storable
+from ckptsync.model.destination import storable
 from ckptsync.source import aliases, layouts, names
 from ckptsync.source.found import File, Found
 from ckptsync.source.listing import Folder, Listing
@@ -76,7 +76,7 @@ class Discovery:
             counts = number and (number.is_deliberate or not one_model or re.search(r"\d\d", name))
             if names.is_temporary(name):
                 rest.append(name)
-            elif names.is_whole_kind(name) if counts else names.stands_alone(name) and not one_model:
+            elif names.is_self_contained(name) if counts else names.stands_alone(name) and not one_model:
                 groups[name].append(name)
             elif number and counts:
                 groups[number.value].append(name)

@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ckptsync.record import fingerprint
+from ckptsync.model.record import fingerprint
 from ckptsync.source import names
 
 
 class File(NamedTuple):
+    """What `stat` says about a file."""
+
     size: int
     mtime_ns: int
     inode: int
@@ -28,6 +30,8 @@ class File(NamedTuple):
 
 @dataclass
 class Found:
+    """What looks like one checkpoint. Discovery fills it in, and nothing changes it once it is in a snapshot."""
+
     name: str
     base: Path
     """The folder that its files' paths start from."""
@@ -72,7 +76,8 @@ class Found:
         return self.files | self.excluded if self.excluded else self.files
 
     @cached_property
-    def stamp(self) -> str:
+    def stat_hash(self) -> str:
+        """Identifies these very files, without reading them."""
         # A lone file is the same checkpoint under any name, as timm's `last` and `model_best` are.
         return fingerprint([*self.files.values()] if self.is_one_file else [self.basename, self.files])
 
@@ -83,7 +88,7 @@ class Found:
 
     @cached_property
     def changed_at(self) -> float:
-        # Any other file that is excluded may have been so because it never lies still.
+        # Any other file that is excluded may have been so because it changes all the time.
         weights = (file for path, file in self.excluded.items() if names.is_weights(path))
         everything = (*self.files.values(), *weights, *self.temporary.values())
         return max([self.folder_changed_at, *(file.modified_at for file in everything)])

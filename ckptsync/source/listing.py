@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ckptsync.destination import storable
 from ckptsync.errors import UsageError
+from ckptsync.model.destination import storable
 from ckptsync.source import layouts, names
 from ckptsync.source.found import File, Found
 
@@ -22,6 +22,8 @@ _IGNORED = (".git", ".cache", "__pycache__", "lost+found")
 
 @dataclass
 class Folder:
+    """A folder's entries, and those of the folders below it."""
+
     path: Path
     files: dict[str, os.DirEntry[str]] = field(default_factory=dict)
     folders: dict[str, "Folder"] = field(default_factory=dict)
@@ -40,6 +42,8 @@ class Folder:
 
 
 class Listing:
+    """Lists a source within the limits, and applies --exclude, --attach and --weights-only."""
+
     def __init__(self, root: Path, exclude: Collection[str], attached: Collection[Path], weights_only: bool) -> None:
         self._root, self._weights_only = root, weights_only
         self._exclude = [glob.removeprefix("./").rstrip("/") for glob in exclude]

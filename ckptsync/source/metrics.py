@@ -9,9 +9,10 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from ckptsync import formats, text
+from ckptsync import formats
 from ckptsync.source import names
 from ckptsync.source.candidate import Candidate
+from ckptsync.util import text
 
 Metrics = dict[str, float | None]
 
@@ -26,10 +27,10 @@ _TRAINING_LOSS = ("loss", "train_loss", "train/loss", "train.loss")
 def of(
     candidates: Collection[Candidate], logs: Mapping[str, tuple[Path, ...]], metric: str | None, *, alone: bool
 ) -> dict[str, tuple[int | None, Metrics]]:
-    """By stamp, the step and the metrics. A log's last step can only be that of a checkpoint which is `alone`."""
+    """By stat hash, the step and the metrics. A log's last step can only be that of a checkpoint which is `alone`."""
     stated = []
     for candidate in candidates:
-        step, found = inside(candidate.folder, candidate.files, metric)
+        step, found = inside(candidate.files.folder, candidate.files.stats, metric)
         if candidate.number and (candidate.number.is_step or step is None):
             step = candidate.number.value
         if step is None and alone:
@@ -38,7 +39,7 @@ def of(
     steps = {step for _, step, _ in stated if step is not None}
     logged = {group: in_logs(group, steps) for group in set(logs.values())}
     return {
-        c.stamp: (step, worth_storing(logged[logs[c.name]].get(-1 if step is None else step, {}) | found, metric))
+        c.stat_hash: (step, worth_storing(logged[logs[c.name]].get(-1 if step is None else step, {}) | found, metric))
         for c, step, found in stated
     }
 

@@ -96,7 +96,7 @@ def could_be_weights(path: str) -> bool:
     return not (re.search(rf"{_DOCUMENTS}|^\.|token|vocab|^({_SMALL_STATE})", name) or is_log(name))
 
 
-def is_whole_kind(name: str) -> bool:
+def is_self_contained(name: str) -> bool:
     """Whether it is a kind of file that never has companions."""
     return name.endswith((".ckpt", ".pth.tar", ".keras", ".h5", ".nemo"))
 
@@ -104,7 +104,7 @@ def is_whole_kind(name: str) -> bool:
 def stands_alone(name: str) -> bool:
     """Whether a file with no number in its name is a checkpoint all by itself."""
     labelled = re.fullmatch(r".*(ckpt|checkpoint|snapshot|last|latest|best).*\.(pt|pth|tar|pkl)", name)
-    return is_whole_kind(name) or bool(labelled or re.search(_DATE, name))
+    return is_self_contained(name) or bool(labelled or re.search(_DATE, name))
 
 
 def is_temporary(name: str) -> bool:
@@ -115,7 +115,7 @@ def is_temporary(name: str) -> bool:
 
 
 def is_log(name: str) -> bool:
-    """Files that grow all through a run, and would keep a folder from ever lying still."""
+    """Files that grow all through a run, and would keep a folder from ever staying unchanged."""
     tables = r".*(log|metric|summary|history|progress|results).*\.(csv|txt)"
     return bool(re.fullmatch(rf".*\.(log|out|err|jsonl)|std(out|err)(\.txt)?|events\.out\.tfevents.*|{tables}", name))
 

@@ -4,16 +4,20 @@ import contextlib
 import itertools
 import os
 import shutil
+import stat
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ckptsync.errors import UsageError
+from ckptsync.errors import Cancelled, UsageError
 from ckptsync.source import names
-from ckptsync.source.candidate import Candidate
+from ckptsync.source.candidate import Candidate, Files
+from ckptsync.source.pin_file import PinFile
 from ckptsync.source.found import File
 
 _ORPHANED_AFTER = 3600
+_COPY, _COPY_BLOCK = "copying", 16 << 20
 
 
 def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
@@ -46,75 +50,89 @@ def _device(path: Path) -> int:
 
 
 class Spool:
+    """A folder of pins, each `<stat hash>/files/` with a `pin.json` beside it. It keeps no state in memory."""
+
     def __init__(self, folder: Path, cap: int | None, floor: int | None) -> None:
         """The folder's name is `<run>.<owner>`."""
         self.folder, self._cap, self._floor = folder, cap, floor
 
-    def recover(self) -> Iterator[Candidate]:
+    def recover(self) -> Iterator[tuple[Candidate, PinFile]]:
         """The pins that an earlier process left, here or on a node that has since gone. The rest is cleared away."""
         for other in self.folder.parent.glob(f"{self.folder.name.partition('.')[0]}.*"):
             with contextlib.suppress(OSError):
                 if other != self.folder and time.time() - other.stat().st_mtime > _ORPHANED_AFTER:
                     self._make()
                     for pin in other.iterdir():
-                        shutil.rmtree(self.folder / pin.name, ignore_errors=True)
+                        self.release(pin.name)
                         pin.rename(self.folder / pin.name)
                     other.rmdir()
         for pin in self.folder.glob("*"):
             with contextlib.suppress(OSError, ValueError):
-                candidate = Candidate.model_validate_json((pin / "pin.json").read_bytes())
-                candidate.folder = pin / "files"
-                if candidate.stamp == pin.name and candidate.is_unchanged():
-                    yield candidate
+                stored = PinFile.model_validate_json((pin / "pin.json").read_bytes())
+                candidate = stored.candidate(pin / "files")
+                if candidate.stat_hash == pin.name and candidate.files.is_unchanged():
+                    yield candidate, stored
                     continue
-            shutil.rmtree(pin, ignore_errors=True)
+            self.release(pin.name)
 
     def heartbeat(self) -> None:
+        """Shows other nodes that these pins have an owner."""
         with contextlib.suppress(OSError):
             os.utime(self.folder)
 
     def scratch(self, name: str) -> Path:
-        """An empty folder. A crash's leftovers go at the next start."""
+        """Makes an empty folder. A crash's leftovers go at the next start."""
         self._make()
-        shutil.rmtree(self.folder / name, ignore_errors=True)
+        self.release(name)
         (self.folder / name).mkdir()
         return self.folder / name
 
-    def pin(self, candidate: Candidate, *, copy: bool) -> bool:
-        """Whether it worked. A candidate that is not pinned can still be sent from where it is."""
-        home = self.folder / candidate.stamp
+    def link(self, stat_hash: str, files: Files) -> Files | None:
+        """Pins by hard link, which is quick. Returns `None` if that cannot be done."""
+        return self._fill(stat_hash, files, os.link)
+
+    def copy(self, files: Files, cancel: threading.Event) -> Files | None:
+        """Makes a copy for `adopt`, which is slow. Returns `None` if it fails or is cancelled."""
+
+        def copy_file(origin: Path, target: Path) -> None:
+            with origin.open("rb") as reader, target.open("wb") as writer:
+                while not cancel.is_set():
+                    if not os.sendfile(writer.fileno(), reader.fileno(), None, _COPY_BLOCK):
+                        return
+            raise Cancelled
+
+        return self._fill(_COPY, files, copy_file)
+
+    def adopt(self, stat_hash: str, copy: Files) -> Files | None:
+        """Turns the finished copy into a pin."""
         try:
-            files = self.scratch(candidate.stamp) / "files"
-            for name, origin in candidate.paths().items():
-                (files / name).parent.mkdir(parents=True, exist_ok=True)
-                (shutil.copyfile if copy else os.link)(origin.resolve(), files / name)
-            if candidate.is_unchanged():
-                candidate.files = {name: File.of((files / name).stat()) for name in candidate.files}
-                candidate.folder, candidate.pinned = files, True
-                self.note(candidate)
-                return True
+            return Files((self.folder / _COPY).rename(self.folder / stat_hash) / "files", copy.stats)
         except OSError:
-            pass
-        shutil.rmtree(home, ignore_errors=True)
-        return False
+            return None
 
-    def note(self, candidate: Candidate) -> None:
+    def discard_copy(self) -> None:
+        self.release(_COPY)
+
+    def write(self, pin: PinFile) -> None:
+        """Lets a later process recover the pin."""
         with contextlib.suppress(OSError):
-            if candidate.pinned:
-                (draft := candidate.folder.with_name("pin.new")).write_text(candidate.model_dump_json())
-                draft.replace(draft.with_name("pin.json"))
+            (draft := self.folder / pin.stat_hash / "pin.new").write_text(pin.model_dump_json(by_alias=True))
+            draft.replace(draft.with_name("pin.json"))
 
-    def release(self, candidate: Candidate) -> None:
-        if candidate.pinned:
-            shutil.rmtree(candidate.folder.parent, ignore_errors=True)
+    def release(self, name: str) -> None:
+        shutil.rmtree(self.folder / name, ignore_errors=True)
 
-    def held_bytes(self, candidate: Candidate) -> int:
-        """What releasing it would free."""
+    def held_bytes(self, name: str = "") -> int:
+        """What releasing one pin, or all, would free. A file that the trainer still has costs nothing."""
         total = 0
-        for path in candidate.paths().values() if candidate.pinned else ():
+        for path in (self.folder / name).glob("files/**/*" if name else "*/files/**/*"):
             with contextlib.suppress(OSError):
-                total += status.st_size if (status := path.stat()).st_nlink == 1 else 0
+                status = path.stat()
+                total += status.st_size if stat.S_ISREG(status.st_mode) and status.st_nlink == 1 else 0
         return total
+
+    def has_room(self, size: int) -> bool:
+        return self.excess(self.held_bytes(), size, size) <= 0
 
     def excess(self, held: int, adding: int, checkpoint: int) -> int:
         """By how many bytes the spool would be past its cap, or the disk past its floor."""
@@ -127,10 +145,22 @@ class Spool:
         return max(held + adding - cap, floor + adding - disk.free)
 
     def close(self) -> None:
+        """Removes the folder if it is empty."""
         with contextlib.suppress(OSError):
             self.folder.rmdir()
             if self.folder.parent.name.startswith(".ckptsync"):
                 self.folder.parent.rmdir()
+
+    def _fill(self, name: str, files: Files, place: Callable[[Path, Path], None]) -> Files | None:
+        with contextlib.suppress(OSError, Cancelled):
+            folder = self.scratch(name) / "files"
+            for path, origin in files.paths().items():
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                place(origin.resolve(), folder / path)
+            if files.is_unchanged():
+                return Files(folder, {path: File.of((folder / path).stat()) for path in files.stats})
+        self.release(name)
+        return None
 
     def _make(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -57,7 +57,7 @@ def bursts(founds: Iterable[Found]) -> dict[str, float]:
     for found in sorted(founds, key=lambda found: found.saved_at):
         if first := min(found.files.items(), key=lambda item: item[1].mtime_ns, default=None):
             began = began_at(found.base / first[0], first[1].size, first[1].modified_at)
-            starts[found.stamp] = start = began if began > last_write + PAUSE else start
+            starts[found.stat_hash] = start = began if began > last_write + PAUSE else start
             last_write = max(last_write, *(file.modified_at for file in found.files.values()))
     return starts
 

@@ -83,7 +83,7 @@ def play(root, steps):
 
 
 def make(root, *paths):
-    """Whole files, each with contents of its own in the format that its name calls for."""
+    """Evidence files, each with contents of its own in the format that its name calls for."""
     for path in paths:
         seed = int.from_bytes(os.urandom(4))
         if path.endswith((".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl")):

@@ -12,20 +12,32 @@ from pathlib import Path
 from ckptsync.checks.forward.detect import detect
 from ckptsync.checks.forward.device import Placement, Unavailable, place
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import Request, Stopped, quote
-from ckptsync.children import Child, ChildDied
-from ckptsync.verdict import Forward
+from ckptsync.checks.forward.worker.protocol import Kind, Request, Stopped, quote
+from ckptsync.model.verdict import Forward
+from ckptsync.util.lane import Lane
+from ckptsync.util.children import Child, ChildDied
 
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
 SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"
 LAUNCHER = r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ACCELERATE_USE_\w+|NOTIFY_SOCKET"
 """Inherited from torchrun, accelerate or systemd, these would make the worker act as part of the job."""
 
+# Each pass sizes itself by the memory that is free, so two at once would both count on the same.
+_passes = Lane(1)
+
 
 def forward(folder: Path, names: Sequence[str], options: Options, cancel: threading.Event) -> Forward:
-    """Runs the checkpoint made of `names` in `folder`. Raises only `Cancelled`."""
+    """Runs the checkpoint made of `names` in `folder`, once no other pass runs. Raises only `Cancelled`."""
     try:
         kind = detect(folder, names, options)
+    except Stopped as stopped:
+        return Forward(outcome=stopped.outcome, reason=str(stopped))
+    with _passes.turn(cancel):
+        return _run(folder, names, kind, options, cancel)
+
+
+def _run(folder: Path, names: Sequence[str], kind: Kind, options: Options, cancel: threading.Event) -> Forward:
+    try:
         placement = place(options)
         if isinstance(placement, Unavailable):
             return Forward(outcome="skipped", reason=placement.reason, retry=placement.retry)
@@ -41,8 +53,6 @@ def forward(folder: Path, names: Sequence[str], options: Options, cancel: thread
             host_memory=placement.host_memory,
         )
         result = _ask(request, placement, options, cancel)
-    except Stopped as stopped:
-        return Forward(outcome=stopped.outcome, reason=str(stopped))
     except TimeoutError:
         reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
         return Forward(outcome="skipped", reason=reason)
@@ -51,7 +61,7 @@ def forward(folder: Path, names: Sequence[str], options: Options, cancel: thread
         return Forward(outcome="skipped", reason=reason)
     if placement.gpu and result.outcome == "skipped" and options.device == "auto":
         # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
-        return forward(folder, names, replace(options, device="cpu"), cancel)
+        return _run(folder, names, kind, replace(options, device="cpu"), cancel)
     return result
 
 
@@ -70,7 +80,7 @@ def _ask(request: Request, placement: Placement, options: Options, cancel: threa
     gpu = placement.gpu
     # Waiting helps only if it was others' use of the GPU that left too little.
     crowded = gpu is not None and gpu.free < 0.9 * gpu.total and placement.memory != options.memory
-    return result.but(device=placement.device, device_name=gpu and gpu.name, retry=result.retry and crowded)
+    return result.replace(device=placement.device, device_name=gpu and gpu.name, retry=result.retry and crowded)
 
 
 def _environment(placement: Placement, scratch: Path) -> dict[str, str]:

@@ -7,14 +7,17 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptsync.children import ChildDied, Pool
-from ckptsync.verdict import Scan
+from ckptsync.model.verdict import Scan
+from ckptsync.util.lane import Lane
+from ckptsync.util.children import ChildDied, Pool
 
 # Generous, since the child yields to the trainer and may read from a busy network file system.
 _BASE_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 5e6
 
 _scanners = Pool([sys.executable, "-P", "-m", "ckptsync.checks.scan.worker"], nice=10)
+# Two, so that a scan which hangs on one run's disk holds up no other run.
+_scans = Lane(2)
 
 
 def scan(
@@ -27,7 +30,7 @@ def scan(
     try:
         if timeout is None:
             timeout = _BASE_SECONDS + sum((folder / name).stat().st_size for name in names) / _SLOWEST_BYTES_PER_SECOND
-        with _scanners.child(_environment(), cancel) as child:
+        with _scans.turn(cancel), _scanners.child(_environment(), cancel) as child:
             child.send({"folder": str(folder.absolute()), "names": list(names), "part": part})
             return Scan.model_validate(child.receive(timeout))
     except TimeoutError:

@@ -10,7 +10,7 @@ from ckptsync.checks.scan.floats import FLOATS, Found
 from ckptsync.checks.scan.roles import MODEL_ROLES, Role, role_of, second_guess
 from ckptsync.formats import dcp
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.verdict import Scan, Unnamed
+from ckptsync.model.verdict import Scan, Unnamed
 
 _WORDS = {"nan": "NaN", "inf": "infinity"}
 _WHOLE_MODEL = re.compile(r"(.*/)?(diffusion_)?(pytorch_)?model\.(safetensors|bin)")
@@ -65,11 +65,11 @@ class Tally:
 
     def as_part(self) -> Scan:
         # DCP tensors are left for `merge` to count and to test for zeros, since it alone sees all their pieces.
-        pieces = self._judge(self._pieces).but(tensors=0, weights=0)
+        pieces = self._judge(self._pieces).replace(tensors=0, weights=0)
         tensors = Counter(entry.file for entry in self.entries)
         weights = Counter(entry.file for entry in self.entries if entry.role in MODEL_ROLES)
         counts = {file: (count, weights[file]) for file, count in tensors.items()}
-        return _combine([self._judge(self.entries), pieces]).but(unnamed=tuple(self.unnamed), counts=counts)
+        return _combine([self._judge(self.entries), pieces]).replace(unnamed=tuple(self.unnamed), counts=counts)
 
     def as_whole(self, parts: Sequence[Scan] = ()) -> Scan:
         entries = self.entries + self._pieces
@@ -85,8 +85,8 @@ class Tally:
             return scan
         for file in sorted({entry.file for entry in entries if _WHOLE_MODEL.fullmatch(entry.file)}):
             if _all_zero(entry for entry in entries if entry.file == file):
-                return scan.but(outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True)
-        return scan.but(outcome="failed", reason="all weights are zero") if scan.all_zero else scan
+                return scan.replace(outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True)
+        return scan.replace(outcome="failed", reason="all weights are zero") if scan.all_zero else scan
 
     def _judge(self, entries: list[Entry]) -> Scan:
         weights = [entry for entry in entries if entry.role in MODEL_ROLES]
@@ -123,7 +123,7 @@ def _counted_once(parts: Iterable[Scan]) -> Iterator[Scan]:
     for part in parts:
         repeats = [counts for file, counts in (part.counts or {}).items() if file in seen]
         seen.update(part.counts or ())
-        yield part.but(
+        yield part.replace(
             tensors=part.tensors - sum(tensors for tensors, _ in repeats),
             weights=part.weights - sum(weights for _, weights in repeats),
         )

@@ -15,7 +15,7 @@ from ckptsync.checks.scan.tally import Entry, Tally, unreadable
 from ckptsync.formats import contents, dcp
 from ckptsync.formats.file import File, Torn, Unsupported
 from ckptsync.formats.tensor import Tensor
-from ckptsync.verdict import Scan, Unnamed
+from ckptsync.model.verdict import Scan, Unnamed
 
 # Orbax and TensorFlow are known by one file each, so that a thousand chunks are not listed.
 _OTHER_FORMATS = re.compile(

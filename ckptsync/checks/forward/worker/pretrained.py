@@ -25,7 +25,7 @@ def load(request: Request) -> Any:
         _blame_conversion(error)
         raise
     try:
-        _require_whole(model, info)
+        _require_all_tensors(model, info)
     except Failed as failed:
         # In both cases the model that was built may not be the one that was saved.
         if getattr(config, "quantization_config", None):
@@ -66,7 +66,7 @@ def from_pretrained(cls: Any, source: str, trust: bool, **settings: Any) -> tupl
     return model, info | {"missing_keys": missing}
 
 
-def _require_whole(model: Any, info: dict[str, Any]) -> None:
+def _require_all_tensors(model: Any, info: dict[str, Any]) -> None:
     missing = info["missing_keys"]
     nothing_loaded = all(name in missing for name, _ in model.named_parameters())
     keys.require_present(missing, info["unexpected_keys"], renamed=nothing_loaded)

@@ -1,0 +1,201 @@
+"""`pull`: chooses a checkpoint, and makes it appear in a folder whole or not at all."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+from ckptsync.errors import BadCheckpoint, NeedsPerson, Unreachable, UsageError
+from ckptsync.model import retention
+from ckptsync.model.ledger import Entry
+from ckptsync.model.manifest import Payload
+from ckptsync.model.record import fingerprint
+from ckptsync.results import Pulled
+from ckptsync.sync import fetching, judging, provenance, pruning
+from ckptsync.sync.run import Run, overlay
+
+_STAGING = ".ckptsync-pull-"
+
+
+def choices(run: Run, name: str | None, step: int | None, best: bool, resumable: bool) -> list[Entry]:
+    """The checkpoints in question, good or not, in order of preference."""
+    entries = run.named(name) if name is not None else run.listed()
+    if step is not None and not (entries := [entry for entry in entries if entry.step == step]):
+        raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows those that it has.")
+    if best:
+        rules = overlay(run.rules, run.settings)
+        if not (rules.metric and rules.mode):
+            raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
+        pruning.check_metric(entries, rules.metric)
+        if not (entries := retention.ranked(entries, rules)):
+            raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {rules.metric}; choose one by --step.")
+    if resumable and any(entry.has_optimizer for entry in entries):
+        entries = [entry for entry in entries if entry.has_optimizer]
+    return entries
+
+
+def pull(
+    run: Run,
+    folder_for: Callable[[Entry], Path],
+    *,
+    name: str | None = None,
+    step: int | None = None,
+    best: bool = False,
+    resumable: bool = False,
+) -> Pulled:
+    passed_over: dict[str, str] = {}
+    # The run is read again after each failure, since a prune may have replaced what was being fetched.
+    while left := [entry for entry in choices(run, name, step, best, resumable) if entry.folder not in passed_over]:
+        entry = left[0]
+        try:
+            if objection := _objection(run, entry, resumable, named=name is not None or step is not None):
+                raise BadCheckpoint(objection)
+            return _deliver(run, entry, folder_for(entry), resumable, list(passed_over.values()))
+        except BadCheckpoint as error:
+            passed_over[entry.folder] = str(error).split(";")[0].rstrip(".")
+            run.log.warning("passed over", checkpoint=entry.name, reason=passed_over[entry.folder])
+    raise BadCheckpoint(f"{next(iter(passed_over.values()))}, and no good one can take its place; see `ckptsync list`.")
+
+
+def _objection(run: Run, entry: Entry, resumable: bool, *, named: bool = False) -> str | None:
+    if entry.bad and not (named and entry.mark == "keep"):
+        return f"{entry.name} is marked bad" if entry.mark == "bad" else f"{entry.name} is rejected ({entry.reason})"
+    if entry.status == "intact" and run.settings.require == "verified":
+        return f"{entry.name} is only intact"
+    if entry.good and resumable and entry.has_optimizer and not entry.resumable:
+        return f"Training cannot resume from {entry.name} ({entry.reason})"
+    return None
+
+
+def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[str]) -> Pulled:
+    manifest, node = run.store.manifest(entry), run.settings.node
+    payloads, others = manifest.payloads, {}
+    if node and manifest.parts:
+        if node.of != len(manifest.parts):
+            raise UsageError(f"{entry.name} came from {len(manifest.parts)} nodes; use that N, or pull it all.")
+        payloads = {name: payloads[name] for name in manifest.parts[node.rank] if name in payloads}
+        others = {name: payload for name, payload in manifest.payloads.items() if name not in payloads}
+    with _staging(folder, str(node) if others else "") as staging:
+        # Nodes may pull their parts into one shared folder.
+        present = {n for n in _names(folder) if not (n in others and fetching.matches(folder / n, others[n]))}
+        # Some of the files are there already only if a kill came while they were being moved in.
+        moved = {name for name in payloads if not (staging / name).exists()}
+        fits = present <= payloads.keys() if others else present in (set(), set(payloads), moved)
+        if not (fits and all(fetching.matches(folder / name, payloads[name]) for name in present)):
+            raise UsageError(f"{folder} holds other files than {entry.name}'s; choose an empty or a new folder.")
+        if entry.status == "pending":
+            entry = _finish_checks(run, entry, staging)
+            if objection := _objection(run, entry, resumable) or (not entry.good and f"{entry.name} cannot be checked"):
+                shutil.rmtree(staging)
+                raise BadCheckpoint(objection)
+        if missing := {name: payload for name, payload in payloads.items() if name not in present}:
+            fetching.fetch(run, entry, missing, staging)
+            _move_in(staging, folder, missing)
+        folder.mkdir(exist_ok=True)
+    provenance.note_pull(run, entry, folder)
+    run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
+    return tally(run, entry, payloads, folder, notes, others)
+
+
+def _finish_checks(run: Run, entry: Entry, staging: Path) -> Entry:
+    verdict = fetching.examine(run, entry, staging)
+    try:
+        return judging.record(run, entry, verdict)
+    except (NeedsPerson, Unreachable):
+        # The files are here and checked. A token that can only read, or a limit on commits, does not change that.
+        return entry.with_verdict(verdict)
+
+
+def compare(run: Run, entry: Entry, folder: Path) -> Pulled:
+    """Checks a local folder against the stored manifest, fetching nothing else."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder; give the one that holds the checkpoint's files.")
+    payloads, present = run.store.manifest(entry).payloads, _names(folder)
+    problems = [f"{name} is missing" for name in payloads if name not in present]
+    problems += [f"{n} differs" for n in payloads if n in present and not fetching.matches(folder / n, payloads[n])]
+    extra = [f"{name} is not in the manifest" for name in sorted(present - payloads.keys())]
+    result = tally(run, entry, payloads, folder, problems + extra)
+    if problems:
+        error = BadCheckpoint(f"{folder} is not a copy of {entry.name} ({problems[0]}); pull it again.")
+        error.result = result
+        raise error
+    return result
+
+
+def holds(folder: Path, payloads: Mapping[str, Payload]) -> bool:
+    return _names(folder) == payloads.keys() and all(fetching.matches(folder / n, p) for n, p in payloads.items())
+
+
+def tally(
+    run: Run,
+    entry: Entry,
+    payloads: Mapping[str, Payload],
+    folder: Path,
+    notes: list[str],
+    others: Collection[str] = (),
+) -> Pulled:
+    """`others` has the files of other nodes, which do not count."""
+    sizes = [(folder / name).stat().st_size for name in _names(folder).difference(others) if (folder / name).exists()]
+    return Pulled(
+        checkpoint=run.checkpoint(entry),
+        folder=str(folder),
+        expected_files=len(payloads),
+        found_files=len(sizes),
+        expected_bytes=sum(payload.bytes for payload in payloads.values()),
+        found_bytes=sum(sizes),
+        notes=notes,
+    )
+
+
+def _names(folder: Path) -> set[str]:
+    paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    return {path for path in paths if not path.startswith((_STAGING, ".cache/"))}
+
+
+@contextlib.contextmanager
+def _staging(folder: Path, part: str) -> Iterator[Path]:
+    """A folder that survives an interruption. All the ranks of a job may ask for it at once, and take turns."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file; choose an empty or a new folder.")
+    fixed = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
+    home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name + part)}"
+    for tries in itertools.count():
+        with contextlib.ExitStack() as stack:
+            try:
+                home.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((home / "lock").open("a"))
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
+                # The rank before us may be clearing it away just now.
+                if tries < 100:
+                    continue
+                raise UsageError(f"{folder} cannot be made ({error.strerror}); choose another folder.") from None
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.fstat(lock.fileno()).st_nlink:
+                continue
+            (files := home / "files").mkdir(exist_ok=True)
+            finished = False
+            try:
+                yield files
+                finished = True
+            finally:
+                if finished or not any(files.glob("*")):
+                    shutil.rmtree(home, ignore_errors=True)
+            return
+
+
+def _move_in(staging: Path, folder: Path, payloads: Mapping[str, Payload]) -> None:
+    # With one time for all, no trainer's marker looks older than the files that it vouches for.
+    now = time.time_ns()
+    for name in payloads:
+        os.utime(staging / name, ns=(now, now))
+    if not staging.is_relative_to(folder):
+        # It fails if the folder holds anything, as when another node's part came first.
+        with contextlib.suppress(OSError):
+            staging.rename(folder)
+            return
+    shutil.copytree(staging, folder, copy_function=os.rename, dirs_exist_ok=True)

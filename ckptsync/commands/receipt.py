@@ -1,0 +1,76 @@
+"""A run's whole record as plain data, from the Hub alone."""
+
+import contextlib
+import json
+import re
+from dataclasses import asdict
+from typing import Any
+
+from ckptsync.model.ledger import Entry
+from ckptsync.model.manifest import Manifest
+from ckptsync.model.record import FORMAT, Damaged, Record
+from ckptsync.model.verdict import Verdict
+from ckptsync.source import names
+from ckptsync.sync.run import Run
+
+_TRAINERS_RECORDS = ("manifest.json", "meta.json", "state.json", "config.json")
+_ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)|packages|python|provenance")
+
+
+def receipt(run: Run) -> dict[str, Any]:
+    listed, ledger = run.listed(), run.ledger
+    final, verified = ledger.newest_good(), ledger.newest_verified()
+    revision = verified and run.store.revision(verified)
+    return {
+        "format": FORMAT,
+        "dest": str(run.dest),
+        "revision": run.store.head(),
+        "steps": sorted({entry.step for entry in listed if entry.good and entry.step is not None}),
+        "final": final and _final(run, final),
+        "verified": verified
+        and {"name": verified.name, "digest": verified.digest}
+        | {"branch": run.dest.branch if revision else None, "revision": revision},
+        "started_from": ledger.started_from,
+        "segments": [_plain(ledger.segments[key]) for key in sorted(ledger.segments)],
+        "labels": ledger.labels,
+        "rules": _plain(ledger.rules),
+        "attached": {name: _plain(file) for name, file in ledger.attached.items()},
+        "checkpoints": [_checkpoint(run, entry) for entry in listed],
+    }
+
+
+def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
+    payloads = {name: _plain(payload) for name, payload in run.store.manifest(entry).payloads.items()}
+    verdict = None if entry.status == "pending" else run.store.document(Verdict, entry.verdict_path)
+    tensors = verdict and verdict.scan.tensors
+    return asdict(run.checkpoint(entry)) | {
+        "tensors": tensors,
+        "payloads": payloads,
+        "verdict": verdict and _plain(verdict),
+    }
+
+
+def _final(run: Run, entry: Entry) -> dict[str, Any]:
+    manifest = run.store.manifest(entry)
+    weights = {n: p.sha256 for n, p in manifest.payloads.items() if names.is_model(n)}
+    stated = _stated_by_trainer(run, manifest)
+    return {"name": entry.name, "step": entry.step, "digest": entry.digest, "weights": weights, "trainer_says": stated}
+
+
+def _stated_by_trainer(run: Run, manifest: Manifest) -> dict[str, Any]:
+    """What the trainer's own files say about the job, by file."""
+    stated = {}
+    for name in _TRAINERS_RECORDS:
+        with contextlib.suppress(Damaged, ValueError, AttributeError, RecursionError):
+            if name in manifest.payloads and manifest.payloads[name].bytes < 1_000_000:
+                data = run.store.fetch(f"{manifest.folder}/{name}", manifest.payloads[name].sha256)
+                fields = json.loads(data, parse_constant=lambda _: None)
+                stated[name] = {
+                    key: value for key, value in fields.items() if _ABOUT_THE_JOB.match(key) or "version" in key
+                }
+    return {name: facts for name, facts in stated.items() if facts}
+
+
+def _plain(record: Record) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(record.model_dump_json(exclude_none=True))
+    return plain

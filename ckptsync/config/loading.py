@@ -1,0 +1,110 @@
+"""Reads settings from keywords, flags and a config file, and explains every mistake in them."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ckptsync.config import values
+from ckptsync.config.schema import Config, Service, Settings
+from ckptsync.errors import UsageError
+
+
+def settings(**given: object) -> Settings:
+    """One run from keywords. `None` means that a setting was not given."""
+    return load(None, given).runs[0]
+
+
+def load(file: Path | None, flags: Mapping[str, object]) -> Config:
+    """Reads a config file, if there is one, and lays the flags over it. Every mistake is reported at once."""
+    flags = {key: value for key, value in flags.items() if value is not None}
+    mistakes: list[str] = []
+    top = _read(file) if file else {}
+    tables = top.pop("run", [{}])
+    if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise UsageError(f"{file}: run must be one or more tables; write [[run]] above each.")
+
+    def validate(schema: type[Any], table: Mapping[str, object], number: int = 0) -> Any:
+        def where(key: str) -> str:
+            if key in flags or not file:
+                plain = {"source": "SOURCE", "dest": "DEST", "webhook": "CKPTSYNC_WEBHOOK"}
+                return plain.get(key, f"--{key.replace('_', '-')}")
+            return f"{file}: " + (f"run {number}: {key}" if key in table or (key not in top and table) else key)
+
+        ours = {k: v for k, v in (top | dict(flags)).items() if (k in Service.model_fields) == (schema is Service)}
+        merged = ours | {key: value for key, value in table.items() if key not in flags}
+        for key in merged.keys() - flags.keys():
+            try:
+                merged[key] = _expanded(key, merged[key], file.absolute().parent if file else Path())
+            except KeyError as unset:
+                mistakes.append(f"{where(key)}: ${unset.args[0]} is not set; set it, or write $$ for a dollar sign.")
+        try:
+            return schema.model_validate(merged)
+        except ValidationError as error:
+            mistakes.extend(_explain(error, where))
+
+    if url := os.environ.get("CKPTSYNC_WEBHOOK"):
+        flags["webhook"] = url
+    service = validate(Service, {})
+    runs = [validate(Settings, table, number) for number, table in enumerate(tables, 1)]
+    destinations = [run.dest for run in runs if run]
+    mistakes += [
+        f"{file}: two runs have the dest {dest}; give each a prefix of its own."
+        for dest in destinations
+        if destinations.count(dest) > 1
+    ]
+    if mistakes:
+        raise UsageError("\n".join(dict.fromkeys(mistakes)))
+    return Config(tuple(runs), service)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(1_000_001)
+        if len(data) > 1_000_000:
+            raise UsageError(f"{file} is over 1 MB, so it is hardly a config; give --config a TOML file.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {file} ({error.strerror}); check the path given to --config.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid TOML in UTF-8 ({error}); correct it there.") from None
+
+
+def _expanded(key: str, value: object, folder: Path) -> object:
+    """Fills in variables, and takes paths from the file's own folder, so that a service finds what a shell does."""
+    if isinstance(value, list):
+        return [_expanded(key, item, folder) for item in value]
+    if isinstance(value, dict):
+        return {name: _expanded("", item, folder) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    text = re.sub(
+        r"\$(?:\$|\{(\w+)\}|([A-Za-z_]\w*))", lambda m: os.environ[m[1] or m[2]] if m.lastindex else "$", value
+    )
+    is_path = key in ("source", "spool", "loader", "started_from") or (key == "check_python" and "/" in text)
+    if is_path and text:
+        return str(folder / values.home(text))
+    return values.home(text) if key == "attach" else text
+
+
+def _explain(error: ValidationError, where: Callable[[str], str]) -> Iterator[str]:
+    for mistake in error.errors():
+        key = str(mistake["loc"][0])
+        if mistake["type"] == "missing":
+            problem = "it is missing; say where the run is stored, such as user/repo"
+        elif mistake["type"] != "extra_forbidden":
+            problem = re.sub("^Value error, ", "", mistake["msg"]).replace("Input should", "it must").rstrip(".")
+        elif key in Service.model_fields:
+            problem = "all runs share it; move it above the first [[run]]"
+        elif "token" in key:
+            problem = "the token is never in the config; set HF_TOKEN, or run `hf auth login`"
+        else:
+            nearest = difflib.get_close_matches(key, [*Settings.model_fields, *Service.model_fields, "run"], 1, 0)
+            problem = f"there is no such setting; the nearest is {nearest[0]}"
+        yield f"{where(key)}: {problem}."

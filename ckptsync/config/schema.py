@@ -1,0 +1,120 @@
+"""The one schema behind the flags, the config file and the Python API's keywords."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from ckptsync.config import values
+from ckptsync.config.values import Node
+from ckptsync.model.destination import Destination
+
+Size = Annotated[int | None, BeforeValidator(values.size)]
+Duration = Annotated[float, BeforeValidator(values.duration)]
+Count = Annotated[int | Literal["all", "off"] | None, BeforeValidator(values.count)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(values.texts)]
+
+
+def _setting(group: str, metavar: str, description: str, default: object = None) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group, "metavar": metavar})
+
+
+class _Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Settings(_Schema):
+    """One run. A key `keep_every` is the flag `--keep-every`."""
+
+    dest: Annotated[Destination, BeforeValidator(values.destination)]
+    source: Annotated[Path | None, BeforeValidator(values.path)] = None
+
+    keep: Count = _setting("Retention", "N", "Keep the newest N good checkpoints, or all.")
+    keep_every: Count = _setting("Retention", "STEPS", "Also keep each step that is a multiple of this, or off.")
+    keep_steps: Annotated[tuple[int, ...] | Literal["off"] | None, BeforeValidator(values.steps)] = _setting(
+        "Retention", "A,B", "Also keep these steps, or off."
+    )
+    keep_best: Count = _setting("Retention", "N", "Also keep the N best by --metric, or off.")
+    metric: str | None = _setting("Retention", "NAME", "The metric's dotted name, such as eval_loss.")
+    mode: Literal["min", "max"] | None = _setting("Retention", "min|max", "Which end of the metric is better.")
+    squash: bool | None = _setting("Retention", "", "Free storage by squashing. Default: only in a repo that was new.")
+
+    device: Annotated[str, BeforeValidator(values.device)] = _setting(
+        "Checks", "DEVICE", "auto, cuda, cuda:N or cpu.", "auto"
+    )
+    loader: Annotated[str | None, BeforeValidator(values.loader)] = _setting(
+        "Checks", "FILE.py:FUNCTION", "Builds the model and its inputs for the forward pass."
+    )
+    trust_remote_code: bool = _setting("Checks", "", "Run the model code inside a checkpoint.", False)
+    guard: Annotated[float | Literal["off"] | None, BeforeValidator(values.ratio)] = _setting(
+        "Checks", "RATIO", "Reject a checkpoint whose metric is this much worse than the best, or off."
+    )
+    require: Literal["intact", "verified"] = _setting("Checks", "verified", "Count intact as a failure.", "intact")
+    read_back: Literal["full", "sampled"] = _setting("Checks", "full|sampled", "How much to fetch as proof.", "full")
+    check_python: Annotated[str | None, BeforeValidator(values.program)] = _setting(
+        "Checks", "PYTHON", "Run the forward pass in this Python."
+    )
+    check_timeout: Annotated[Duration, Field(gt=0)] = _setting(
+        "Checks", "TIME", "Give up on a forward pass after this long.", 1800
+    )
+    check_memory: Annotated[int | None, BeforeValidator(values.size), Field(gt=0)] = _setting(
+        "Checks", "SIZE", "Run a model that is larger than this layer by layer."
+    )
+
+    exclude: Texts = _setting("Files", "GLOB", "Leave out these files or folders.", ())
+    attach: Texts = _setting("Files", "GLOB", "Send these logs or records along with the run.", ())
+    weights_only: bool = _setting("Files", "", "Leave out optimizer state.", False)
+    ready_when: Annotated[tuple[str, ...], BeforeValidator(values.conditions)] = _setting(
+        "Files", "FILE[:KEY=VALUE]", "What marks a finished save.", ()
+    )
+    settle: Annotated[float | None, BeforeValidator(values.duration)] = _setting(
+        "Files", "TIME", "How long a checkpoint must stay unchanged. Default: 5s, or 30s in an unknown layout."
+    )
+    node: Annotated[Node | None, BeforeValidator(values.node)] = _setting(
+        "Files", "K/N|auto", "This node holds part K (from 0) of N."
+    )
+    label: Annotated[dict[str, str], BeforeValidator(values.labels)] = _setting(
+        "Files", "KEY=VALUE", "Add this to the run's receipt.", {}
+    )
+    started_from: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
+        "Files", "FOLDER", "The pulled checkpoint that the run began from, for its receipt."
+    )
+    public: bool = _setting("Files", "", "Make a missing repo or bucket public.", False)
+
+    delete_local: bool = _setting("This machine", "", "Delete local checkpoints whose Hub copy is good.", False)
+    spool: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
+        "This machine", "FOLDER", "Where checkpoints are pinned until they are checked."
+    )
+    spool_max: Size = _setting("This machine", "SIZE", "The spool's cap. Default: a quarter of its disk.")
+    min_free: Size = _setting("This machine", "SIZE", "The disk space to leave free. Default: two checkpoints.")
+    transfer_memory: Annotated[int, BeforeValidator(values.size)] = _setting(
+        "This machine", "SIZE", "Memory for transfers; more can be faster on a fast link.", 1_000_000_000
+    )
+
+    poll: Annotated[Duration, Field(gt=0)] = _setting(
+        "Daemon", "TIME", "Scan this often even when no file event comes.", 5
+    )
+    behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the only node or the first of several."""
+        return not (self.node and self.node.rank)
+
+
+class Service(_Schema):
+    """What a daemon's runs share."""
+
+    grace: Duration = _setting("Daemon", "TIME", "After SIGTERM, spend this long on the newest checkpoint.", 25)
+    prometheus: Annotated[tuple[str, int] | None, BeforeValidator(values.address)] = _setting(
+        "Daemon", "[HOST:]PORT", "Serve metrics here, on loopback unless HOST is given."
+    )
+    # It has no flag, since every user of a machine can read a command line.
+    webhook: Annotated[SecretStr | None, BeforeValidator(values.url)] = None
+
+
+@dataclass(frozen=True)
+class Config:
+    runs: tuple[Settings, ...]
+    service: Service

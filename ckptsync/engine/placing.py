@@ -1,0 +1,46 @@
+"""Gives checkpoints that are not on the Hub their place in the run's order, so that retention can judge them."""
+
+from collections.abc import Collection, Iterable
+
+from ckptsync.engine.situation import Situation
+from ckptsync.model import order
+from ckptsync.model.ledger import Entry, Unsent, newest_first
+from ckptsync.model.manifest import Save
+
+
+def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
+    """Returns an entry for each, newest first, with its stat hash for a folder."""
+    stored = situation.ledger.checkpoints.values()
+    placed: list[Save] = []
+    fresh: list[Save] = []
+    for save in saves:
+        if not (match := situation.matches.get(save.stat_hashes[0])):
+            fresh.append(save)
+            continue
+        # One that was removed goes back to its place, and one that has grown comes right after its earlier self.
+        earlier, has_grown = match.entry, match.relation == "grown"
+        place = earlier.order._replace(sequence=earlier.order.sequence + has_grown)
+        replaces = earlier.folder if has_grown else None
+        placed.append(save.replace(order=place, generation_began_at=earlier.generation_began_at, replaces=replaces))
+    placed += order.place(stored, fresh, _copied(fresh, situation))
+    # Only a scan shows whether a lone file holds an optimizer, so it is taken to be like the others of its run.
+    usually_resumable = any(entry.has_optimizer for entry in stored)
+
+    def unsent(save: Save) -> Entry:
+        tombstone = situation.stored_as.get(save.stat_hashes[0])
+        guess = save.has_optimizer or (usually_resumable and save.files == 1)
+        return Unsent(**save.save_fields(), folder=save.stat_hashes[0], resumable=tombstone.resumable if tombstone else guess)
+
+    return newest_first(map(unsent, placed))
+
+
+def _copied(fresh: Collection[Save], situation: Situation) -> set[str]:
+    """What was written in one go with a copy of a stored checkpoint is part of that copy, however new it looks."""
+    found, bursts = situation.snapshot.found, situation.snapshot.bursts
+    copies = {
+        bursts.get(key)
+        for key, entry in situation.stored_as.items()
+        if key in found and key not in entry.stat_hashes and found[key].saved_at > entry.found_at
+    } - {None}
+    names = {entry.name for entry in situation.ledger.checkpoints.values()}
+    return {s.stat_hashes[0] for s in fresh if s.name not in names and bursts.get(s.stat_hashes[0]) in copies}

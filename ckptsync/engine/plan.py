@@ -1,0 +1,164 @@
+"""What is wanted: the uploads, checks and pins. It is a pure function of the situation.
+
+Uploads follow from retention. The rules are asked about the checkpoints that are not on the Hub as if they were there
+and good, and those that would be kept are sent. `schedule.py` then says which of the jobs to start now.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Outcome, Upload
+from ckptsync.engine.lifecycle import LocalCheckpoint, State
+from ckptsync.engine.pins import Method, PinRequest
+from ckptsync.engine.placing import unsent_entries
+from ckptsync.engine.situation import Phase, Situation
+from ckptsync.model import retention
+from ckptsync.model.ledger import Entry, newest_first
+
+_SPARE_PINS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of the unsent checkpoints to send."""
+
+    uploads: Sequence[Upload]
+    """The most urgent first."""
+    spare: Collection[str]
+    """Those that are not wanted now, but would be if newer ones turned out bad."""
+    delivered: Collection[str] = ()
+    """Those of which this machine has stored all that it can, though they are not listed."""
+
+
+Chooser = Callable[[Situation, Sequence[Entry]], Choice]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All the work that is wanted, whether it has begun or not. Each list has the most urgent first."""
+
+    unsent: Sequence[Entry] = ()
+    """The checkpoints that are ready here and not listed on the Hub, newest first."""
+    comparisons: Sequence[Compare] = ()
+    uploads: Sequence[Upload] = ()
+    checks: Sequence[Check | CheckFromHub] = ()
+    pins: Sequence[PinRequest] = ()
+    expendable: Sequence[str] = ()
+    """The order in which to drop pins from a full spool."""
+    delivered: Collection[str] = ()
+
+    @property
+    def jobs(self) -> list[CheckpointJob]:
+        return [*self.comparisons, *self.uploads, *self.checks]
+
+
+def choose_by_the_rules(situation: Situation, unsent: Sequence[Entry]) -> Choice:
+    """The choice of a machine that has whole checkpoints to itself."""
+    rules, wanted = situation.ledger.rules, kept_if_all_goes_well(situation, unsent)
+    uploads = [Upload(e.folder, e, retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
+    return Choice(uploads, retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted)
+
+
+def kept_if_all_goes_well(situation: Situation, unsent: Sequence[Entry]) -> set[str]:
+    """The folders that the rules would keep if all were found good, but for those that are stuck."""
+    keys = {key for key, retry in situation.retries.items() if retry.outcome is Outcome.STUCK}
+    stuck = keys | {situation.stored_as[key].folder for key in keys & situation.stored_as.keys()}
+    entries = [*situation.ledger.listed(), *unsent]
+    hopeful = retention.presumed_good(entry for entry in entries if entry.folder not in stuck)
+    return retention.kept([*hopeful, *(entry for entry in entries if entry.folder in stuck)], situation.ledger.rules)
+
+
+def plan(situation: Situation, choose: Chooser = choose_by_the_rules) -> Plan:
+    ready = [local for key, local in situation.local.items() if not local.is_held_back and key not in situation.done]
+    unsent = unsent_entries((local.save for local in ready if _is_to_be_sent(local, situation)), situation)
+    choice = choose(situation, unsent)
+    uploads = _hardest_to_replace_first(choice.uploads, situation) if situation.phase is Phase.GRACE else choice.uploads
+    comparisons = list(_comparisons(unsent, situation))
+    spare = [entry for entry in unsent if entry.folder in choice.spare]
+    checks = _checks(situation, ready, [*(job.entry for job in uploads), *spare])
+    wanted: list[CheckpointJob] = [*comparisons, *uploads, *(job for job in checks if isinstance(job, Check))]
+    pins = _pins(situation, wanted, spare)
+    return Plan(unsent, comparisons, uploads, checks, pins, _expendable(situation, wanted, spare), choice.delivered)
+
+
+def _is_to_be_sent(local: LocalCheckpoint, situation: Situation) -> bool:
+    entry = situation.stored_as.get(local.stat_hash)
+    is_listed = entry is not None and not entry.removed_at
+    return not is_listed and (situation.scope is None or local.stat_hash in situation.scope)
+
+
+def _hardest_to_replace_first(uploads: Sequence[Upload], situation: Situation) -> list[Upload]:
+    """The newest, then what a rule keeps for its own sake, such as the best, and last the rest of the newest N."""
+    entries = retention.presumed_good([*situation.ledger.listed(), *(job.entry for job in uploads)])
+    special = retention.kept(entries, situation.ledger.rules.replace(keep=1))
+    by_order = newest_first(job.entry for job in uploads)
+    return [Upload(entry.folder, entry) for entry in sorted(by_order, key=lambda entry: entry.folder not in special)]
+
+
+def _comparisons(unsent: Sequence[Entry], situation: Situation) -> Iterator[Compare]:
+    for entry in unsent:
+        key = entry.folder
+        if key not in situation.matches and (alike := situation.identities.lookalikes(situation.local[key], situation.ledger)):
+            yield Compare(key, entry, tuple(alike))
+
+
+def _checks(
+    situation: Situation, ready: Sequence[LocalCheckpoint], to_be_published: Sequence[Entry]
+) -> list[Check | CheckFromHub]:
+    """Newest first, since its verdict may make the checks of older ones needless. What is not here comes last."""
+    listed = situation.ledger.listed()
+    needed = retention.kept(listed, situation.ledger.rules)
+    unchecked = [e for e in listed if e.folder in needed and not e.bad and situation.needs_check(e)]
+    # Of two local copies of one checkpoint, the one that has a job keeps it.
+    holders = {
+        situation.stored_as[local.stat_hash].folder: local.stat_hash
+        for local in sorted(ready, key=lambda local: local.has_job)
+        if local.stat_hash in situation.stored_as
+    }
+    unpublished = [entry for entry in to_be_published if situation.local[entry.folder].state is State.UPLOADED]
+    return [
+        *(Check(entry.folder, entry) for entry in newest_first(unpublished)),
+        *(Check(holders[entry.folder], entry) for entry in unchecked if entry.folder in holders),
+        *(CheckFromHub(e.folder, e) for e in unchecked if e.status == "pending" and not _is_here(e, holders, situation)),
+    ]
+
+
+def _is_here(entry: Entry, holders: Collection[str], situation: Situation) -> bool:
+    """Whether local files hold it, or may once their quiet time is over or the upload that lists it has ended."""
+    return entry.folder in holders or any(
+        local.name == entry.name and local.state in (State.SETTLING, State.UPLOADING) for local in situation.local.values()
+    )
+
+
+def _pins(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> list[PinRequest]:
+    """What is settling is pinned too, since a rotation may come before the quiet time is over."""
+    stored_names = {entry.name for entry in situation.ledger.checkpoints.values()}
+    to_upload = {job.key for job in wanted if isinstance(job, Upload)}
+    settling = [key for key, local in situation.local.items() if local.state is State.SETTLING]
+
+    def method(key: str) -> Method:
+        local = situation.local[key]
+        if key not in situation.snapshot.found:
+            return Method.KEEP
+        # A one-shot push would rather start again than copy ahead of need, and the grace time is for uploads.
+        worth_a_copy = key in to_upload or (local.state is State.SETTLING and situation.daemon)
+        if not worth_a_copy or situation.phase is Phase.GRACE:
+            return Method.LINK
+        name_is_reused = local.name in stored_names or not local.candidate.number
+        return Method.COPY_OR_LINK if name_is_reused and situation.daemon else Method.LINK_OR_COPY
+
+    keys = dict.fromkeys([*settling, *(job.key for job in wanted), *(entry.folder for entry in spare[:_SPARE_PINS])])
+    others = [entry.folder for entry in spare if entry.folder not in keys]
+    return [*(PinRequest(key, method(key)) for key in keys), *(PinRequest(key, Method.KEEP) for key in others)]
+
+
+def _expendable(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> list[str]:
+    """The spare ones, then those that the Hub has, and milestones last. The most urgent job keeps its pin."""
+
+    def worth(job: CheckpointJob) -> tuple[bool, bool, float]:
+        is_listed = situation.ledger.still_listed(job.entry) is not None
+        return not is_listed, retention.is_milestone(job.entry, situation.ledger.rules), job.entry.saved_at
+
+    keys = [*(entry.folder for entry in reversed(spare)), *(job.key for job in sorted(wanted[1:], key=worth))]
+    in_use = {key for key, local in situation.local.items() if local.has_job and not local.awaits_check}
+    return [key for key in dict.fromkeys(keys) if key not in in_use and (not wanted or key != wanted[0].key)]

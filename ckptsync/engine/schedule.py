@@ -1,0 +1,128 @@
+"""Which of the plan's jobs to start or stop now. It is a pure function, with the clock as an argument."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
+from ckptsync.engine.lifecycle import Pin, State
+from ckptsync.engine.plan import Plan
+from ckptsync.engine.situation import Phase, Situation
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one run's lanes are doing, and what is due in them besides the plan's jobs."""
+
+    running: Mapping[Lane, Job] = field(default_factory=dict)
+    paused_until: Mapping[Lane, float] = field(default_factory=dict)
+    ledger_is_fresh: bool = True
+    """A job has only just read it."""
+    uploads_started: int = 0
+    quota_is_tight: bool = False
+    """An upload met a full quota, so each must wait for the verdict that makes room for it."""
+    tidy_at: float = math.inf
+    delete_local: bool = False
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What to do now. Checkpoints are named by their job's key."""
+
+    start: Sequence[Job] = ()
+    cancel: Sequence[str] = ()
+    hurry: Sequence[str] = ()
+    """The jobs that must leave out all that can wait."""
+    wake_at: float = math.inf
+    """When the passing of time alone may change these orders."""
+    waits_for_a_copy: bool = False
+
+
+def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -> Orders:
+    def is_due(job: CheckpointJob) -> bool:
+        retry, local = situation.retries.get(job.key), situation.local.get(job.key)
+        is_free = not local or local.state is State.READY or (isinstance(job, Check) and local.awaits_check)
+        return is_free and (not retry or retry.retry_at <= now)
+
+    def is_open(lane: Lane) -> bool:
+        return activity.paused_until.get(lane, 0) <= now
+
+    comparisons = [job for job in plan.comparisons if is_due(job) and is_open(Lane.UPLOAD)]
+    if situation.phase is Phase.DRY_RUN:
+        return Orders(start=() if activity.running else comparisons[:1])
+    checks = [job for job in plan.checks if is_due(job) and is_open(Lane.CHECK)]
+    must_make_room = activity.quota_is_tight and (Lane.CHECK in activity.running or bool(checks))
+    uploads = [job for job in plan.uploads if is_due(job) and is_open(Lane.UPLOAD) and not must_make_room]
+    in_grace = situation.phase is Phase.GRACE
+    is_uploading = isinstance(activity.running.get(Lane.UPLOAD), Upload | Compare)
+    bytes_first = in_grace and bool(comparisons or uploads or is_uploading or _unpublished_with_a_job(situation, plan))
+    if bytes_first:
+        checks = [job for job in checks if not _is_published(job, situation, plan)]
+
+    start: list[Job] = []
+    upload = _next_upload(uploads, activity.uploads_started)
+    waits_for_a_copy = bool(upload and situation.local[upload.key].pin is Pin.COPYING and not in_grace)
+    if Lane.UPLOAD not in activity.running:
+        is_idle = not (activity.running or upload or checks or activity.delete_local) and all(map(is_open, Lane))
+        queue = [*comparisons, *([upload] if upload and not waits_for_a_copy else ())]
+        if wanted := [*queue, *([Chore.TIDY] if is_idle and activity.tidy_at <= now else ())]:
+            start.append(wanted[0] if activity.ledger_is_fresh else Chore.REFRESH)
+    if Lane.CHECK not in activity.running:
+        if activity.delete_local and not bytes_first:
+            start.append(Chore.DELETE_LOCAL)
+        elif checks:
+            start.append(min(checks, key=lambda job: _failures(job, situation)))
+
+    cancel = _no_longer_wanted(situation, plan)
+    if in_grace:
+        cancel += _in_the_way(situation, plan, activity, uploads, bytes_first=bytes_first)
+    hurry = [key for key, local in situation.local.items() if local.has_job and bytes_first]
+    times = [
+        *(retry.retry_at for retry in situation.retries.values()),
+        *(local.ready_at for local in situation.local.values() if local.state is State.SETTLING),
+        *activity.paused_until.values(),
+        activity.tidy_at,
+    ]
+    return Orders(start, cancel, hurry, min((time for time in times if time > now), default=math.inf), waits_for_a_copy)
+
+
+def _next_upload(uploads: Sequence[Upload], started: int) -> Upload | None:
+    """The most urgent, and every other time the oldest milestone."""
+    milestones = [job for job in uploads if job.takes_turns]
+    return milestones[-1] if milestones and started % 2 else next(iter(uploads), None)
+
+
+def _failures(job: CheckpointJob, situation: Situation) -> int:
+    """A check that keeps failing goes behind the others."""
+    retry = situation.retries.get(job.key)
+    return retry.tries if retry and retry.outcome is Outcome.FAILED else 0
+
+
+def _is_published(job: CheckpointJob, situation: Situation, plan: Plan) -> bool:
+    """Whether the Hub keeps its bytes even if the job goes no further."""
+    return job.key in plan.delivered or all(entry.folder != job.key for entry in plan.unsent)
+
+
+def _unpublished_with_a_job(situation: Situation, plan: Plan) -> bool:
+    return any(situation.local[e.folder].has_job and e.folder not in plan.delivered for e in plan.unsent)
+
+
+def _no_longer_wanted(situation: Situation, plan: Plan) -> list[str]:
+    """The jobs between the lanes whose check has become needless, as when a newer checkpoint has displaced theirs."""
+    wanted = {job.key for job in plan.checks}
+    return [key for key, local in situation.local.items() if local.awaits_check and key not in wanted]
+
+
+def _in_the_way(
+    situation: Situation, plan: Plan, activity: Activity, uploads: Sequence[Upload], *, bytes_first: bool
+) -> list[str]:
+    """In the grace time: a check while there are bytes to send, and an upload that keeps a newer one waiting."""
+    keys = []
+    check, upload = activity.running.get(Lane.CHECK), activity.running.get(Lane.UPLOAD)
+    if bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check, situation, plan):
+        keys.append(check.key)
+    if uploads and isinstance(upload, Upload):
+        is_wanted = any(job.key == upload.key for job in plan.uploads)
+        if not is_wanted or uploads[0].entry.order > upload.entry.order:
+            keys.append(upload.key)
+    return keys

@@ -1,0 +1,75 @@
+"""All that a plan is made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+from ckptsync.engine.identity import Identities, Match
+from ckptsync.engine.jobs import RetryState
+from ckptsync.engine.lifecycle import LocalCheckpoint
+from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.source.scanner import Snapshot
+
+
+class Phase(Enum):
+    """How long the engine goes on, and so what comes first."""
+
+    WATCHING = auto()
+    """For ever. What fails is tried again."""
+    FINISHING = auto()
+    """Until each job has been tried once: a push, or a daemon whose trainer has ended."""
+    GRACE = auto()
+    """As FINISHING, but time is short: all that the rules want is uploaded before anything is checked."""
+    DRY_RUN = auto()
+    """Until the comparisons are made. Nothing is pinned or written."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The disk, the Hub and the engine's memory at one moment. It never changes, so any thread may keep one."""
+
+    snapshot: Snapshot
+    ledger: Ledger
+    local: Mapping[str, LocalCheckpoint] = field(default_factory=dict)
+    matches: Mapping[str, Match] = field(default_factory=dict)
+    """By stat hash, the stored checkpoints that local files are known to belong to."""
+    identities: Identities = field(default_factory=Identities)
+    retries: Mapping[str, RetryState] = field(default_factory=dict)
+    phase: Phase = Phase.WATCHING
+    daemon: bool = True
+    check_options: str = ""
+    """The hash of this process's settings for the forward pass."""
+    damaged: frozenset[str] = frozenset()
+    """The folders whose copy on the Hub was found to need repair."""
+    scope: frozenset[str] | None = None
+    """For a push that has begun, the stat hashes that it is about. Later saves are not."""
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a person has pointed `push` at one checkpoint."""
+        return self.snapshot.is_one_checkpoint and not self.daemon
+
+    @cached_property
+    def stored_as(self) -> dict[str, Entry]:
+        """By stat hash, the entry or tombstone that holds all of those files."""
+        return {key: match.entry for key, match in self.matches.items() if match.relation != "grown"}
+
+    @cached_property
+    def done(self) -> frozenset[str]:
+        """The stat hashes that need nothing more. A removed one is not among them: the rules may want it again."""
+        return frozenset(
+            key
+            for key, entry in self.stored_as.items()
+            if entry.bad or self.matches[key].relation == "piece" or not (entry.removed_at or self.needs_check(entry))
+        )
+
+    def needs_check(self, entry: Entry) -> bool:
+        """Whether it is pending or damaged, or other settings might raise the newest good one to verified."""
+        if entry.status == "pending" or entry.folder in self.damaged:
+            return True
+        return entry.status == "intact" and entry.checked_with != self.check_options and entry is self._newest_good
+
+    @cached_property
+    def _newest_good(self) -> Entry | None:
+        return self.ledger.newest_good()

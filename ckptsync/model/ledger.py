@@ -1,0 +1,185 @@
+"""The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self, TypeVar
+
+from pydantic import Field
+
+from ckptsync.model.manifest import Hash, Manifest, Order, Payload, SafePath, Save
+from ckptsync.model.part import Part, Score
+from ckptsync.model.record import Document, Record, Time
+from ckptsync.model.verdict import Forward, Scan, Status, Verdict
+
+# With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
+MAX_LISTED = 4_000
+MAX_TOMBSTONES = 1_000
+MAX_PENDING_DELETES = 25_000
+
+MANIFESTS = ".ckptsync/manifests"
+
+
+
+class Rules(Record):
+    """What a run keeps. They are stored, so that a prune from anywhere applies the same ones."""
+
+    keep: int | Literal["all"] | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    keep_steps: tuple[int, ...] | None = None
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    guard: float | None = None
+    squash: bool | None = None
+    changed_at: Time = 0
+
+
+class Entry(Save):
+    """A checkpoint on the Hub or, once it has `removed_at`, its tombstone."""
+
+    folder: SafePath
+    digest: Hash
+    manifest_id: str | None = None
+    """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
+    status: Status = "pending"
+    reason: str | None = None
+    resumable: bool = False
+    checked_at: Time = 0
+    checked_with: str | None = None
+    """A hash of the forward pass's settings. Other settings, or none recorded, are worth another pass."""
+    mark: Literal["keep", "bad"] | None = None
+    marked_at: Time = 0
+    removed_at: Time | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
+        return cls(**manifest.save_fields(), folder=manifest.folder, digest=manifest.digest, manifest_id=manifest_id)
+
+    def with_verdict(self, verdict: Verdict) -> Self:
+        has_optimizer = self.has_optimizer or verdict.scan.has_optimizer
+        return self.replace(
+            status=verdict.status,
+            reason=verdict.reason or verdict.scan.bad_state,
+            has_optimizer=has_optimizer,
+            resumable=has_optimizer and not verdict.scan.bad_state,
+            checked_at=verdict.checked_at,
+        )
+
+    @property
+    def good(self) -> bool:
+        return self.status in ("intact", "verified") and self.mark != "bad"
+
+    @property
+    def bad(self) -> bool:
+        return self.status == "rejected" or self.mark == "bad"
+
+    @property
+    def manifest_path(self) -> str:
+        return f"{MANIFESTS}/{self.folder}.json"
+
+    @property
+    def verdict_path(self) -> str:
+        return f".ckptsync/verdicts/{self.folder}.json"
+
+
+class Unsent(Entry):
+    """Stands for a checkpoint that is not on the Hub, so that the retention rules can be asked about it."""
+
+    digest: str = ""
+
+
+class Written(Payload):
+    """A file that belongs to the run and to no checkpoint."""
+
+    written_at: Time
+
+
+class Segment(Record):
+    """One start of the training job."""
+
+    began_at: Time
+    first_step: int | None = None
+    last_step: int | None = None
+    provenance: dict[str, str] = Field(default_factory=dict)
+
+
+class Ledger(Document):
+    """All that is known about a run, in one file."""
+
+    rules: Rules = Field(default_factory=Rules)
+    checkpoints: dict[str, Entry] = Field(default_factory=dict)
+    """By folder. A folder is never used twice."""
+    parts: dict[str, Part] = Field(default_factory=dict)
+    closed_parts: dict[str, Time] = Field(default_factory=dict)
+    """The tombstones of parts that were joined, replaced or abandoned."""
+    scores: dict[str, Score] = Field(default_factory=dict)
+    """By the checkpoint's name."""
+    pending_deletes: dict[str, int] = Field(default_factory=dict, alias="owed")
+    """What was unlisted and is yet to be deleted, with its size: objects in a repo, paths in a bucket."""
+    attached: dict[SafePath, Written] = Field(default_factory=dict)
+    card: dict[str, Payload] = Field(default_factory=dict)
+    segments: dict[str, Segment] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    started_from: dict[str, str | int | None] | None = None
+
+    def listed(self) -> list[Entry]:
+        """Newest first."""
+        return newest_first(entry for entry in self.checkpoints.values() if entry.removed_at is None)
+
+    def newest_good(self) -> Entry | None:
+        return next((entry for entry in self.listed() if entry.good), None)
+
+    def newest_verified(self) -> Entry | None:
+        return next((entry for entry in self.listed() if entry.good and entry.status == "verified"), None)
+
+    def still_listed(self, entry: Entry) -> Entry | None:
+        """This ledger's own entry for that checkpoint, unless it has been removed or the folder is now another's."""
+        current = self.checkpoints.get(entry.folder)
+        return current if current and not current.removed_at and current.digest == entry.digest else None
+
+    def with_entries(self, *entries: Entry) -> Self:
+        """Returns the ledger with these entries added or replaced, and without the oldest tombstones."""
+        checkpoints = self.checkpoints | {entry.folder: entry for entry in entries}
+        tombstones = sorted((e for e in checkpoints.values() if e.removed_at), key=lambda e: (e.removed_at, e.order))
+        for forgotten in tombstones[:-MAX_TOMBSTONES]:
+            del checkpoints[forgotten.folder]
+        return self.replace(checkpoints=checkpoints)
+
+    def without_part(self, part: Part, now: float) -> Self:
+        """Returns the ledger with a tombstone in the part's place."""
+        closed = [*self.closed_parts.items(), (part.id, max(now, part.stored_at))]
+        parts = {id: other for id, other in self.parts.items() if id != part.id}
+        latest = sorted(closed, key=lambda item: item[1])[-MAX_TOMBSTONES:]
+        return self.replace(parts=parts, closed_parts=dict(latest))
+
+    def with_pending_deletes(self, more: dict[str, int]) -> Self:
+        largest = sorted((self.pending_deletes | more).items(), key=lambda item: -item[1])[:MAX_PENDING_DELETES]
+        return self.replace(pending_deletes=dict(largest))
+
+    def merged(self, later: Self) -> Self:
+        """Joins what two writers recorded without seeing each other, as happens in a bucket."""
+        checkpoints = dict(self.checkpoints)
+        for folder, theirs in later.checkpoints.items():
+            both = (theirs, checkpoints.get(folder, theirs))
+            entry = max(both, key=lambda e: (e.removed_at is not None, e.status != "pending", e.checked_at))
+            marked = max(both, key=lambda e: e.marked_at)
+            checkpoints[folder] = entry.replace(mark=marked.mark, marked_at=marked.marked_at)
+        closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))
+        parts = sorted([*self.parts.values(), *later.parts.values()], key=lambda part: part.stored_at)
+        attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)
+        return later.replace(
+            rules=max(later.rules, self.rules, key=lambda rules: rules.changed_at),
+            checkpoints=checkpoints,
+            parts={part.id: part for part in parts if part.stored_at > closed.get(part.id, 0)},
+            closed_parts=closed,
+            scores=self.scores | later.scores,
+            pending_deletes=self.pending_deletes | later.pending_deletes,
+            attached=dict(attached),
+            segments=self.segments | later.segments,
+            labels=self.labels | later.labels,
+            started_from=self.started_from or later.started_from,
+        )
+
+
+def newest_first(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (entry.order, entry.found_at, entry.folder), reverse=True)

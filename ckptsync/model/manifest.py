@@ -1,0 +1,98 @@
+"""The manifest: what one checkpoint is made of. It never changes once it is published."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, Field
+
+from ckptsync.model.destination import storable
+from ckptsync.model.record import Document, Record, Time
+
+MAX_FILES = 20_000
+"""The Hub takes 25,000 large files in a commit, and a checkpoint must land in one."""
+
+
+def _contained(path: str) -> str:
+    if not all(map(storable, path.split("/"))):
+        raise ValueError(f"{path!r} could lead outside its folder")
+    return path
+
+
+SafePath = Annotated[str, AfterValidator(_contained)]
+Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Payload(Record):
+    """One stored file: its size, and its hashes."""
+
+    bytes: int = Field(ge=0)
+    sha256: Hash
+    git_blob: str | None = None
+    xet_hash: Hash | None = None
+
+
+class Order(NamedTuple):
+    """A checkpoint's place in its run. A rollback begins a new generation."""
+
+    generation: int
+    step: int
+    """For a checkpoint that has no step, that of the one saved before it."""
+    sequence: int
+
+
+class Save(Record):
+    """What is known about a checkpoint from the trainer's disk alone."""
+
+    name: str
+    step: int | None = None
+    bytes: int
+    files: int
+    has_optimizer: bool = False
+    saved_at: Time
+    found_at: Time
+    order: Order = Order(0, 0, 0)
+    generation_began_at: Time = 0
+    stat_hashes: tuple[str, ...] = Field((), alias="stamps")
+    """Hashes of the local files' sizes, times and inodes, one for each node. An equal one saves reading the files."""
+    sample_hash: str = Field("", alias="sketch")
+    """A hash of samples of the files. Another one means other bytes; the same one calls for a full hash."""
+    marker_hash: str | None = Field(None, alias="seal")
+    """A hash of the sizes, times and inodes of the trainer's markers, which may vouch for one save only."""
+    metrics: dict[str, float | None] = Field(default_factory=dict)
+    """`None` stands for NaN or infinity."""
+    replaces: str | None = None
+    """The folder of the same checkpoint, as it was before more files arrived."""
+
+    def save_fields(self) -> dict[str, Any]:
+        """Returns the fields of `Save` alone, from which to build a manifest, an entry or a part."""
+        return {key: getattr(self, key) for key in Save.model_fields}
+
+
+class Manifest(Document, Save):
+    """A stored checkpoint's files."""
+
+    folder: SafePath
+    digest: Hash
+    payloads: dict[SafePath, Payload]
+    parts: tuple[tuple[str, ...], ...] | None = None
+    """For a checkpoint that several nodes sent, the paths that each one held."""
+
+
+def digest(payloads: Mapping[str, Payload]) -> str:
+    """A checkpoint's identity."""
+    rows = [[path, payloads[path].bytes, payloads[path].sha256] for path in sorted(payloads)]
+    return hashlib.sha256(json.dumps(rows, separators=(",", ":")).encode()).hexdigest()
+
+
+def carried(file: Path, payload: Payload) -> Payload | bytes:
+    """What a commit must carry for a file that was uploaded. A blob has not been sent yet."""
+    return file.read_bytes() if payload.git_blob else payload
+
+
+def blob_payload(data: bytes) -> Payload:
+    """How a repo stores a small file."""
+    blob = hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+    return Payload(bytes=len(data), sha256=hashlib.sha256(data).hexdigest(), git_blob=blob)

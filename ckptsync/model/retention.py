@@ -1,0 +1,152 @@
+"""Which checkpoints to keep, and why. Nothing here touches storage, and a rule can only protect."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ckptsync.model.ledger import Entry, Rules, newest_first
+from ckptsync.model.manifest import Save
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Whether one checkpoint stays, and why."""
+
+    entry: Entry
+    keep: bool
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Protects the first `count` good checkpoints of each group, by `rank` and then from the newest."""
+
+    reason: str
+    count: float = 1
+    applies: Callable[[Entry], bool] = lambda _: True
+    rank: Callable[[Entry], float] = lambda _: 0
+    group: Callable[[Entry], Hashable] = lambda _: None
+
+    def protects(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        taken: Counter[Hashable] = Counter()
+        for entry in sorted(filter(self.applies, entries), key=self.rank):
+            if taken[self.group(entry)] < self.count:
+                # A pending checkpoint holds a place without taking it from anyone: it may yet be rejected.
+                taken[self.group(entry)] += entry.good
+                yield entry
+
+
+def _rules(rules: Rules) -> Iterator[_Rule]:
+    if rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps):
+        yield _Rule("all are kept", float("inf"))
+    elif rules.keep:
+        yield _Rule(f"last {rules.keep}", rules.keep)
+    yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), group=lambda e: e.step)
+    if rules.keep_best:
+        yield _Rule(
+            f"best {rules.keep_best} by {rules.metric}",
+            rules.keep_best,
+            applies=lambda e: badness(e, rules) is not None,
+            rank=lambda e: badness(e, rules) or 0,
+        )
+
+
+_ALWAYS = (
+    _Rule("newest good"),
+    _Rule("newest verified", applies=lambda e: e.status == "verified"),
+    _Rule("highest step", applies=lambda e: e.step is not None, rank=lambda e: -(e.step or 0)),
+    _Rule("newest to resume from", applies=lambda e: e.resumable),
+)
+
+
+def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
+    """A decision for each checkpoint, newest first."""
+    entries = newest_first(entries)
+    replaced = {entry.replaces for entry in entries if entry.good}
+    reasons: dict[str, list[str]] = {entry.folder: [] for entry in entries}
+    candidates = [entry for entry in entries if not entry.bad]
+    for rule in _rules(rules):
+        for entry in rule.protects([entry for entry in candidates if entry.folder not in replaced]):
+            reasons[entry.folder].append(rule.reason if entry.good else f"{rule.reason}, if found good")
+    for rule in _ALWAYS:
+        for entry in rule.protects(candidates):
+            reasons[entry.folder] = reasons[entry.folder] or [rule.reason if entry.good else f"{rule.reason}, if good"]
+    for entry, reason in _evidence(entries, rules):
+        reasons[entry.folder].append(reason)
+    return [
+        Decision(entry, bool(why := reasons[entry.folder]), tuple(why or [_why_not(entry, replaced)]))
+        for entry in entries
+    ]
+
+
+def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
+    """The folders of those that stay."""
+    return {decision.entry.folder for decision in plan(entries, rules) if decision.keep}
+
+
+def presumed_good(entries: Iterable[Entry]) -> list[Entry]:
+    """Returns them as they would be if the checks that are not finished found nothing wrong."""
+    return [entry.replace(status="intact") if entry.status == "pending" else entry for entry in entries]
+
+
+def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, str]]:
+    """What is kept whatever the checks said, since a check can be wrong."""
+    everything = next(_rules(rules)).count == float("inf")
+    newest_judged = next((entry for entry in entries if entry.good or entry.status == "rejected"), None)
+    steps_seen = set()
+    for entry in entries:
+        if entry.mark == "keep":
+            yield entry, "marked keep"
+        elif entry.bad and everything:
+            yield entry, "all are kept"
+        elif entry.mark == "bad":
+            # Condemning the only checkpoints that there are must not leave the run with nothing.
+            if not any(other.good for other in entries):
+                yield entry, "marked bad, but nothing is good"
+        elif entry.bad and is_milestone(entry, rules) and entry.step not in steps_seen:
+            steps_seen.add(entry.step)
+            yield entry, "rejected milestone"
+        elif entry.bad and entry is newest_judged:
+            yield entry, "newest rejected"
+
+
+def _why_not(entry: Entry, replaced: set[str | None]) -> str:
+    if entry.bad:
+        return "marked bad" if entry.mark == "bad" else "rejected"
+    return "replaced by a copy with more files" if entry.folder in replaced else "no rule keeps it"
+
+
+def is_milestone(save: Save, rules: Rules) -> bool:
+    if save.step is None:
+        return False
+    return save.step in (rules.keep_steps or ()) or bool(rules.keep_every and save.step % rules.keep_every == 0)
+
+
+def badness(save: Save, rules: Rules) -> float | None:
+    """The run's metric, turned so that lower is better. `None` if it is missing or not finite."""
+    value = save.metrics.get(rules.metric or "")
+    return -value if value is not None and rules.mode == "max" else value
+
+
+def ranked(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
+    """Those that have the metric, best first."""
+    scored = (entry for entry in newest_first(entries) if badness(entry, rules) is not None)
+    return sorted(scored, key=lambda entry: badness(entry, rules) or 0)
+
+
+def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
+    """Why the guard rejects this checkpoint, if it does."""
+    if not rules.guard or not rules.metric or rules.metric not in save.metrics:
+        return None
+    value = save.metrics[rules.metric]
+    if value is None:
+        return f"its {rules.metric} is not a finite number"
+    # Only earlier steps count: an early checkpoint is not ruined because training went on to improve.
+    earlier = ranked((e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step), rules)
+    if not earlier:
+        return None
+    reference = earlier[0].metrics[rules.metric] or 0
+    allowed = abs(reference) * (1 - 1 / rules.guard if rules.mode == "max" else rules.guard - 1)
+    if (reference - value if rules.mode == "max" else value - reference) <= allowed:
+        return None
+    return f"its {rules.metric} of {value:g} is over {rules.guard:g} times worse than {earlier[0].name}'s {reference:g}"

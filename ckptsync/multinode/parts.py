@@ -1,0 +1,178 @@
+"""How the parts that several nodes send fit together. Nothing here touches storage."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from ckptsync.checks.forward.worker.protocol import REFERENCE
+from ckptsync.config import tuning
+from ckptsync.errors import BadCheckpoint
+from ckptsync.model.ledger import Ledger, Part, PartManifest
+from ckptsync.model.manifest import Payload, Save
+from ckptsync.model.verdict import Forward
+from ckptsync.source import names
+from ckptsync.source.completeness import Incomplete, check_union
+
+# How long after one node has finished a save another may begin it. DCP makes its ranks start together.
+_GAP, _DCP_GAP = 60, 2
+
+
+def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
+    """The largest file first, each to the node that has least so far."""
+    loads, mine = [0] * of, []
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        node = loads.index(min(loads))
+        loads[node] += sizes[name] + 1
+        if node == rank:
+            mine.append(name)
+    return mine
+
+
+def known_step(save: Save) -> int | None:
+    """`None` also where the number in `epoch_3` stands in for a step that only another node can read."""
+    number = names.number(names.stem(save.name.rpartition("/")[2]))
+    return None if number and not number.is_step and number.value == save.step else save.step
+
+
+def is_namesake(a: Save, b: Save) -> bool:
+    return a.name == b.name and len({known_step(a), known_step(b)} - {None}) < 2
+
+
+def of_one_save(a: Part, b: Part) -> bool:
+    if a.nodes != b.nodes or not is_namesake(a, b):
+        return False
+    if a.view == b.view:
+        return True
+    if allowed := tuning.seconds("save_gap"):
+        return _gap([a, b]) <= allowed
+    skew = tuning.seconds("clock_skew")
+    # What began after a node last looked may be a save that has replaced that node's part since.
+    seen = all(x.began_at - skew <= max(y.seen_at, y.found_at) for x, y in ((a, b), (b, a)))
+    return seen and _gap([a, b]) - skew <= (_DCP_GAP if a.coordinator or b.coordinator else _GAP)
+
+
+def _gap(parts: Collection[Part]) -> float:
+    """How long after the first of them was finished the last was begun."""
+    return max(part.began_at for part in parts) - min(part.ended_at for part in parts)
+
+
+def saves(parts: Iterable[Part]) -> list[dict[int, Part]]:
+    """The parts by save, and within each by node."""
+    groups: list[dict[int, Part]] = []
+    for part in sorted(parts, key=lambda part: (not part.coordinator, -part.ended_at, part.id)):
+        fitting = (g for g in groups if part.node not in g and all(of_one_save(part, other) for other in g.values()))
+        if group := next(fitting, None):
+            group[part.node] = part
+        else:
+            groups.append({part.node: part})
+    return groups
+
+
+def missing_nodes(group: Mapping[int, Part]) -> list[int]:
+    return [node for node in range(next(iter(group.values())).nodes) if node not in group]
+
+
+def awaited_nodes(group: Mapping[int, Part]) -> list[int]:
+    """A share counts only among nodes that all see the same files."""
+    shared = len({part.view for part in group.values()}) == 1
+    return sorted([*missing_nodes(group), *(node for node, part in group.items() if not (shared or part.sent_all))])
+
+
+def waiting(ledger: Ledger) -> list[tuple[str, str]]:
+    """Each unfinished checkpoint's name, and what it waits for."""
+    rows = []
+    for group in saves(ledger.parts.values()):
+        first, missing = next(iter(group.values())), missing_nodes(group)
+        rows.append((first.name, trouble(group, ledger) or f"it waits for {_nodes(missing)}"))
+    return rows
+
+
+def trouble(group: Mapping[int, Part], ledger: Ledger) -> str | None:
+    """Why waiting may not be enough."""
+    first, missing = next(iter(group.values())), missing_nodes(group)
+    if not (awaited := awaited_nodes(group)):
+        return "all its parts are there, and a push on any node joins them or says why not"
+    if not missing:
+        return f"it waits for the rest from {_nodes(awaited)}, whose disk is not shared after all; push there again"
+    others = [part for part in ledger.parts.values() if part.node in missing and part.nodes == first.nodes]
+    if namesakes := [part for part in others if is_namesake(part, first)]:
+        return (
+            f"it waits for {_nodes(missing)}, whose part is from another save by its file times (if it is not, "
+            f"push again with CKPTSYNC_SAVE_GAP={max(1, math.ceil(_gap([*group.values(), *namesakes])))})"
+        )
+    if stray := next((part for part in others if of_one_save(first, part.replace(name=first.name))), None):
+        return f"it waits for {_nodes(missing)}, whose part is named {stray.name}; give the folders one name"
+    return None
+
+
+def _nodes(numbers: Sequence[int]) -> str:
+    return f"node{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dict[str, Payload], dict[str, str]]:
+    """Each file once, and where it is staged. Raises `BadCheckpoint` if the parts do not make one."""
+    payloads: dict[str, Payload] = {}
+    holders: dict[str, Part] = {}
+    name = parts[0].name
+    clashes: dict[str, int] = {}
+    for part, manifest in zip(parts, manifests, strict=True):
+        for path, payload in manifest.payloads.items():
+            if payloads.setdefault(path, payload).sha256 != payload.sha256:
+                clashes.setdefault(path, part.node)
+            holders.setdefault(path, part)
+    if clashes:
+        paths = sorted(clashes)
+        named = ", ".join(paths[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5)
+        raise BadCheckpoint(
+            f"Nodes {holders[paths[0]].node} and {clashes[paths[0]]} have different bytes for {named} in {name}; "
+            "give each node's file its own name, or --exclude it on all nodes but one."
+        )
+    needs = {path: size for manifest in manifests for path, size in manifest.needs.items()}
+    facts = {folder: known for manifest in manifests for folder, known in manifest.facts.items()}
+    try:
+        if not any(map(names.is_weights, payloads)):
+            raise Incomplete("no node has any weights")
+        check_union(name, {path: payload.bytes for path, payload in payloads.items()}, needs, facts)
+    except Incomplete as reason:
+        raise BadCheckpoint(f"The parts of {name} do not make a whole ({reason}); check N in --node K/N.") from None
+    return payloads, {path: f"{part.folder}/{path}" for path, part in holders.items()}
+
+
+def combined(parts: Sequence[Part]) -> Save:
+    # The node that knows the step and the metrics has the trainer's state file.
+    lead = max(parts, key=lambda part: (known_step(part) is not None, len(part.metrics), -part.node))
+    return Save(**{key: getattr(lead, key) for key in Save.model_fields}).replace(
+        has_optimizer=any(part.has_optimizer for part in parts),
+        stat_hashes=tuple(dict.fromkeys(stat_hash for part in parts for stat_hash in part.stat_hashes)),
+    )
+
+
+def abandoned(ledger: Ledger, finished: Sequence[Part], refused: Collection[str]) -> list[Part]:
+    """The parts of earlier saves that were `refused` a join, or wait for a node which has moved on without them."""
+    doomed: list[Part] = []
+    for group in saves(part for part in ledger.parts.values() if part not in finished):
+        first = next(iter(group.values()))
+        coming = (n < len(finished) and finished[n].may_be_followed_by(first.name) for n in awaited_nodes(group))
+        if first.saved_at < finished[0].saved_at and (first.id in refused or not all(coming)):
+            doomed += group.values()
+    return doomed
+
+
+def forward_pass(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> Forward | None:
+    """That of a node which saw all that a pass over the whole would read. Any other proves nothing, either way."""
+    paths = {path for manifest in manifests for path in manifest.payloads}
+    passes = [
+        manifest.forward
+        for part, manifest in zip(parts, manifests, strict=True)
+        if manifest.forward
+        if not (part.sent_all and any(_may_read(manifest, path) for path in paths - manifest.payloads.keys()))
+    ]
+    return min(passes, key=lambda forward: ("failed", "passed", "skipped").index(forward.outcome), default=None)
+
+
+def _may_read(manifest: PartManifest, path: str) -> bool:
+    if manifest.by_loader:
+        return names.could_be_weights(path) and not names.is_only_optimizer(path)
+    # `from_pretrained` keeps to the top level and its index, so it needs none of the shards of ZeRO or FSDP below.
+    if "/" in path:
+        return path in manifest.needs and not path.endswith(".distcp")
+    return names.is_model(path) or path.endswith(("config.json", "index.json")) or path == REFERENCE

@@ -1,0 +1,109 @@
+"""The run's page on the Hub: a table, a plot, and the lines that load it."""
+
+import html
+import json
+import re
+import shlex
+
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.util import text
+
+_PLOT = ".ckptsync/plot.svg"
+_ROWS = 50
+
+
+def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
+    listed = ledger.listed()
+    metric = shown_metric(ledger)
+    plot = _plot(ledger, metric) if metric else None
+    lines = ["---", "tags:", "- ckptsync", "- checkpoints", "---", "", f"# {_text(dest.path('')[:-1] or dest.id)}", ""]
+    lines += ["Training checkpoints, copied here and checked by ckptsync.", ""]
+    if plot and metric:
+        lines += [f"![{_text(metric)} by step](./{_PLOT})", ""]
+    lines += [
+        f"| Checkpoint | Step | Status | {_text(metric or 'Metric')} | Size | Note |",
+        "|---|--:|---|--:|--:|---|",
+    ]
+    lines += [_row(entry, metric) for entry in listed[:_ROWS]]
+    if len(listed) > _ROWS:
+        lines += ["", f"`ckptsync list` shows the {len(listed) - _ROWS:,} older ones too."]
+    lines += [
+        "",
+        "A `verified` checkpoint was read back, has sound weights and ran a forward pass. "
+        "An `intact` one lacks only the forward pass.",
+        "",
+        "## Load or resume",
+        "",
+    ]
+    # Indented blocks, since a name could close a fenced one.
+    if ledger.newest_verified():
+        lines += ["The newest verified checkpoint is at the root of its own branch:", ""]
+        lines += [f"    AutoModel.from_pretrained({dest.id!r}, revision={dest.branch!r})".replace("'", '"'), ""]
+    lines += ["Fetch the newest good checkpoint, checked against its manifest:", ""]
+    lines += [f"    ckptsync pull {shlex.quote(str(dest))} checkpoint", ""]
+    lines += [
+        "Or resume from it:",
+        "",
+        f'    trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, "out"))',
+    ]
+    return {"README.md": "\n".join([*lines, ""]).encode()} | ({_PLOT: plot.encode()} if plot else {})
+
+
+def shown_metric(ledger: Ledger) -> str | None:
+    stored = dict.fromkeys(name for entry in ledger.listed() for name in entry.metrics)
+    likely = (name for word in ("eval_loss", "val_loss", "loss") for name in stored if word in name)
+    return ledger.rules.metric or next(likely, None)
+
+
+def _row(entry: Entry, metric: str | None) -> str:
+    value = entry.metrics.get(metric or "", "")
+    cells = [
+        _text(entry.folder),
+        "" if entry.step is None else f"{entry.step:,}",
+        entry.status + (f", marked {entry.mark}" if entry.mark else ""),
+        "NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else "",
+        text.size(entry.bytes),
+        _text(entry.reason or ""),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _text(name: str) -> str:
+    """Entities for all that Markdown or HTML would act on."""
+    return re.sub(r"[\\`*\[\]<>|&#!~$:@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text.printable(name))
+
+
+def _plot(ledger: Ledger, metric: str) -> str | None:
+    entries = sorted(ledger.checkpoints.values(), key=lambda entry: entry.order)
+    points = [
+        (e.step, value, e) for e in entries if e.step is not None and (value := e.metrics.get(metric)) is not None
+    ]
+    if len(points) < 2:
+        return None
+    (first, last), (low, high) = [(min(axis), max(axis)) for axis in ([p[0] for p in points], [p[1] for p in points])]
+
+    def x(step: float) -> float:
+        return round(70 + 540 * (step - first) / (last - first or 1), 1)
+
+    def y(value: float) -> float:
+        return round(210 - 160 * (value - low) / (high - low or 1), 1)
+
+    def label(left: float, top: float, words: str, anchor: str = "start") -> str:
+        return f'<text x="{left}" y="{top}" text-anchor="{anchor}">{html.escape(text.printable(words))}</text>'
+
+    styles = {"kept": 'r="5" fill="#2563eb"', "removed": 'r="3" fill="#9ca3af"', "rejected": 'r="4" fill="#dc2626"'}
+    shapes = ['<rect width="640" height="256" rx="6" fill="white"/>', label(70, 26, f"{metric[-45:]} by step")]
+    for value in {low, (low + high) / 2, high}:
+        shapes += [f'<path d="M70 {y(value)}H610" stroke="#e5e7eb"/>', label(60, y(value) + 4, f"{value:.4g}", "end")]
+    shapes += [label(x(step), 238, f"{step:,}", "middle") for step in {first, (first + last) // 2, last}]
+    for generation in {entry.order.generation for *_, entry in points}:
+        line = " ".join(f"{x(step)},{y(value)}" for step, value, e in points if e.order.generation == generation)
+        shapes.append(f'<polyline points="{line}" fill="none" stroke="#9ca3af"/>')
+    for step, value, entry in points:
+        kind = "rejected" if entry.bad else "removed" if entry.removed_at else "kept"
+        shapes.append(f'<circle cx="{x(step)}" cy="{y(value)}" {styles[kind]}/>')
+    for left, (kind, style) in zip((400, 460, 548), styles.items(), strict=True):
+        shapes += [f'<circle cx="{left}" cy="22" {style}/>', label(left + 10, 26, kind)]
+    head = '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="256" viewBox="0 0 640 256"'
+    return "\n".join([f'{head} font-family="sans-serif" font-size="12" fill="#374151">', *shapes, "</svg>", ""])

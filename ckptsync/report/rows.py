@@ -1,0 +1,30 @@
+"""The ledger's entries as the API's results."""
+
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Entry, Unsent
+from ckptsync.model.record import iso
+from ckptsync.model.retention import Decision
+from ckptsync.results import Checkpoint, Planned
+
+
+def checkpoint(dest: Destination, entry: Entry) -> Checkpoint:
+    is_stored = not isinstance(entry, Unsent)
+    return Checkpoint(
+        name=entry.name,
+        step=entry.step,
+        status=entry.status if is_stored else "pending",
+        path=dest.path(entry.folder) if is_stored else "",
+        bytes=entry.bytes,
+        files=entry.files,
+        digest=entry.digest,
+        generation=entry.order.generation,
+        reason=entry.reason,
+        mark=entry.mark,
+        resumable=entry.resumable and entry.good,
+        metrics=entry.metrics,
+        saved_at=iso(entry.saved_at),
+    )
+
+
+def planned(dest: Destination, decision: Decision) -> Planned:
+    return Planned(**vars(checkpoint(dest, decision.entry)), keep=decision.keep, reasons=list(decision.reasons))

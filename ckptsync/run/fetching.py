@@ -1,0 +1,72 @@
+"""A stored checkpoint's files, brought to this machine and checked against their manifest."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ckptsync.errors import NeedsPerson
+from ckptsync.hub import Wanted
+from ckptsync.model.ledger import Entry
+from ckptsync.model.manifest import Payload
+from ckptsync.model.record import Damaged
+from ckptsync.model.verdict import ReadBack, Verdict
+from ckptsync.model.verdict import ReadBack, Verdict
+from ckptsync.run import verdicts
+from ckptsync.run.checking import Checks, Subject
+from ckptsync.run.run import Run
+from ckptsync.run.task import Task
+from ckptsync.util import text
+
+
+class BadCopy(Damaged):
+    """One file on the Hub is not what its manifest says."""
+
+    def __init__(self, entry_name: str, path: str) -> None:
+        self.path = path
+        self.reason = f"the Hub's copy of {path} is missing or differs from the manifest"
+        super().__init__(f"In {entry_name}, {self.reason}; push it again from a machine that has it.")
+
+
+def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], folder: Path) -> None:
+    """Leaves exactly these files in `folder`. Those that an earlier try finished are not fetched again."""
+    for path in sorted(folder.rglob("*"), reverse=True):
+        name = path.relative_to(folder).as_posix()
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
+        elif not path.is_dir() and not (name in payloads and matches(path, payloads[name])):
+            path.unlink()
+    left = {name: Wanted(payload, folder / name) for name, payload in payloads.items() if not (folder / name).exists()}
+    total = sum(wanted.bytes for wanted in left.values())
+    if total > (free := shutil.disk_usage(folder).free):
+        raise NeedsPerson(f"{entry.name} needs {text.size(total)} and {folder} has {text.size(free)}; free some space.")
+    for name in left:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+
+    def arrived(name: str, sha256: str) -> None:
+        if sha256 == payloads[name].sha256:
+            del left[name]
+
+    for _ in range(3):
+        if left:
+            run.store.hash(entry.folder, dict(left), arrived, task.begin("fetching", entry.name, total))
+    if left:
+        raise BadCopy(entry.name, next(iter(left)))
+
+
+def matches(path: Path, payload: Payload) -> bool:
+    """Whether the file has the payload's size and sha256."""
+    if not path.is_file() or path.stat().st_size != payload.bytes:
+        return False
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest() == payload.sha256
+
+
+def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, unsent: Iterable[Entry] = ()) -> Verdict:
+    """Runs all the checks on the Hub's own bytes, which are left in `folder`. The download is the read-back."""
+    payloads = run.store.manifest(entry).payloads
+    if lacking := run.store.lacks(entry.folder, payloads):
+        raise BadCopy(entry.name, lacking[0])
+    fetch(run, task, entry, payloads, folder)
+    findings = Checks(entry.name, Subject(folder, payloads, payloads), run.settings, task).result()
+    return verdicts.verdict_on(entry, run.ledger, ReadBack(method="full", bytes=entry.bytes), findings, unsent)

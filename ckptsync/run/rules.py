@@ -1,0 +1,37 @@
+"""How a command's flags change the rules that are stored with a run."""
+
+import re
+
+from ckptsync.config import Settings
+from ckptsync.errors import UsageError
+from ckptsync.model.ledger import Entry, Rules
+
+_LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(ppl|nll|ce|bpb|wer|cer|mse|mae|rmse|fid|error)$", re.I)
+
+
+def with_flags(rules: Rules, settings: Settings) -> Rules:
+    """Returns the rules as the flags change them. Each flag changes its own rule and no other."""
+    given = {key: value for key in Rules.model_fields if (value := getattr(settings, key, None)) is not None}
+    lifted = {key: None for key, value in given.items() if value == "off" or (value == "all" and key != "keep")}
+    if settings.metric and settings.metric != rules.metric and not settings.mode:
+        given["mode"] = "min" if _LOWER_IS_BETTER.search(settings.metric) else None
+    return rules.replace(**given | lifted)
+
+
+def check(rules: Rules) -> None:
+    """Refuses rules that cannot be applied."""
+    for flag in ("keep_best", "guard"):
+        if getattr(rules, flag) and not rules.metric:
+            raise UsageError(f"--{flag.replace('_', '-')} needs a metric; add one, such as --metric eval_loss.")
+        if getattr(rules, flag) and not rules.mode:
+            raise UsageError(
+                f"It is not clear whether {rules.metric} should rise or fall; add --mode max or --mode min."
+            )
+
+
+def check_metric(entries: list[Entry], metric: str | None) -> None:
+    """Refuses a metric that no checkpoint has. It is most likely misspelled, and would protect nothing."""
+    if metric and entries and not any(metric in entry.metrics for entry in entries):
+        names = ", ".join(sorted({name for entry in entries for name in entry.metrics})[:30])
+        remedy = f"choose one of: {names}" if names else "--attach the log that has it"
+        raise UsageError(f"No checkpoint has the metric {metric!r}; {remedy}.")

@@ -1,0 +1,159 @@
+"""One run's ledger, as this process reads and changes it."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ckptsync import hub
+from ckptsync.config import Settings
+from ckptsync.hub import Change, Edit, Movers
+from ckptsync.model.ledger import Ledger, Rules
+from ckptsync.model.manifest import blob_payload
+from ckptsync.model.record import fingerprint
+from ckptsync.model.verdict import Verdict
+from ckptsync.report import card
+from ckptsync.run import events, rules
+from ckptsync.run.events import Event, Judged, Removed
+from ckptsync.util import state
+from ckptsync.util.lane import Lane
+from ckptsync.util.log import log
+
+
+class Run:
+    """The way to one destination. Any thread may use it: reads and writes of the ledger take turns.
+
+    With `sets_rules`, the flags in `settings` are stored with the first write. `listener` gets each event, on the
+    thread that caused it. The runs of a daemon share `movers`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        sets_rules: bool = False,
+        listener: Callable[[Event], None] = lambda _: None,
+        movers: Movers | None = None,
+    ) -> None:
+        self.settings, self.dest = settings, settings.dest
+        self.log = log.bind(run=str(self.dest))
+        self._closed = threading.Event()
+        cache = state.home() / "xet" / f"{fingerprint([hub.endpoint(), self.dest.id])}.{state.host()}"
+        movers = movers or Movers(settings.transfer_memory)
+        self.store = hub.open_store(self.dest, cache, settings.transfer_memory, movers, self._closed)
+        self._ledger = Ledger()
+        self._turns = Lane(1)
+        # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
+        self._sets_rules, self._flags_are_stored = sets_rules, False
+        self._listener = listener
+        self._edited: dict[str, Verdict | None] = {}
+        """The folders that our writes may have changed, until a ledger has shown what became of them."""
+        self._unannounced: deque[tuple[Event, str | None]] = deque()
+
+    @property
+    def ledger(self) -> Ledger:
+        """The last that was read or written, with the flags that are yet to be stored."""
+        return self._with_flags(self._ledger)
+
+    @property
+    def rules(self) -> Rules:
+        return self.ledger.rules
+
+    def refresh(self) -> Ledger:
+        """Reads the ledger again."""
+        with self._turn():
+            self._see(self.store.read())
+        rules.check(self.rules)
+        return self.ledger
+
+    def refresh_unless_busy(self) -> None:
+        """A job that is at the ledger just now has read it, and an upload should not wait for that job's squash."""
+        if not self._turns.is_in_use():
+            self.refresh()
+
+    def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
+        """Applies `edit` to the latest ledger. `tidy` also reclaims storage and updates the verified branch."""
+
+        def with_flags_and_card(stored: Ledger) -> Change | None:
+            ledger = self._with_flags(stored)
+            change = edit(ledger)
+            if not change and ledger is not stored and stored.checkpoints:
+                change = Change("Change the rules", ledger)
+            if not change:
+                return None
+            self._edited |= _edited_folders(stored, change)
+            return change if self.dest.bucket else self._with_card(change)
+
+        with self._turn():
+            self.store.update(with_flags_and_card, self._see, tidy=tidy)
+            self._flags_are_stored = self._flags_are_stored or bool(self._ledger.checkpoints)
+            return self._ledger
+
+    def announce(self, event: Event, history_kept: str | None = None) -> None:
+        events.write_to_log(self.log, self.dest, event, history_kept)
+        self._listener(event)
+
+    def close(self) -> None:
+        """Ends every request of the run, and announces what has landed."""
+        self._closed.set()
+        self._announce_all()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._turns.turn(self._closed):
+            try:
+                yield
+                self._edited = {}
+            finally:
+                self._announce_all()
+
+    def _see(self, ledger: Ledger) -> None:
+        """Takes a ledger that was read or written, and turns what is new in it into events."""
+        news = events.between(self._ledger, ledger, self._edited)
+        self._ledger = ledger
+        for event in news:
+            history_kept = self.store.why_history_stays(self.rules) if isinstance(event, Removed) else None
+            self._unannounced.append((event, history_kept))
+        # A good verdict waits for the end of the write, so that whoever acts on it finds the verified branch in place.
+        # A ledger with no news means that the write has ended, or has failed and begins again.
+        if not any(isinstance(event, Judged) and event.entry.good for event in news):
+            self._announce_all()
+
+    def _announce_all(self) -> None:
+        # `close` may come from another thread, and whoever gets an event out of the queue announces it.
+        while self._unannounced:
+            with contextlib.suppress(IndexError):
+                self.announce(*self._unannounced.popleft())
+
+    def _with_flags(self, ledger: Ledger) -> Ledger:
+        if not self._sets_rules or (self._flags_are_stored and ledger.rules.changed_at):
+            return ledger
+        changed, labels = rules.with_flags(ledger.rules, self.settings), ledger.labels | self.settings.label
+        if (changed, labels) == (ledger.rules, ledger.labels):
+            return ledger
+        return ledger.replace(rules=changed.replace(changed_at=time.time()), labels=labels)
+
+    def _with_card(self, change: Change) -> Change:
+        files = card.render(self.dest, change.ledger)
+        there = self.store.stat(files)
+        # Anyone else's file at either path, an edited card included, stays as it is.
+        foreign = {
+            p for p, stored in there.items() if not (ours := change.ledger.card.get(p)) or not stored.is_copy_of(ours)
+        }
+        if "README.md" in foreign or "README.md" in change.put:
+            return change
+        files = {path: data for path, data in files.items() if path not in foreign}
+        hashes = change.ledger.card | {path: blob_payload(data) for path, data in files.items()}
+        return dataclasses.replace(change, ledger=change.ledger.replace(card=hashes), put={**change.put, **files})
+
+
+def _edited_folders(stored: Ledger, change: Change) -> dict[str, Verdict | None]:
+    """The folders whose entries the change touches, each with the verdict that it writes, if any."""
+    edited: dict[str, Verdict | None] = {}
+    for folder, entry in change.ledger.checkpoints.items():
+        if entry is not stored.checkpoints.get(folder):
+            written = change.put.get(entry.verdict_path)
+            edited[folder] = Verdict.decode(written, entry.verdict_path) if isinstance(written, bytes) else None
+    return edited

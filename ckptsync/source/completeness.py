@@ -1,0 +1,285 @@
+"""Whether a save is finished: first by the trainer's own markers, then by the files' formats."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptsync import formats
+from ckptsync.model.manifest import MAX_FILES
+from ckptsync.model.record import fingerprint
+from ckptsync.source import layouts, names, times
+from ckptsync.source.found import File, Found
+from ckptsync.source.layouts import STATE_FILES, UNFINISHED, Facts, Layout, matching
+
+_MAX_FILE_BYTES = 500 * 10**9
+_REMEDY = "for another trainer, say what ends a save with --ready-when"
+
+
+class Incomplete(Exception):
+    """The message is the reason, as a clause."""
+
+
+class Vouch(NamedTuple):
+    """A marker, and the files that it is written after."""
+
+    marker: str
+    data: list[str]
+    sure: bool = True
+    """False for a home-made trainer's state file, which may just as well be written first."""
+
+
+@dataclass
+class Evidence:
+    """What shows that a save is complete."""
+
+    trainers: list[str] = field(default_factory=list)
+    marked: bool = False
+    """A marker or a format vouches for all of it, so a short quiet time is enough."""
+    doubt: str | None = None
+    """A marker is missing or old, which may mean nothing, as the trainer is not known for sure."""
+    may_be_mixed: bool = False
+    """The doubt is about an old marker, which naming the checkpoint does not dispel."""
+    marker_hash: str | None = None
+    needs: dict[str, int | None] = field(default_factory=dict)
+    """The files that its files name, with their sizes where those are known."""
+    facts: dict[str, Facts] = field(default_factory=dict)
+    """By folder."""
+    vouches: list[Vouch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CompletenessCheck:
+    """Decides whether a save is complete, given what is known about the run's other saves."""
+
+    ready_when: Sequence[str] = ()
+    marker_hashes: Mapping[str, float] = field(default_factory=dict)
+    """For each set of markers that has vouched for a save, when that was saved."""
+    bursts: Mapping[str, float] = field(default_factory=dict)
+    """For each stat hash, when the unbroken run of writes that made it began."""
+    leads: bool = True
+    """False on all but the first of several nodes. That one has rank 0, which writes the marker that says that a save is over."""
+
+    def __call__(self, found: Found, *, part: bool = False) -> Evidence:
+        """Raises `Incomplete`. With `part`, files that are missing may be on other nodes."""
+        _check_plain_signs(found)
+        evidence = Evidence()
+        for layout, prefix, paths in layouts.fitting(found.base.name, found.all_files):
+            if (layout.is_format and not (layout.guess and self.ready_when)) or not (found.loose or self.ready_when):
+                self._apply(layout, found, prefix, paths, evidence, part)
+        for condition in self.ready_when:
+            if not (self.leads or _is_written_here(condition, found)):
+                continue
+            if marker := _satisfied(condition, found):
+                evidence.vouches.append(Vouch(marker, list(filter(names.is_weights, found.files))))
+            evidence.marked = True
+        self._check_weights(found, evidence, part)
+        contents = {path: _inspect(found, path, evidence.needs) for path in found.files}
+        if not part:
+            unseen = tuple(f"{path}/" for path in found.left_out)
+            needs = {path: size for path, size in evidence.needs.items() if not f"{path}/".startswith(unseen)}
+            _check_needs(needs, {path: file.size for path, file in found.all_files.items()})
+        if found.is_one_file:
+            evidence.marked = evidence.marked or all(content.proved for content in contents.values())
+        elif not evidence.marked:
+            _apply_state_file(found, contents, evidence, part)
+        self._check_ages(found, evidence)
+        return evidence
+
+    def _apply(
+        self, layout: Layout, found: Found, prefix: str, paths: Collection[str], evidence: Evidence, part: bool
+    ) -> None:
+        if missing := next((marker for marker in layout.markers if not matching(marker, paths)), None):
+            reason = f"{layout.trainer} has not written {prefix}{layouts.plain(missing)} yet"
+            if part:
+                return
+            have, lack = _siblings(found, missing)
+            if have or not layout.guess:
+                raise Incomplete(reason)
+            if not lack:
+                evidence.doubt = evidence.doubt or f"{reason} ({_REMEDY})"
+            return
+        if facts := layout.facts(found.base / prefix, paths):
+            evidence.facts[prefix] = facts
+        if not part and (reason_not := layout.check(facts, paths)):
+            raise Incomplete(reason_not)
+        data = [prefix + path for path in matching(layout.vouches_for or "", paths)]
+        if layout.tracker:
+            if part and not self.leads:
+                return
+            if not times.was_fetched(found):
+                self._check_tracker(found, found.base / prefix, layout.tracker, data, evidence)
+        elif layout.vouches_for:
+            markers = [prefix + path for path in matching(layout.markers[0], paths)]
+            evidence.vouches.append(Vouch(max(markers, key=lambda path: found.all_files[path].mtime_ns), data))
+        evidence.marked = evidence.marked or (layout.is_last and not prefix)
+        if not layout.guess:
+            evidence.trainers.append(layout.trainer)
+
+    def _check_tracker(self, found: Found, folder: Path, name: str, data: Collection[str], evidence: Evidence) -> None:
+        tracker, step = folder.parent / name, names.number(folder.name)
+        try:
+            written_at = File.of(tracker.stat()).modified_at
+            with tracker.open(errors="replace") as stream:
+                reached = re.search(r"\d{1,18}", stream.read(200))
+        except OSError:
+            evidence.doubt = f"there is no {name} beside it"
+            return
+        if not step or not reached or int(reached[0]) < step.value:
+            raise Incomplete(f"{name} has not reached its step")
+        newer = [p for p in data if names.is_weights(p) and found.all_files[p].modified_at > written_at]
+        in_place = any((times.born_at(found.base / path) or written_at) < written_at for path in newer)
+        if newer and (in_place or written_at < self.bursts.get(found.stat_hash, _began_at(found)) - times.PAUSE):
+            raise Incomplete(f"{name} is left from an earlier save (if this one is complete, touch {name})")
+
+    def _check_weights(self, found: Found, evidence: Evidence, part: bool) -> None:
+        if found.files and (found.has_weights or found.is_one_file or part):
+            return
+        if any(map(names.is_weights, found.files)):
+            raise Incomplete("it holds the optimizer's state and no weights")
+        if found.sibling or not any(map(names.could_be_weights, found.files)):
+            raise Incomplete("it holds no weights")
+        if not self.ready_when:
+            evidence.doubt = f"it holds no weights in a known format ({_REMEDY})"
+
+    def _check_ages(self, found: Found, evidence: Evidence) -> None:
+        files = found.all_files
+        marker_hash = fingerprint({vouch.marker: files[vouch.marker] for vouch in evidence.vouches})
+        evidence.marker_hash = marker_hash if evidence.vouches else None
+        for marker, data, sure in evidence.vouches:
+            newer = [path for path in data if files[path].mtime_ns > files[marker].mtime_ns]
+            if not newer:
+                continue
+            newest = max(newer, key=lambda path: files[path].mtime_ns)
+            reason = f"{marker} is older than {newest}, so it vouches for an earlier save (if both are right, touch it)"
+            # In a folder of its own, a state file that is written first does no harm.
+            matters = sure or not found.is_numbered
+            if matters and files[newest].modified_at > self.marker_hashes.get(marker_hash, float("inf")) + 1e-6:
+                raise Incomplete(reason)
+            if times.was_rewritten(found, files[marker], files[newest], pauses_count=matters):
+                if times.was_fetched(found):
+                    continue
+                if sure or len(newer) < len(data):
+                    raise Incomplete(reason)
+                evidence.doubt, evidence.may_be_mixed = reason, True
+            if not sure:
+                evidence.marker_hash = None
+
+
+def check_union(
+    name: str, sizes: Mapping[str, int], needs: Mapping[str, int | None], facts: Mapping[str, Facts]
+) -> None:
+    """Whether several nodes' parts make a complete checkpoint. Raises `Incomplete`."""
+    for layout, prefix, paths in layouts.fitting(name.rpartition("/")[2], sizes):
+        for marker in () if layout.guess else layout.markers:
+            if not matching(marker, paths):
+                raise Incomplete(f"no node has {prefix}{layouts.plain(marker)}")
+        if reason := layout.check(facts.get(prefix, {}), paths):
+            raise Incomplete(reason)
+    _check_needs(needs, sizes)
+
+
+def tensors_id(found: Found) -> str | None:
+    """For a lone torch file, what it shares with another save of the same moment."""
+    try:
+        return _contents(found.base / next(iter(found.files)), *found.files.values()).tensors_id
+    except (formats.Torn, OSError):
+        return None
+
+
+def _check_plain_signs(found: Found) -> None:
+    if found.problem:
+        raise Incomplete(found.problem)
+    if len(found.files) > MAX_FILES or any(file.size > _MAX_FILE_BYTES for file in found.files.values()):
+        raise Incomplete(f"the Hub takes at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew")
+    path = found.base / found.basename if found.loose else found.base
+    stem = path.parent / names.stem(path.name).removesuffix("-EMA")
+    for flag in (Path(form.format(folder=path, stem=stem)) for form in UNFINISHED):
+        if os.path.lexists(flag):
+            raise Incomplete(f"{flag.name} says that it is unfinished")
+    # A temporary file that is older than the weights was left by a crash, and a later save has finished since.
+    for name, file in found.temporary.items():
+        if file.modified_at >= found.saved_at or not found.has_weights:
+            raise Incomplete(f"{name} is still being written")
+
+
+def _apply_state_file(found: Found, contents: Mapping[str, formats.Contents], evidence: Evidence, part: bool) -> None:
+    state = next((name for name in STATE_FILES if name in found.files), None)
+    if not state:
+        if not part and (name := next((name for name in STATE_FILES if _siblings(found, name)[0]), None)):
+            evidence.doubt = f"it has no {name}, which the other checkpoints have"
+        return
+    evidence.marked = bool(contents[state].needs)
+    if evidence.marked or "step" in formats.values(found.base / state):
+        weights = list(filter(names.is_weights, found.files))
+        came_after_some = any(found.files[path].mtime_ns <= found.files[state].mtime_ns for path in weights)
+        evidence.vouches.append(Vouch(state, weights, sure=evidence.marked and came_after_some))
+
+
+def _began_at(found: Found) -> float:
+    return times.bursts([found]).get(found.stat_hash, found.saved_at)
+
+
+def _is_written_here(condition: str, found: Found) -> bool:
+    name = condition.partition(":")[0].removeprefix("./")
+    return os.path.lexists(found.base / name) or _siblings(found, re.escape(name))[0]
+
+
+def _satisfied(condition: str, found: Found) -> str | None:
+    """The condition's file, if it is one of the checkpoint's own."""
+    name, _, test = condition.partition(":")
+    name = name.removeprefix("./")
+    if not os.path.lexists(found.base / name):
+        raise Incomplete(f"{name} does not exist yet")
+    key, _, wanted = test.partition("=")
+    if test:
+        value = formats.values(found.base / name).get(key)
+        if wanted.strip("\"'") not in (str(value), json.dumps(value)):
+            raise Incomplete(f"{key} in {name} is {'missing' if value is None else repr(value)}, not {wanted!r}")
+    return name if name in found.all_files else None
+
+
+def _siblings(found: Found, marker: str) -> tuple[bool, bool]:
+    """Whether some like-named folder beside this one has the marker, and whether some lacks it."""
+    has: list[bool] = []
+    try:
+        # They are not among the founds when the source is this checkpoint alone.
+        for sibling in found.base.parent.iterdir() if found.number and not found.loose else ():
+            if sibling != found.base and names.pattern(sibling.name) == names.pattern(found.base.name):
+                has.append(bool(matching(marker, [path.name for path in sibling.iterdir()])))
+                if len(has) == 20:
+                    break
+    except OSError:
+        pass
+    return any(has), not all(has)
+
+
+def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> formats.Contents:
+    try:
+        contents = _contents(found.base / path, found.files[path])
+    except formats.Torn as torn:
+        raise Incomplete(f"{path} {torn}") from None
+    except PermissionError:
+        raise Incomplete(f"{path} cannot be read; run ckptsync as the trainer's user") from None
+    except OSError as error:
+        raise Incomplete(f"{path} cannot be read ({error.strerror})") from None
+    folder = path.rpartition("/")[0]
+    needs.update({f"{folder}/{name}".lstrip("/"): size for name, size in contents.needs.items()})
+    return contents
+
+
+@functools.lru_cache(maxsize=512)
+def _contents(path: Path, _state: File) -> formats.Contents:
+    return formats.inspect(path)
+
+
+def _check_needs(needs: Mapping[str, int | None], sizes: Mapping[str, int]) -> None:
+    for path, size in needs.items():
+        if path not in sizes:
+            raise Incomplete(f"{path} is missing")
+        if size is not None and sizes[path] != size:
+            raise Incomplete(f"{path} has {sizes[path]:,} bytes where {size:,} are expected")

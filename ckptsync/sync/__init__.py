@@ -1,1 +1,0 @@
-"""The jobs: push, prune, pull and verify."""
