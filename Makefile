@@ -20,7 +20,7 @@ lint: .venv/.made
 test-old-hub: .venv/.made
 	$(BIN)/uv pip install -q -p .venv --compile-bytecode --target .venv/old-hub huggingface_hub==1.27.0 hf-xet==1.6.0
 	PYTHONPATH=$(CURDIR)/.venv/old-hub $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m hub \
-	  $$(grep -l mark.hub tests/test_*.py)
+	  $$(grep -l mark.hub -r tests --include "test_*.py")
 
 test-gpu: .venv/.made
 	$(BIN)/pytest -m gpu

@@ -1,22 +1,23 @@
 """The Python API. Each command calls the function of its name, and `**settings` are that command's flags."""
 
-import json
+import contextlib
 import os
-import shutil
-import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from ckptsync import config
+from ckptsync.commands import listing
+from ckptsync.commands import mark as mark_command
+from ckptsync.commands import prune as prune_command
+from ckptsync.commands import pull as pull_command
+from ckptsync.commands import push as push_command
+from ckptsync.commands import receipt as receipt_command
+from ckptsync.commands import verify as verify_command
 from ckptsync.config import values
-from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
-from ckptsync.hub import Change
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.errors import UsageError
 from ckptsync.results import Checkpoint, Progress, Pruned, Pulled, Pushed, Verified
-from ckptsync.sync import fetching, judging, pruning, pulling, pushing, receipts
-from ckptsync.sync.run import Run
-from ckptsync.util import state
+from ckptsync.run import Run, Task
 
 StrPath = str | os.PathLike[str]
 
@@ -28,33 +29,17 @@ def push(
 
     Raises `BadCheckpoint` if the newest is incomplete or rejected, and `NoCheckpoint` if the source has none.
     """
-    return pushing.push(
-        Run(config.settings(source=source, dest=dest, **settings), progress, sets_rules=True), dry_run=dry_run
-    )
+    return push_command.push(config.settings(source=source, dest=dest, **settings), progress, dry_run=dry_run)
 
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    run = Run(config.settings(dest=dest, **settings), sets_rules=True)
-    try:
-        listed = run.listed()
-    except NoCheckpoint:
-        # An upload or some nodes' parts may have been abandoned before the first checkpoint was whole.
-        if run.store.exists and not dry_run:
-            pruning.prune(run)
-        raise
-    if run.settings.metric or run.settings.keep_best:
-        pruning.check_metric(listed, run.rules.metric)
-    return pruning.prune(run, dry_run=dry_run)
+    return prune_command.prune(Run(config.settings(dest=dest, **settings), sets_rules=True), dry_run=dry_run)
 
 
 def list_checkpoints(dest: str) -> list[Checkpoint]:
     """Newest first. It is empty only if an authenticated look found none."""
-    run = _run(dest, None)
-    try:
-        return [run.checkpoint(entry) for entry in run.listed()]
-    except NoCheckpoint:
-        return []
+    return listing.list_checkpoints(_run(dest))
 
 
 def pull(
@@ -74,8 +59,9 @@ def pull(
     """
     if (name is not None) + (step is not None) + best > 1:
         raise UsageError("--name, --step and --best each choose a checkpoint; give only one of them.")
-    run, target = _run(dest, progress, **settings), _path(folder)
-    return pulling.pull(run, lambda _: target, name=name, step=step, best=best, resumable=resumable)
+    run, target = _run(dest, **settings), _path(folder)
+    with _task(progress) as task:
+        return pull_command.pull(run, task, lambda _: target, name=name, step=step, best=best, resumable=resumable)
 
 
 def resume(dest: str, folder: StrPath, **settings: Any) -> str | None:
@@ -84,21 +70,8 @@ def resume(dest: str, folder: StrPath, **settings: Any) -> str | None:
     `folder` is the trainer's output folder. A copy that is there already is used; otherwise one is pulled into a hidden
     folder inside it. `None` means that there is no checkpoint at all. Any other trouble raises.
     """
-    run, root = _run(dest, None, **settings), _path(folder)
-    hidden = root / ".ckptsync-resume"
-
-    def place(entry: Entry) -> Path:
-        local = root / entry.name.rpartition("/")[2]
-        return local if pulling.holds(local, run.store.manifest(entry).payloads) else hidden / entry.folder
-
-    try:
-        pulled = pulling.pull(run, place, resumable=True)
-    except NoCheckpoint:
-        return None
-    for earlier in hidden.glob("[!.]*"):
-        if str(earlier) != pulled.folder:
-            shutil.rmtree(earlier, ignore_errors=True)
-    return pulled.folder
+    with _task(None) as task:
+        return pull_command.resume(_run(dest, **settings), task, _path(folder))
 
 
 def verify(dest: str, name: str | None = None, *, progress: Progress | None = None, **settings: Any) -> Verified:
@@ -106,58 +79,39 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
 
     Raises `BadCheckpoint` unless it is good afterwards.
     """
-    run = _run(dest, progress, **settings)
-    entry = (run.listed() if name is None else run.named(name))[0]
-    (home := run.settings.spool or state.home()).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="verify-", dir=home) as scratch:
-        try:
-            verdict = fetching.examine(run, entry, Path(scratch))
-        except fetching.BadCopy as bad:
-            judging.demote(run, entry, bad.reason)
-            raise
-    if verdict.status == "pending":
-        raise Error(f"{entry.name} could not be checked, as {verdict.reason}; try again.")
-    entry = judging.record(run, entry, verdict, anew=True)
-    result = Verified(run.checkpoint(entry), json.loads(verdict.encode()))
-    if entry.status not in ("verified", run.settings.require):
-        error = BadCheckpoint(f"{entry.name} is {entry.status}: {(entry.reason or verdict.reason or '').rstrip('.')}.")
-        error.result = result
-        raise error
-    return result
+    with _task(progress) as task:
+        return verify_command.verify(_run(dest, **settings), task, name)
 
 
 def compare(dest: str, folder: StrPath, name: str | None = None) -> Pulled:
     """Checks a local folder against a stored manifest, by default the newest good one's, without downloading it."""
-    run = _run(dest, None)
-    entries = run.listed() if name is None else run.named(name)
-    return pulling.compare(run, next((entry for entry in entries if entry.good), entries[0]), _path(folder))
+    return pull_command.compare(_run(dest), _path(folder), name)
 
 
 def mark(dest: str, name: str, word: Literal["keep", "bad", "clear"]) -> Checkpoint:
-    """Records a person's word on a checkpoint. It removes nothing until the next prune."""
+    """Puts a manual mark on a checkpoint. It removes nothing until the next prune."""
     if word not in ("keep", "bad", "clear"):
         raise UsageError(f"{word!r} is not a mark; write keep, bad or clear.")
-    run = _run(dest, None)
-    folder, wanted = run.named(name)[0].folder, None if word == "clear" else word
-
-    def edit(ledger: Ledger) -> Change | None:
-        entry = ledger.checkpoints.get(folder)
-        if not entry or entry.removed_at:
-            raise BadCheckpoint(f"{name} was pruned just now; `ckptsync list` shows what is left.")
-        if entry.mark == wanted:
-            return None
-        return Change(f"Mark {folder[:80]} {word}", ledger.with_entries(entry.replace(mark=wanted, marked_at=time.time())))
-
-    return run.checkpoint(run.update(edit, tidy=True).checkpoints[folder])
+    return mark_command.mark(_run(dest), name, None if word == "clear" else word)
 
 
 def receipt(dest: str) -> dict[str, Any]:
-    """The run's whole record, as data that is ready for `json.dump`."""
-    return receipts.receipt(_run(dest, None))
+    """The run's full record, as data that is ready for `json.dump`."""
+    return receipt_command.receipt(_run(dest))
 
 
-def _run(dest: str, progress: Progress | None, **settings: Any) -> Run:
-    return Run(config.settings(dest=dest, **settings), progress)
+def _run(dest: str, **settings: Any) -> Run:
+    return Run(config.settings(dest=dest, **settings))
+
+
+@contextlib.contextmanager
+def _task(progress: Progress | None) -> Iterator[Task]:
+    """Its checks run on another thread, and must end when the call does, even by Ctrl-C."""
+    task = Task(progress) if progress else Task()
+    try:
+        yield task
+    finally:
+        task.stop()
 
 
 def _path(folder: StrPath) -> Path:

@@ -1,4 +1,4 @@
-"""`doctor`: tries each thing that a run needs, and says how to mend what fails."""
+"""`doctor`: tries each thing that a run needs, and says how to fix what fails."""
 
 import os
 import shutil
@@ -13,12 +13,11 @@ from ckptsync import config, hub
 from ckptsync.checks.forward import describe_device
 from ckptsync.cli import output
 from ckptsync.config import Settings
+from ckptsync.engine.engine import spool_home
 from ckptsync.errors import Error, NeedsPerson, UsageError, explained
+from ckptsync.run import Run, checking
 from ckptsync.source.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.discovery import Discovery
-from ckptsync.sync import judging
-from ckptsync.sync.run import Run
-from ckptsync.sync.syncer import spool_home
 from ckptsync.util import text
 
 Level = Literal["ok", "warning", "failed"]
@@ -113,17 +112,17 @@ def _source(settings: Settings) -> Findings:
     yield from (("source", "warning", note) for note in sorted(discovery.notes))
     for found in founds[-1:]:
         try:
-            whole = CompletenessCheck(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))
+            evidence = CompletenessCheck(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))
         except Incomplete as reason:
             yield "trainer", "warning", f"{found.name} would be held back, as {reason}"
             return
-        if whole.doubt:
-            yield "trainer", "warning", f"{found.name} would be held back for a while, as {whole.doubt}"
-        elif whole.marked:
+        if evidence.doubt:
+            yield "trainer", "warning", f"{found.name} would be held back for a while, as {evidence.doubt}"
+        elif evidence.marked:
             yield (
                 "trainer",
                 "ok",
-                f"{' with '.join(dict.fromkeys(whole.trainers)) or 'its markers'}: {found.name} is whole",
+                f"{' with '.join(dict.fromkeys(evidence.trainers)) or 'its markers'}: {found.name} is complete",
             )
         else:
             yield "trainer", "warning", "the layout is unknown, so a quiet time decides; --ready-when names a marker"
@@ -145,7 +144,7 @@ def _spool(settings: Settings) -> Findings:
 
 
 def _gpu(settings: Settings) -> Findings:
-    device = describe_device(judging.options(settings))
+    device = describe_device(checking.options(settings))
     if device.startswith("cpu") and settings.device != "cpu":
         yield "gpu", "warning", f"none is visible and free (see nvidia-smi), so forward passes run on the {device}"
     else:

@@ -34,12 +34,13 @@ def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bo
 
 def _from_hub(dest: Destination) -> RunStatus:
     from ckptsync.config import settings
-    from ckptsync.sync import reporting
-    from ckptsync.sync.run import Run
+    from ckptsync.multinode import parts
+    from ckptsync.report import summary
+    from ckptsync.run import Run
 
     run = Run(settings(dest=dest))
-    run.refresh()
-    return reporting.of_ledger(run)
+    ledger = run.refresh()
+    return summary.of_ledger(run.settings, ledger, parts.waiting(ledger))
 
 
 def _plain(run: RunStatus) -> dict[str, object]:

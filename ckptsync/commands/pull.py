@@ -1,4 +1,4 @@
-"""`pull`: chooses a checkpoint, and makes it appear in a folder whole or not at all."""
+"""`pull`: chooses a checkpoint, and makes it appear in a folder complete or not at all."""
 
 import contextlib
 import fcntl
@@ -9,30 +9,32 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
-from ckptsync.errors import BadCheckpoint, NeedsPerson, Unreachable, UsageError
+from ckptsync.commands import selection
+from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint, Unreachable, UsageError
 from ckptsync.model import retention
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import fingerprint
+from ckptsync.multinode import parts
+from ckptsync.report import rows
 from ckptsync.results import Pulled
-from ckptsync.sync import fetching, judging, provenance, pruning
-from ckptsync.sync.run import Run, overlay
+from ckptsync.run import Run, Task, fetching, provenance, rules, verdicts
 
 _STAGING = ".ckptsync-pull-"
 
 
-def choices(run: Run, name: str | None, step: int | None, best: bool, resumable: bool) -> list[Entry]:
+def _choices(run: Run, name: str | None, step: int | None, best: bool, resumable: bool) -> list[Entry]:
     """The checkpoints in question, good or not, in order of preference."""
-    entries = run.named(name) if name is not None else run.listed()
+    entries = selection.named(run, name)
     if step is not None and not (entries := [entry for entry in entries if entry.step == step]):
         raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows those that it has.")
     if best:
-        rules = overlay(run.rules, run.settings)
-        if not (rules.metric and rules.mode):
+        ranking = rules.with_flags(run.rules, run.settings)
+        if not (ranking.metric and ranking.mode):
             raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
-        pruning.check_metric(entries, rules.metric)
-        if not (entries := retention.ranked(entries, rules)):
-            raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {rules.metric}; choose one by --step.")
+        rules.check_metric(entries, ranking.metric)
+        if not (entries := retention.ranked(entries, ranking)):
+            raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {ranking.metric}; choose one by --step.")
     if resumable and any(entry.has_optimizer for entry in entries):
         entries = [entry for entry in entries if entry.has_optimizer]
     return entries
@@ -40,6 +42,7 @@ def choices(run: Run, name: str | None, step: int | None, best: bool, resumable:
 
 def pull(
     run: Run,
+    task: Task,
     folder_for: Callable[[Entry], Path],
     *,
     name: str | None = None,
@@ -47,21 +50,44 @@ def pull(
     best: bool = False,
     resumable: bool = False,
 ) -> Pulled:
+    """Delivers the first of the choices that turns out to be good, into the folder that `folder_for` gives."""
+    run.refresh()
+    notes = selection.join_parts(run, task)
     passed_over: dict[str, str] = {}
-    # The run is read again after each failure, since a prune may have replaced what was being fetched.
-    while left := [entry for entry in choices(run, name, step, best, resumable) if entry.folder not in passed_over]:
+    while left := [entry for entry in _choices(run, name, step, best, resumable) if entry.folder not in passed_over]:
         entry = left[0]
         try:
             if objection := _objection(run, entry, resumable, named=name is not None or step is not None):
                 raise BadCheckpoint(objection)
-            return _deliver(run, entry, folder_for(entry), resumable, list(passed_over.values()))
+            return _deliver(run, task, entry, folder_for(entry), resumable, [*notes, *passed_over.values()])
         except BadCheckpoint as error:
             passed_over[entry.folder] = str(error).split(";")[0].rstrip(".")
             run.log.warning("passed over", checkpoint=entry.name, reason=passed_over[entry.folder])
+            # A prune may have replaced what was being fetched.
+            run.refresh()
     raise BadCheckpoint(f"{next(iter(passed_over.values()))}, and no good one can take its place; see `ckptsync list`.")
 
 
+def resume(run: Run, task: Task, root: Path) -> str | None:
+    """Returns the path of the newest checkpoint to resume from: a copy in `root`, or one pulled to a hidden folder."""
+    hidden = root / ".ckptsync-resume"
+
+    def folder_for(entry: Entry) -> Path:
+        local = root / entry.name.rpartition("/")[2]
+        return local if _holds(local, run.store.manifest(entry).payloads) else hidden / entry.folder
+
+    try:
+        pulled = pull(run, task, folder_for, resumable=True)
+    except NoCheckpoint:
+        return None
+    for earlier in hidden.glob("[!.]*"):
+        if str(earlier) != pulled.folder:
+            shutil.rmtree(earlier, ignore_errors=True)
+    return pulled.folder
+
+
 def _objection(run: Run, entry: Entry, resumable: bool, *, named: bool = False) -> str | None:
+    """Why this checkpoint will not do, if it will not."""
     if entry.bad and not (named and entry.mark == "keep"):
         return f"{entry.name} is marked bad" if entry.mark == "bad" else f"{entry.name} is rejected ({entry.reason})"
     if entry.status == "intact" and run.settings.require == "verified":
@@ -71,54 +97,53 @@ def _objection(run: Run, entry: Entry, resumable: bool, *, named: bool = False) 
     return None
 
 
-def _deliver(run: Run, entry: Entry, folder: Path, resumable: bool, notes: list[str]) -> Pulled:
-    manifest, node = run.store.manifest(entry), run.settings.node
-    payloads, others = manifest.payloads, {}
-    if node and manifest.parts:
-        if node.of != len(manifest.parts):
-            raise UsageError(f"{entry.name} came from {len(manifest.parts)} nodes; use that N, or pull it all.")
-        payloads = {name: payloads[name] for name in manifest.parts[node.rank] if name in payloads}
-        others = {name: payload for name, payload in manifest.payloads.items() if name not in payloads}
-    with _staging(folder, str(node) if others else "") as staging:
+def _deliver(run: Run, task: Task, entry: Entry, folder: Path, resumable: bool, notes: list[str]) -> Pulled:
+    manifest = run.store.manifest(entry)
+    payloads = parts.files_for(manifest, run.settings.node)
+    others = {name: payload for name, payload in manifest.payloads.items() if name not in payloads}
+    with _staging(folder, str(run.settings.node) if others else "") as staging:
         # Nodes may pull their parts into one shared folder.
         present = {n for n in _names(folder) if not (n in others and fetching.matches(folder / n, others[n]))}
         # Some of the files are there already only if a kill came while they were being moved in.
         moved = {name for name in payloads if not (staging / name).exists()}
         fits = present <= payloads.keys() if others else present in (set(), set(payloads), moved)
         if not (fits and all(fetching.matches(folder / name, payloads[name]) for name in present)):
-            raise UsageError(f"{folder} holds other files than {entry.name}'s; choose an empty or a new folder.")
+            raise UsageError(f"{folder} is not empty; choose an empty folder.")
         if entry.status == "pending":
-            entry = _finish_checks(run, entry, staging)
+            entry = _finish_checks(run, task, entry, staging)
             if objection := _objection(run, entry, resumable) or (not entry.good and f"{entry.name} cannot be checked"):
                 shutil.rmtree(staging)
                 raise BadCheckpoint(objection)
         if missing := {name: payload for name, payload in payloads.items() if name not in present}:
-            fetching.fetch(run, entry, missing, staging)
+            fetching.fetch(run, task, entry, missing, staging)
             _move_in(staging, folder, missing)
         folder.mkdir(exist_ok=True)
     provenance.note_pull(run, entry, folder)
     run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
-    return tally(run, entry, payloads, folder, notes, others)
+    return _tally(run, entry, payloads, folder, notes, others)
 
 
-def _finish_checks(run: Run, entry: Entry, staging: Path) -> Entry:
-    verdict = fetching.examine(run, entry, staging)
+def _finish_checks(run: Run, task: Task, entry: Entry, staging: Path) -> Entry:
+    verdict = fetching.download_and_check(run, task, entry, staging)
     try:
-        return judging.record(run, entry, verdict)
+        return verdicts.record(run, entry, verdict)
     except (NeedsPerson, Unreachable):
         # The files are here and checked. A token that can only read, or a limit on commits, does not change that.
         return entry.with_verdict(verdict)
 
 
-def compare(run: Run, entry: Entry, folder: Path) -> Pulled:
+def compare(run: Run, folder: Path, name: str | None) -> Pulled:
     """Checks a local folder against the stored manifest, fetching nothing else."""
+    run.refresh()
+    entries = selection.named(run, name)
+    entry = next((entry for entry in entries if entry.good), entries[0])
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; give the one that holds the checkpoint's files.")
     payloads, present = run.store.manifest(entry).payloads, _names(folder)
     problems = [f"{name} is missing" for name in payloads if name not in present]
     problems += [f"{n} differs" for n in payloads if n in present and not fetching.matches(folder / n, payloads[n])]
     extra = [f"{name} is not in the manifest" for name in sorted(present - payloads.keys())]
-    result = tally(run, entry, payloads, folder, problems + extra)
+    result = _tally(run, entry, payloads, folder, problems + extra)
     if problems:
         error = BadCheckpoint(f"{folder} is not a copy of {entry.name} ({problems[0]}); pull it again.")
         error.result = result
@@ -126,11 +151,11 @@ def compare(run: Run, entry: Entry, folder: Path) -> Pulled:
     return result
 
 
-def holds(folder: Path, payloads: Mapping[str, Payload]) -> bool:
+def _holds(folder: Path, payloads: Mapping[str, Payload]) -> bool:
     return _names(folder) == payloads.keys() and all(fetching.matches(folder / n, p) for n, p in payloads.items())
 
 
-def tally(
+def _tally(
     run: Run,
     entry: Entry,
     payloads: Mapping[str, Payload],
@@ -138,10 +163,10 @@ def tally(
     notes: list[str],
     others: Collection[str] = (),
 ) -> Pulled:
-    """`others` has the files of other nodes, which do not count."""
+    """Counts what is in the folder. `others` has the files of other nodes, which do not count."""
     sizes = [(folder / name).stat().st_size for name in _names(folder).difference(others) if (folder / name).exists()]
     return Pulled(
-        checkpoint=run.checkpoint(entry),
+        checkpoint=rows.checkpoint(run.dest, entry),
         folder=str(folder),
         expected_files=len(payloads),
         found_files=len(sizes),

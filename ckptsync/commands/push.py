@@ -5,176 +5,163 @@ import dataclasses
 import time
 from collections.abc import Iterator
 
-from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, Unreachable, UsageError
+from ckptsync import multinode
+from ckptsync.config import Settings
+from ckptsync.engine.engine import Engine
+from ckptsync.engine.lifecycle import State
+from ckptsync.engine.outlook import Outlook
+from ckptsync.engine.situation import Phase
+from ckptsync.errors import Error, NoCheckpoint, UsageError
 from ckptsync.model import retention
-from ckptsync.model.ledger import Entry, newest_first
+from ckptsync.model.ledger import Entry, Unsent, newest_first
 from ckptsync.model.record import Damaged
-from ckptsync.results import Pushed, Waiting
-from ckptsync.source import Held
-from ckptsync.sync import pruning, reporting
-from ckptsync.sync.run import Run
-from ckptsync.sync.syncer import Syncer
+from ckptsync.report import rows
+from ckptsync.results import Progress, Pushed, Waiting
+from ckptsync.run import Run, rules
+from ckptsync.run.events import Changed, Event, Judged, Published, Removed, Sent
 
 _ROUNDS = 4
 """How often a checkpoint that keeps changing is waited for."""
 
 
-def push(run: Run, *, dry_run: bool = False) -> Pushed:
-    source = run.settings.source
-    if source and not source.exists():
-        raise UsageError(f"{source} does not exist; give the folder that the trainer saves to.")
-    with _syncer(run, reported=not dry_run) as syncer:
+def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pushed:
+    if settings.source and not settings.source.exists():
+        raise UsageError(f"{settings.source} does not exist; give the folder that the trainer saves to.")
+    events: list[Event] = []
+    run = Run(settings, sets_rules=True, listener=events.append)
+    publisher = multinode.publisher_for(run)
+    with _closing(Engine(publisher, Phase.DRY_RUN if dry_run else Phase.FINISHING, progress), settings) as engine:
         run.refresh()
-        _settle(syncer)
-        if not (syncer.source.found or syncer.source.candidates):
-            why = f" ({min(syncer.source.notes)})" if syncer.source.notes else ""
-            raise NoCheckpoint(f"There is no checkpoint in {source}{why}; give the folder that the trainer saves to.")
-        if run.settings.metric and (run.rules.keep_best or run.rules.guard):
-            _check_metric(syncer)
+        outlook = _wait_for_the_quiet_time(run, engine)
+        if not (outlook.situation.snapshot.found or outlook.situation.local):
+            why = f" ({outlook.notes[0]})" if outlook.notes else ""
+            raise NoCheckpoint(
+                f"There is no checkpoint in {settings.source}{why}; give the folder that the trainer saves to."
+            )
+        # Among several nodes, only the one that holds the trainer's state knows the metrics.
+        if settings.metric and (run.rules.keep_best or run.rules.guard) and publisher.sees_all_files:
+            rules.check_metric([*outlook.plan.unsent, *run.ledger.checkpoints.values()], run.rules.metric)
         if dry_run:
-            return _rehearsal(syncer)
-        _audit(syncer)
-        scope, unsent = set(syncer.source.candidates), {entry.name for entry in syncer.planner.unsent}
-        for _ in range(_ROUNDS):
-            while syncer.step(scope):
-                pass
-            # A name whose attempt was void gets another, but saves that come later are not this call's.
-            unsent -= {entry.name for entry in syncer.sent}
-            if not any(found.name in unsent and stat_hash not in scope for stat_hash, found in syncer.source.found.items()):
-                break
-            _settle(syncer)
-            scope |= {stat_hash for stat_hash, candidate in syncer.source.candidates.items() if candidate.name in unsent}
-        if not syncer.sent or run.settings.attach or not pruning.is_done(run):
-            syncer.tidy()
-        syncer.survey()
-        result = _result(syncer)
-        if error := shortfall(syncer, scope):
+            return _dry_run_result(run, _until_idle(engine))
+        if damaged := _damaged_newest(run, outlook):
+            engine.request_repair(damaged.folder)
+        outlook = _send(run, engine, outlook, events)
+        if settings.attach or not _sent(events):
+            engine.request_tidy()
+            outlook = _until_idle(engine)
+        result = _result(run, outlook, events)
+        if error := outlook.shortfall(settings.require):
             error.result = result
             raise error
         return result
 
 
 @contextlib.contextmanager
-def _syncer(run: Run, *, reported: bool) -> Iterator[Syncer]:
-    syncer, problem = Syncer(run, daemon=False), None
+def _closing(engine: Engine, settings: Settings) -> Iterator[Engine]:
+    """Closes the engine, and leaves word of the push for `status`."""
+    problem = None
     try:
-        yield syncer
+        yield engine
     except Error as error:
         problem = str(error)
         raise
     finally:
-        if reported and syncer.source.found:
-            status = reporting.of_syncer(syncer, "push")
-            dataclasses.replace(status, error=problem, process="stopped").save(syncer.slot.folder)
-        syncer.close()
+        situation = engine.outlook.situation
+        if situation.snapshot.found and situation.phase is not Phase.DRY_RUN:
+            status = engine.outlook.status(settings, "push")
+            dataclasses.replace(status, error=problem, process="stopped").save(engine.state_folder)
+        engine.close()
 
 
-def shortfall(syncer: Syncer, scope: set[str] | None = None) -> Error | None:
-    """What keeps the source's newest checkpoint from being safe, if anything does."""
-    newest = _newest(syncer, scope)
-    if isinstance(newest, Held):
-        return BadCheckpoint(f"{newest.name} is not whole, as {newest.reason}; push again once it is.")
-    if newest and (problem := syncer.problems().get(newest.name)):
-        return problem
-    if not newest or (newest.removed_at and not newest.bad):
-        return None
-    if newest.bad:
-        why = "marked bad" if newest.mark == "bad" else f"rejected: {newest.reason}"
-        return BadCheckpoint(f"{newest.name} is {why}; go back to a good one with `ckptsync pull`.")
-    if newest.status == "intact" and syncer.run.settings.require == "verified":
-        return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
-    if newest.status == "pending" and any(job.entry.folder == newest.folder for job in syncer.planner.jobs):
-        if newest.is_stored:
-            return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
-        if not syncer.planner.has_done_its_share(newest.folder):
-            return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
-    return None
+def _until_idle(engine: Engine) -> Outlook:
+    """Runs every job that can be run, and then raises the first failure."""
+    while not (outlook := engine.turn()).is_idle:
+        engine.sleep()
+    if outlook.errors:
+        raise outlook.errors[0]
+    return outlook
 
 
-def _newest(syncer: Syncer, scope: set[str] | None = None) -> Entry | Held | None:
-    source, local = syncer.source, syncer.planner.local
-    in_scope = {s: e for s, e in local.items() if scope is None or s in scope or e.is_stored}
-    stat_hash = max(in_scope, key=lambda stat_hash: in_scope[stat_hash].order, default=None)
-    held = [h for h in source.held if not (stat_hash and h.ready_at and scope is not None)]
-    if stat_hash is None:
-        return max(held, key=lambda h: (h.step or 0, h.saved_at), default=None)
-    entry = in_scope[stat_hash]
-    saved_at = source.found[stat_hash].saved_at if stat_hash in source.found else entry.saved_at
-
-    def is_newer(other: Held) -> bool:
-        # Within one copy, file times say nothing.
-        if (
-            other.step is not None
-            and entry.step is not None
-            and source.bursts.get(stat_hash) == source.bursts.get(other.stat_hash)
-        ):
-            return other.step >= entry.step
-        return other.saved_at >= saved_at
-
-    return max(filter(is_newer, held), key=lambda h: h.saved_at, default=entry)
-
-
-def _settle(syncer: Syncer) -> None:
-    """Waits until all that is whole has lain still, so that the newest is among the first to be sent."""
-    syncer.survey()
+def _wait_for_the_quiet_time(run: Run, engine: Engine) -> Outlook:
+    """Waits before anything is sent, so that the newest checkpoint is among the first."""
+    outlook = engine.look()
     for _ in range(2):
-        if times := [held.ready_at for held in syncer.source.held if held.ready_at]:
-            pause = max(0, max(times) - time.time())
+        if outlook.quiet_until:
+            pause = max(0, outlook.quiet_until - time.time())
             if pause > 1:
-                syncer.run.log.info("waiting for the newest to lie still", seconds=round(pause))
-            syncer.run.store.client.sleep(pause + 0.01)
-            syncer.survey()
+                run.log.info("waiting for the newest to stay unchanged", seconds=round(pause))
+            time.sleep(pause + 0.01)
+            outlook = engine.look()
+    return outlook
 
 
-def _check_metric(syncer: Syncer) -> None:
-    entries = [*syncer.planner.unsent, *syncer.run.ledger.checkpoints.values()]
-    # Only the node that holds the trainer's state file knows the metrics.
-    if not syncer.run.settings.node:
-        pruning.check_metric(entries, syncer.run.rules.metric)
+def _send(run: Run, engine: Engine, outlook: Outlook, events: list[Event]) -> Outlook:
+    """Sends what is there now. A name whose files change meanwhile gets another try, but later saves do not."""
+    scope = {key for key, local in outlook.situation.local.items() if local.state is not State.INCOMPLETE}
+    scope |= outlook.situation.stored_as.keys()
+    names = {entry.name for entry in outlook.plan.unsent}
+    for _ in range(_ROUNDS):
+        engine.limit_to(scope)
+        outlook = _until_idle(engine)
+        names -= set(_sent(events))
+        if not any(found.name in names and key not in scope for key, found in outlook.situation.snapshot.found.items()):
+            break
+        outlook = _wait_for_the_quiet_time(run, engine)
+        local = outlook.situation.local
+        scope |= {key for key in local if local[key].name in names and local[key].state is not State.INCOMPLETE}
+    engine.limit_to(scope)
+    return outlook if outlook.situation.scope == frozenset(scope) else engine.look()
 
 
-def _audit(syncer: Syncer) -> None:
+def _damaged_newest(run: Run, outlook: Outlook) -> Entry | None:
     """A push that has nothing to send still makes sure that the Hub has what it is said to have."""
-    newest, store = _newest(syncer), syncer.run.store
-    if isinstance(newest, Entry) and newest.good and not newest.removed_at:
-        try:
-            sound = not store.lacks(newest.folder, store.manifest(newest).payloads)
-        except Damaged:
-            sound = False
-        if not sound:
-            syncer.planner.doubted.add(newest.folder)
-            syncer.survey()
+    newest = outlook.newest()
+    if not isinstance(newest, Entry) or not newest.good or newest.removed_at:
+        return None
+    with contextlib.suppress(Damaged):
+        if not run.store.lacks(newest.folder, run.store.manifest(newest).payloads):
+            return None
+    return newest
 
 
-def _rehearsal(syncer: Syncer) -> Pushed:
-    run = syncer.run
-    while unknown := next((job.candidate for job in syncer.planner.jobs if job.kind == "identify"), None):
-        syncer.recogniser.identify(syncer.source.without_secrets(unknown))
-        syncer.survey()
-    hoped = [entry.replace(status="intact") for entry in syncer.planner.unsent]
-    plan = [run.planned(decision) for decision in retention.plan([*run.ledger.listed(), *hoped], run.rules)]
+def _sent(events: list[Event]) -> list[str]:
+    """The names of the checkpoints that were sent, less those whose files changed before they were checked."""
+    sent: dict[tuple[str, ...], str] = {}
+    for event in events:
+        if isinstance(event, Sent):
+            sent.setdefault(event.entry.stat_hashes, event.entry.name)
+        elif isinstance(event, Changed):
+            sent.pop(event.entry.stat_hashes, None)
+    return list(sent.values())
+
+
+def _dry_run_result(run: Run, outlook: Outlook) -> Pushed:
+    entries = [*run.ledger.listed(), *retention.presumed_good(outlook.plan.unsent)]
+    decisions = retention.plan(entries, run.rules)
     return Pushed(
-        sent=[row.name for row in plan if row.keep and not row.digest],
-        removed=[row.name for row in plan if not row.keep and row.digest],
-        waiting=[Waiting(held.name, held.reason) for held in syncer.source.held],
-        notes=sorted(syncer.source.notes),
-        plan=[row if row.digest else dataclasses.replace(row, status="pending", path="") for row in plan],
+        sent=[d.entry.name for d in decisions if d.keep and isinstance(d.entry, Unsent)],
+        removed=[d.entry.name for d in decisions if not d.keep and not isinstance(d.entry, Unsent)],
+        waiting=[Waiting(local.name, local.reason) for local in outlook.held_back],
+        notes=list(outlook.notes),
+        plan=[rows.planned(run.dest, decision) for decision in decisions],
     )
 
 
-def _result(syncer: Syncer) -> Pushed:
-    run, newest = syncer.run, _newest(syncer)
-    folders = {entry.folder for entry in syncer.judged} | ({newest.folder} if isinstance(newest, Entry) else set())
-    notes = sorted(syncer.source.notes)
-    waiting = syncer.waiting()
-    if isinstance(newest, Entry) and not newest.is_stored and newest.name not in {row.name for row in waiting}:
+def _result(run: Run, outlook: Outlook, events: list[Event]) -> Pushed:
+    newest, waiting, notes = outlook.newest(), outlook.waiting(), list(outlook.notes)
+    folders = {event.entry.folder for event in events if isinstance(event, Published | Judged)}
+    if isinstance(newest, Entry):
+        folders.add(newest.folder)
+    if isinstance(newest, Unsent) and newest.name not in {row.name for row in waiting}:
         notes.append(f"{newest.name} is not sent, since no rule would keep it")
+    removed = [event.entry.name for event in events if isinstance(event, Removed)]
+    entries = newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(
-        checkpoints=[run.checkpoint(e) for e in newest_first(run.ledger.checkpoints.values()) if e.folder in folders],
-        sent=[entry.name for entry in syncer.sent],
-        removed=[entry.name for entry in run.removed],
+        checkpoints=[rows.checkpoint(run.dest, entry) for entry in entries],
+        sent=_sent(events),
+        removed=removed,
         waiting=waiting,
         notes=notes,
         bytes_reclaimed=run.store.reclaimed,
-        history_kept=run.store.why_history_stays(run.rules) if run.removed else None,
+        history_kept=run.store.why_history_stays(run.rules) if removed else None,
     )

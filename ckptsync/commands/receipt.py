@@ -1,4 +1,4 @@
-"""A run's whole record as plain data, from the Hub alone."""
+"""`receipt`: a run's full record as plain data, from the Hub alone."""
 
 import contextlib
 import json
@@ -6,19 +6,21 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from ckptsync.commands import selection
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Manifest
-from ckptsync.model.record import FORMAT, Damaged, Record
+from ckptsync.model.record import FORMAT, Damaged
 from ckptsync.model.verdict import Verdict
+from ckptsync.report import rows
+from ckptsync.run import Run
 from ckptsync.source import names
-from ckptsync.sync.run import Run
 
 _TRAINERS_RECORDS = ("manifest.json", "meta.json", "state.json", "config.json")
 _ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)|packages|python|provenance")
 
 
 def receipt(run: Run) -> dict[str, Any]:
-    listed, ledger = run.listed(), run.ledger
+    ledger, listed = run.refresh(), selection.listed(run)
     final, verified = ledger.newest_good(), ledger.newest_verified()
     revision = verified and run.store.revision(verified)
     return {
@@ -31,22 +33,22 @@ def receipt(run: Run) -> dict[str, Any]:
         and {"name": verified.name, "digest": verified.digest}
         | {"branch": run.dest.branch if revision else None, "revision": revision},
         "started_from": ledger.started_from,
-        "segments": [_plain(ledger.segments[key]) for key in sorted(ledger.segments)],
+        "segments": [ledger.segments[key].as_json() for key in sorted(ledger.segments)],
         "labels": ledger.labels,
-        "rules": _plain(ledger.rules),
-        "attached": {name: _plain(file) for name, file in ledger.attached.items()},
+        "rules": ledger.rules.as_json(),
+        "attached": {name: file.as_json() for name, file in ledger.attached.items()},
         "checkpoints": [_checkpoint(run, entry) for entry in listed],
     }
 
 
 def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
-    payloads = {name: _plain(payload) for name, payload in run.store.manifest(entry).payloads.items()}
+    payloads = {name: payload.as_json() for name, payload in run.store.manifest(entry).payloads.items()}
     verdict = None if entry.status == "pending" else run.store.document(Verdict, entry.verdict_path)
     tensors = verdict and verdict.scan.tensors
-    return asdict(run.checkpoint(entry)) | {
+    return asdict(rows.checkpoint(run.dest, entry)) | {
         "tensors": tensors,
         "payloads": payloads,
-        "verdict": verdict and _plain(verdict),
+        "verdict": verdict and verdict.as_json(),
     }
 
 
@@ -69,8 +71,3 @@ def _stated_by_trainer(run: Run, manifest: Manifest) -> dict[str, Any]:
                     key: value for key, value in fields.items() if _ABOUT_THE_JOB.match(key) or "version" in key
                 }
     return {name: facts for name, facts in stated.items() if facts}
-
-
-def _plain(record: Record) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(record.model_dump_json(exclude_none=True))
-    return plain

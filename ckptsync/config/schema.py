@@ -106,7 +106,7 @@ class Settings(_Schema):
 class Service(_Schema):
     """What a daemon's runs share."""
 
-    grace: Duration = _setting("Daemon", "TIME", "After SIGTERM, spend this long on the newest checkpoint.", 25)
+    grace: Duration = _setting("Daemon", "TIME", "After SIGTERM, spend this long on what is left to send.", 25)
     prometheus: Annotated[tuple[str, int] | None, BeforeValidator(values.address)] = _setting(
         "Daemon", "[HOST:]PORT", "Serve metrics here, on loopback unless HOST is given."
     )

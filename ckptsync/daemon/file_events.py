@@ -1,7 +1,6 @@
-"""File events. They only wake the scanner early, so that losing them costs nothing but time."""
+"""File events. They only wake the engine early, so that losing them costs nothing but time."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,14 +20,16 @@ _KINDS = [
 
 
 class Waker(events.FileSystemEventHandler):
-    def __init__(self, source: Path, wake: threading.Event, note: Callable[[str], None]) -> None:
+    """Calls `wake`, on watchdog's thread, whenever a file in the source may have been saved."""
+
+    def __init__(self, source: Path, wake: Callable[[], None], note: Callable[[str], None]) -> None:
         self._source, self._wake, self._note = source, wake, note
         self._observer: BaseObserver | None = None
         self._watched: int | None = None
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         if not names.is_log(Path(str(event.src_path)).name):
-            self._wake.set()
+            self._wake()
 
     def renew(self) -> None:
         """Follows a source that appears late, or is replaced."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import queue
 import signal
@@ -13,11 +14,14 @@ from ckptsync.config import Config
 from ckptsync.daemon.systemd import Notifier
 from ckptsync.daemon.webhook import Webhook
 from ckptsync.daemon.worker import Worker
+from ckptsync.engine.engine import spool_home
+from ckptsync.engine.situation import Phase
 from ckptsync.errors import BadCheckpoint, Error, UsageError
+from ckptsync.hub import Movers
 from ckptsync.report import status
 from ckptsync.results import Progress
-from ckptsync.sync import provenance
-from ckptsync.sync.syncer import spool_home
+from ckptsync.run import provenance
+from ckptsync.source.readiness import Training
 from ckptsync.util import text
 from ckptsync.util.log import log
 
@@ -26,11 +30,14 @@ _FOR_THE_TRAINER = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
 class Daemon:
+    """Runs on the main thread, and gives each run a worker. The runs share the transfers' memory and the webhook."""
+
     def __init__(self, load: Callable[[], Config], command: Sequence[str], progress: Progress | None) -> None:
         self._load, self._command, self._progress = load, command, progress
         self._config: Config | None = None
         self._workers: list[Worker] = []
         self._notifier, self._webhook = Notifier(), Webhook()
+        self._movers = Movers(0)
         self._stop_metrics: Callable[[], None] = lambda: None
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._saved: dict[str, tuple[status.RunStatus, float]] = {}
@@ -52,8 +59,7 @@ class Daemon:
             self._finish(code, hurried=asked_to_stop)
             return self._exit_code(code)
         finally:
-            for worker in self._workers:
-                worker.close()
+            _close(self._workers)
             self._webhook.flush(3)
 
     def _serve(self, trainer: subprocess.Popen[bytes] | None) -> bool:
@@ -74,22 +80,33 @@ class Daemon:
         return asked
 
     def _finish(self, trainer_code: int | None, *, hurried: bool) -> None:
+        """Lets the workers send what is left. A signal starts the grace time, and a second one ends it."""
         assert self._config
         grace = self._config.service.grace
-        deadline = time.monotonic() + grace if hurried else None
         log.info("finishing", grace=grace if hurried else None, trainer_exit=trainer_code)
-        for worker in self._workers:
-            worker.finish(None if trainer_code is None else "badly" if trainer_code or hurried else "well")
-        while not all(worker.is_finished() for worker in self._workers) and time.monotonic() < (
-            deadline or float("inf")
-        ):
+        training = Training.STOPPING
+        if trainer_code is not None:
+            training = Training.FAILED if trainer_code or hurried else Training.SUCCEEDED
+        deadline = self._begin_grace(grace, training) if hurried else math.inf
+        for worker in () if hurried else self._workers:
+            worker.finish(Phase.FINISHING, training)
+        while not all(worker.is_finished() for worker in self._workers) and time.monotonic() < deadline:
             if self._tick(0.1) in _STOPS:
-                deadline = time.monotonic() + (0 if deadline else grace)
+                deadline = self._begin_grace(grace, training) if deadline == math.inf else 0
         self._tick(0)
+
+    def _begin_grace(self, grace: float, training: Training) -> float:
+        """Returns when it ends."""
+        self._movers.pool.use_normal_priority()
+        for worker in self._workers:
+            worker.finish(Phase.GRACE, training)
+        return time.monotonic() + grace
 
     def _exit_code(self, trainer_code: int | None) -> int:
         code = trainer_code or 0
         for worker in self._workers:
+            for name in worker.not_sent():
+                log.error("not sent", run=str(worker.settings.dest), checkpoint=name)
             if error := worker.shortfall():
                 log.error("the newest checkpoint is not safe", run=str(worker.settings.dest), cause=str(error))
                 # A trainer that crashed in the middle of a save has the more telling code.
@@ -137,12 +154,15 @@ class Daemon:
             stop_old, self._stop_metrics = self._stop_metrics, self._serve_metrics(config)
             stop_old()
         self._config, self._webhook.url = config, config.service.webhook
-        for worker in self._workers:
-            if worker.settings not in config.runs:
-                worker.close()
+        self._movers.set_memory(max(settings.transfer_memory for settings in config.runs))
+        _close([worker for worker in self._workers if worker.settings not in config.runs])
         kept = [worker for worker in self._workers if worker.settings in config.runs]
         running = [worker.settings for worker in kept]
-        new = [Worker(settings, self._segment, self._progress) for settings in config.runs if settings not in running]
+        new = [
+            Worker(settings, self._segment, self._movers, self._progress, self._webhook.on_event)
+            for settings in config.runs
+            if settings not in running
+        ]
         self._workers, self._saved = kept + new, {}
         for worker in new:
             worker.start()
@@ -161,6 +181,15 @@ class Daemon:
             raise UsageError(
                 f"Cannot run {self._command[0]!r} ({error.strerror}); check the command after --."
             ) from None
+
+
+def _close(workers: Sequence[Worker]) -> None:
+    """All are told first, so that the waits for their threads do not add up."""
+    for worker in workers:
+        worker.stop()
+    deadline = time.monotonic() + 3
+    for worker in workers:
+        worker.close(max(0, deadline - time.monotonic()))
 
 
 def _summary(run: status.RunStatus) -> str:

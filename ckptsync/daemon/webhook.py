@@ -14,21 +14,27 @@ from ckptsync.daemon.worker import Worker
 from ckptsync.errors import NeedsPerson
 from ckptsync.model.record import fingerprint
 from ckptsync.report.status import RunStatus
+from ckptsync.run.events import Event, Judged
 from ckptsync.util import state, text
 from ckptsync.util.log import log
 
 
 class Webhook:
+    """Posts rejections as they happen, and a run's troubles when they begin and end."""
+
     def __init__(self) -> None:
         self.url: SecretStr | None = None
         self._queue: queue.Queue[tuple[SecretStr, dict[str, object]]] = queue.Queue()
         self._raised: dict[str, dict[str, str]] = {}
         threading.Thread(target=self._deliver_for_ever, daemon=True).start()
 
+    def on_event(self, dest: str, event: Event) -> None:
+        """Any thread may call this."""
+        if isinstance(event, Judged) and event.entry.status == "rejected":
+            self._post(dest, "rejected", f"{event.entry.name} was rejected: {event.entry.reason}")
+
     def observe(self, worker: Worker, status: RunStatus) -> None:
-        while worker.rejections:
-            entry = worker.rejections.pop(0)
-            self._post(status.dest, "rejected", f"{entry.name} was rejected: {entry.reason}")
+        """Posts what has changed since the last status. Only the main thread calls this."""
         if not (self.url and worker.has_tried):
             return
         # What was raised is kept on disk, so that a restart does not raise it again.

@@ -1,28 +1,35 @@
 """Attached files: logs and launch records, which ride along with a checkpoint's commit."""
 
 import contextlib
+import dataclasses
 import tempfile
 import time
 from pathlib import Path
 
-from ckptsync.hub import Change
+from ckptsync import hub
+from ckptsync.config import Settings
+from ckptsync.hub import Change, Control
 from ckptsync.model.ledger import Ledger, Written
 from ckptsync.model.manifest import Payload, carried
-from ckptsync.source import Source, metrics
-from ckptsync.source.attachments import snapshot
-from ckptsync.sync import fetching
-from ckptsync.sync.run import Run
+from ckptsync.run import Run, Task, fetching
+from ckptsync.source import attachments, metrics, secrets
+from ckptsync.source.notes import Notes
+from ckptsync.source.scanner import Snapshot
 
 
-def rescored(source: Source, ledger: Ledger) -> Ledger:
-    """An evaluation can reach the log after its checkpoint was sent, and must count before that is pruned."""
+def with_late_metrics(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
+    """Adds the metrics that reached a log after their checkpoint was sent. They must count before it is pruned."""
     metric, listed = ledger.rules.metric, ledger.listed()
     lacking = [
         (entry, entry.step)
         for entry in (listed if metric else ())
-        if metric not in entry.metrics and entry.step is not None and entry.order[0] == listed[0].order[0]
+        if metric not in entry.metrics and entry.step is not None
+        if entry.order.generation == listed[0].order.generation
     ]
-    logs = source.logs_of({entry.name for entry, _ in lacking}, source.attachments().values()) if lacking else {}
+    if not lacking:
+        return ledger
+    snapshot = dataclasses.replace(snapshot, attached=tuple(_find(settings).values()))
+    logs = snapshot.logs_of({entry.name for entry, _ in lacking})
     logged = {files: metrics.in_logs(files, {step for _, step in lacking}) for files in set(logs.values())}
     scored = [
         entry.replace(metrics=metrics.worth_storing(entry.metrics | found, metric))
@@ -33,39 +40,45 @@ def rescored(source: Source, ledger: Ledger) -> Ledger:
 
 
 class Attachments:
-    """Uploads, as it is made, a snapshot of each attached file that has changed."""
+    """The attached files that have changed, for one commit. Making this copies and uploads them."""
 
-    def __init__(self, run: Run, source: Source) -> None:
-        self._run, self._source = run, source
-        self._payloads: dict[str, Payload] = {}
-        self._put: dict[str, Payload | bytes] = {}
+    def __init__(self, run: Run, task: Task, notes: Notes) -> None:
+        self._run, self._notes = run, notes
         # Every node of a job may have a log of the same name.
-        if not (run.settings.attach and run.settings.leads):
-            return
-        with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
-            copies = {}
-            for number, (name, path) in enumerate(source.attachments().items()):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    snapshot(path, copy := Path(scratch, str(number)))
-                    unchanged = (stored := run.ledger.attached.get(name)) and fetching.matches(copy, stored)
-                    if not unchanged and not source.is_secret(copy, name, limit=float("inf")):
-                        copies[name] = copy
-            self._payloads = run.store.upload(copies) if copies else {}
-            self._put = {name: carried(copies[name], p) for name, p in self._payloads.items()}
+        self._uploads = self._upload(task) if run.settings.attach and run.settings.leads else {}
 
     def added_to(self, change: Change) -> Change:
+        """Returns the change extended by the files, less those whose paths on the Hub are someone else's."""
         attached = dict(change.ledger.attached)
         put, remove = dict(change.put), dict(change.remove)
-        there = self._run.store.stat(self._put)
-        for name, payload in self._payloads.items():
+        there = self._run.store.stat(self._uploads)
+        for name, (payload, content) in self._uploads.items():
             earlier = attached.get(name)
             ours = earlier and (name not in there or there[name].is_copy_of(earlier) or self._run.store.was_interrupted)
             taken = name in there and not ours and not there[name].is_copy_of(payload)
             if taken or name.partition("/")[0] in change.ledger.checkpoints:
-                self._source.note(f"{name} is not attached, since the Hub has another file at that path")
+                self._notes.add(f"{name} is not attached, since the Hub has another file at that path")
             elif not earlier or earlier.sha256 != payload.sha256:
-                put[name] = self._put[name]
+                put[name] = content
                 attached[name] = Written(**payload.model_dump(), written_at=time.time())
                 if earlier and not earlier.git_blob:
                     remove[name] = earlier
         return Change(change.title, change.ledger.replace(attached=attached), put, remove)
+
+    def _upload(self, task: Task) -> dict[str, tuple[Payload, Payload | bytes]]:
+        run = self._run
+        with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
+            copies = {}
+            for number, (name, path) in enumerate(_find(run.settings).items()):
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    attachments.snapshot(path, copy := Path(scratch, str(number)))
+                    unchanged = (stored := run.ledger.attached.get(name)) and fetching.matches(copy, stored)
+                    if not unchanged and not secrets.is_secret(copy, name, hub.current_token(), self._notes):
+                        copies[name] = copy
+            payloads = run.store.upload(copies, Control(task.cancel)) if copies else {}
+            return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}
+
+
+def _find(settings: Settings) -> dict[str, Path]:
+    assert settings.source
+    return attachments.find(settings.source, settings.attach)

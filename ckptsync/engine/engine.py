@@ -1,245 +1,248 @@
-"""Keeps one source and one destination in step. `push` drives it until it is done, and `watch` for ever."""
+"""The loop that keeps a source and a destination in step. `push` turns it until it is idle, and `watch` for ever."""
 
-import contextlib
-import shutil
+import dataclasses
+import math
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 
 from ckptsync import hub
 from ckptsync.config import Settings, tuning
-from ckptsync.errors import BadCheckpoint, Error, QuotaFull, UsageError
-from ckptsync.hub import Change, Vanished
-from ckptsync.model.ledger import Entry, Ledger, Segment
-from ckptsync.model.record import Damaged, fingerprint
-from ckptsync.model.verdict import Verdict
-from ckptsync.results import Transfer, Waiting
-from ckptsync.source import Candidate, Source
+from ckptsync.engine.attempts import Attempts
+from ckptsync.engine.chores import Chores
+from ckptsync.engine.identity import Identities
+from ckptsync.engine.inventory import Inventory
+from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
+from ckptsync.engine.lanes import Lanes, Started
+from ckptsync.engine.lifecycle import Trigger
+from ckptsync.engine.outlook import Outlook
+from ckptsync.engine.pins import Pins
+from ckptsync.engine.plan import Plan, plan
+from ckptsync.engine.progress import ProgressBoard
+from ckptsync.engine.publisher import Publisher
+from ckptsync.engine.schedule import Activity, schedule
+from ckptsync.engine.situation import Phase, Situation
+from ckptsync.engine.work import Report, Work
+from ckptsync.errors import UsageError
+from ckptsync.model.record import fingerprint
+from ckptsync.results import Progress
+from ckptsync.run.checking import options_id
+from ckptsync.source.readiness import Readiness, Training
+from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.source.spool import Spool, choose_home
-from ckptsync.sync import fetching, parts, pruning
-from ckptsync.sync.attaching import rescored
-from ckptsync.sync.identity import Recogniser
-from ckptsync.sync.joining import Joiner
-from ckptsync.sync.planning import Job, Planner, Setback
-from ckptsync.sync.run import Run
-from ckptsync.sync.sending import Sender, Void
-from ckptsync.sync.sharing import PartSender
-from ckptsync.util import state, text
+from ckptsync.util import state
+
+_HEARTBEAT = 120
+"""The longest sleep. Each turn shows other nodes that the pins have an owner."""
+_STARTS = {Compare: Trigger.COMPARISON_STARTED, Upload: Trigger.UPLOAD_STARTED, Check: Trigger.CHECK_STARTED}
 
 
 def spool_home(settings: Settings) -> Path:
-    """Raises `UsageError` for settings that no syncer could start with."""
+    """The folder for this source's spools. Raises `UsageError` for settings that no engine could start with."""
     if not settings.source:
         raise UsageError(f"The run for {settings.dest} has no source; give the folder that the trainer saves to.")
     return choose_home(settings.source, state.home(), settings.spool)
 
 
-class Syncer:
-    def __init__(self, run: Run, *, daemon: bool, segment: Segment | None = None) -> None:
-        settings = run.settings
+class Engine:
+    """Owns all that changes about one run on this machine. It belongs to the thread that turns it.
+
+    Other threads may call `wake` and `nudge`, and read `board` and the latest `outlook`.
+    """
+
+    def __init__(self, publisher: Publisher, phase: Phase, progress: Progress | None = None) -> None:
+        self._publisher, self._run = publisher, publisher.run
+        settings, log, daemon = self._run.settings, self._run.log, phase is Phase.WATCHING
         home = spool_home(settings)
-        self.slot = state.Slot(fingerprint([str(settings.source), hub.endpoint(), str(run.dest), settings.node]))
-        spool = Spool(home / self.slot.name, settings.spool_max, settings.min_free)
-        self.run, self.source = run, Source(settings, spool, hub.current_token, daemon=daemon)
-        show_progress = run.progress
+        assert settings.source
+        self._slot = state.Slot(fingerprint([str(settings.source), hub.endpoint(), str(settings.dest), settings.node]))
+        self.state_folder, self.board = self._slot.folder, ProgressBoard(progress)
+        self._urgent, self._awake = threading.Event(), threading.Event()
+        self._spool = Spool(home / self._slot.name, settings.spool_max, settings.min_free)
+        pins = Pins(self._spool, publisher.notes, log, self.wake)
+        self._inventory = Inventory(Readiness(settings), pins, publisher.notes, log, daemon=daemon)
+        self._lanes = Lanes(Work(publisher, self._spool), self.board, self.wake)
+        self._attempts, self._chores, self._training = Attempts(), Chores(must_tidy=daemon), Training.RUNNING
+        self._situation = Situation(
+            Snapshot(settings.source),
+            self._run.ledger,
+            identities=Identities.load(self.state_folder / "identified.json"),
+            phase=phase,
+            daemon=daemon,
+            check_options=options_id(settings),
+        )
+        self._plan, self._planned_for = Plan(), self._situation
+        self._uploads_started, self._wake_at = 0, math.inf
+        self._has_read = self._has_tried = False
+        self.outlook = Outlook(self._situation)
 
-        def with_heartbeat(transfer: Transfer | None) -> None:
-            # A push does not scan while it sends, and its pins must not look orphaned meanwhile.
-            spool.heartbeat()
-            show_progress(transfer)
+    def turn(self) -> Outlook:
+        """Takes in the jobs that have ended, scans, plans, pins, and starts what is due. It makes no request."""
+        ledger_is_fresh = self._collect() or not self._situation.daemon
+        self._survey()
+        activity = Activity(
+            running=self._lanes.running(),
+            paused_until={lane: failure.until for lane, failure in self._attempts.failures.items()},
+            ledger_is_fresh=ledger_is_fresh,
+            uploads_started=self._uploads_started,
+            quota_is_tight=self._attempts.quota_is_tight,
+            tidy_at=self._chores.tidy_at,
+            delete_local=self._chores.may_delete_local and self._deletes_local(),
+        )
+        orders = schedule(self._situation, self._plan, activity, time.time())
+        for key in orders.hurry:
+            self._lanes.hurry(key)
+        for key in orders.cancel:
+            self._cancel(key)
+        for job in orders.start:
+            self._start(job)
+        self._wake_at = orders.wake_at
+        return self._new_outlook(is_idle=not (self._lanes.running() or orders.waits_for_a_copy or orders.cancel))
 
-        run.progress = with_heartbeat
-        self.recogniser = Recogniser(run, self.source, self.slot.folder / "identified.json")
-        self.planner = Planner(run, self.source, self.recogniser)
-        self._sender = Sender(run, self.source, segment)
-        self._joiner = Joiner(run, self._sender) if settings.node else None
-        self._lock = threading.RLock()
-        self._created = False
-        self.sent: list[Entry] = []
-        self.judged: list[Entry] = []
+    def look(self) -> Outlook:
+        """Scans, plans and pins, but starts nothing."""
+        self._survey()
+        return self._new_outlook(is_idle=not self._lanes.running())
+
+    def sleep(self, at_most: float = math.inf, *, at_least: float = 0) -> None:
+        """Waits until a turn may be of use. Only `wake` cuts `at_least` short."""
+        self._urgent.wait(at_least)
+        self._awake.wait(max(0, min(at_most, self._wake_at - time.time(), _HEARTBEAT)))
+        self._urgent.clear()
+        self._awake.clear()
+
+    def wake(self) -> None:
+        self._urgent.set()
+        self._awake.set()
+
+    def nudge(self) -> None:
+        """As `wake`, for what can come in floods, such as file events."""
+        self._awake.set()
+
+    def read_ledger(self, seconds: float) -> None:
+        """Asks the Hub and waits so long. What it has need not be looked at, which can save much of the first scan."""
+        self._start(Chore.REFRESH)
+        self._urgent.wait(seconds)
+
+    def finish(self, phase: Phase, training: Training) -> None:
+        """Ends the watching. Each job that is wanted gets one more try."""
+        if self._situation.phase is Phase.WATCHING:
+            self._attempts = self._attempts.due_at_once()
+            must_tidy = self._chores.must_tidy or bool(self._run.settings.attach)
+            self._chores = dataclasses.replace(self._chores, must_tidy=must_tidy)
+        self._situation, self._training = dataclasses.replace(self._situation, phase=phase), training
+
+    def limit_to(self, stat_hashes: Iterable[str]) -> None:
+        """Sends no other checkpoints than these."""
+        self._situation = dataclasses.replace(self._situation, scope=frozenset(stat_hashes))
+
+    def request_repair(self, folder: str) -> None:
+        self._situation = dataclasses.replace(self._situation, damaged=self._situation.damaged | {folder})
+
+    def request_tidy(self) -> None:
+        self._chores = dataclasses.replace(self._chores, must_tidy=True)
 
     def close(self) -> None:
-        self.run.cancel.set()
-        with self._lock:
-            self.source.close()
-        self.slot.close()
+        """Ends the jobs, and releases the pins that the trainer still has."""
+        self._run.close()
+        self._lanes.close(1)
+        self._inventory.close(self._situation.snapshot)
+        self._slot.close()
 
-    def survey(self) -> None:
-        """Safe to call from another thread while a job runs."""
-        with self._lock:
-            self.planner.survey()
+    def _collect(self) -> bool:
+        """Returns whether one of the jobs that have ended was in the upload lane, and so has just read the ledger."""
+        has_read = False
+        for started in self._lanes.collect():
+            job, report = started.job, started.report.result()
+            if isinstance(job, CheckpointJob):
+                self._learn_from(job, report)
+            now, backoff, ledger = time.time(), self._backoff(started), self._run.ledger
+            self._attempts = self._attempts.after(job, report.outcome, report.error, now, backoff)
+            needs_tidy, awaits = self._publisher.needs_tidy(ledger), self._publisher.awaits_other_nodes(ledger)
+            self._chores = self._chores.after(
+                job, report.outcome, now, backoff, needs_tidy=needs_tidy, awaits_other_nodes=awaits
+            )
+            has_read = has_read or (Lane.of(job) is Lane.UPLOAD and not report.error)
+            self._has_tried = self._has_tried or job is not Chore.REFRESH or bool(report.error)
+        self._has_read = self._has_read or has_read
+        return has_read
 
-    def has_work(self) -> bool:
-        return bool(self.planner.due())
+    def _backoff(self, started: Started) -> float:
+        if self._situation.phase is Phase.WATCHING:
+            return tuning.seconds("backoff")
+        # A job that began before the end was in sight has not had its last try yet.
+        return 0 if started.assignment.situation.phase is Phase.WATCHING else math.inf
 
-    def step(self, scope: Collection[str] | None = None) -> bool:
-        """Does the most urgent job, if there is one. `scope` limits that to some stat_hashes."""
-        with self._lock:
-            self.survey()
-            if not (job := self.planner.next(scope)):
-                return False
-            self.planner.active = job.key
-            candidate = job.candidate and job.candidate.model_copy()
-        try:
-            self._attempt(job, candidate)
-        finally:
-            self.planner.active = None
-            self.run.progress(None)
-        return True
+    def _learn_from(self, job: CheckpointJob, report: Report) -> None:
+        """Moves the checkpoint to its next state, and remembers what its files turned out to be."""
+        situation, present = self._situation, {*self._situation.snapshot.found, *self._situation.local}
+        identities, damaged = situation.identities, situation.damaged
+        if isinstance(job, Compare) and report.outcome is Outcome.PROGRESSED:
+            identities = identities.with_compared(job.key, job.lookalikes, present)
+        if report.match and job.key not in report.match.entry.stat_hashes:
+            identities = identities.with_match(job.key, report.match, present)
+            identities.save(self.state_folder / "identified.json")
+        if report.outcome is Outcome.FINISHED:
+            damaged -= {job.entry.folder}
+        self._situation = dataclasses.replace(situation, identities=identities, damaged=damaged)
+        if report.pipeline:
+            self._inventory.advance(job.key, Trigger.PUBLISHED if report.match else Trigger.BYTES_ARRIVED)
+        elif type(job) in _STARTS:
+            self._inventory.advance(job.key, Trigger.JOB_ENDED)
+            if report.outcome is Outcome.SOURCE_CHANGED:
+                self._inventory.drop_if_changed(job.key)
 
-    def tidy(self) -> None:
-        """What is left when no checkpoint is: attached files, rules, and a prune that was cut short."""
-        run = self.run
-        if self._joiner:
-            self._joiner.join()
-        if run.ledger.checkpoints:
-            self._sender.refresh_attachments()
-            run.update(self._attach_and_rescore)
-            pruning.prune(run)
-        self._delete_local()
+    def _survey(self) -> None:
+        """Brings the situation, the plan and the pins up to date."""
+        before, inventory = self._situation, self._inventory
+        snapshot, ledger = scan(self._run.settings, before.snapshot, time.time()), self._run.ledger
+        for note in sorted(snapshot.notes):
+            self._publisher.notes.add(note)
+        matches, retries = before.identities.matches(ledger), self._attempts.retries
+        situation = dataclasses.replace(before, snapshot=snapshot, ledger=ledger, matches=matches, retries=retries)
+        self._situation = situation = dataclasses.replace(situation, matches=self._publisher.recognised(situation))
+        inventory.update(snapshot, ledger.checkpoints.values(), situation.done, ledger.rules.metric, self._training)
+        self._replan()
+        if situation.phase is not Phase.DRY_RUN:
+            inventory.arrange_pins(self._plan.pins, self._plan.expendable, snapshot, self._cancel)
+            self._replan()
+        self._spool.heartbeat()
+        running = (job for job in self._lanes.running().values() if isinstance(job, CheckpointJob))
+        self._attempts = self._attempts.only({job.key for job in (*self._plan.jobs, *running)})
 
-    def problems(self) -> dict[str, BadCheckpoint]:
-        """By name, what is wrong with a checkpoint that cannot get further. The others go on."""
-        stuck = {setback.name: setback.problem for setback in self.planner.setbacks.copy().values() if setback.problem}
-        return stuck | (dict(self._joiner.problems) if self._joiner else {})
+    def _replan(self) -> None:
+        self._situation = dataclasses.replace(self._situation, local=self._inventory.records())
+        # Planning a long run takes a while, and at most scans nothing has happened.
+        if not self._situation.gives_the_same_plan_as(self._planned_for):
+            self._plan, self._planned_for = plan(self._situation, self._publisher.choose), self._situation
 
-    def waiting(self) -> list[Waiting]:
-        rows = [(name, str(error).rstrip(".")) for name, error in self.problems().items()]
-        rows += [(held.name, held.reason) for held in self.source.held] + parts.waiting(self.run.ledger)
-        rows += [
-            (job.entry.name, "it is under way" if job.key == self.planner.active else "it is in the queue")
-            for job in self.planner.jobs
-            if job.entry.status == "pending"
-        ]
-        first: dict[str, Waiting] = {}
-        for name, reason in rows:
-            first.setdefault(name, Waiting(name, reason))
-        return list(first.values())
+    def _start(self, job: Job) -> None:
+        if isinstance(job, CheckpointJob) and type(job) in _STARTS:
+            self._inventory.advance(job.key, _STARTS[type(job)])
+        self._uploads_started += isinstance(job, Upload)
+        self._lanes.start(job, self._situation, self._plan)
 
-    def _attempt(self, job: Job, candidate: Candidate | None) -> None:
-        setback = self.planner.setbacks.get(job.key) or Setback(job.entry.name)
-        setback.went_through = False
-        try:
-            self._within_quota(job, candidate and self.source.without_secrets(candidate))
-        except (Void, OSError, Error) as error:
-            if isinstance(error, Void) or (candidate and not candidate.is_unchanged()):
-                self.run.log.warning("changed while it was being sent", checkpoint=job.entry.name)
-                with self._lock:
-                    if job.candidate:
-                        self.source.forget(job.candidate)
-                return
-            if not isinstance(error, BadCheckpoint):
-                self.planner.setbacks[job.key] = setback
-                raise
-            self.run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
-            setback.problem = error
-        else:
-            setback.problem, setback.went_through = None, True
-            if job.kind == "identify":
-                return
-        # A job that is still wanted after this, as when the GPU was busy, must not spin.
-        setback.tries += 1
-        setback.retry_at = time.time() + tuning.seconds("backoff") * min(2 ** min(setback.tries, 10) / 10, 12)
-        self.planner.setbacks[job.key] = setback
+    def _cancel(self, key: str) -> None:
+        if self._lanes.cancel(key):
+            self._inventory.advance(key, Trigger.JOB_ENDED)
+            self.wake()
 
-    def _within_quota(self, job: Job, candidate: Candidate | None) -> None:
-        for last_try in (False, True):
-            try:
-                return self._do(job, candidate)
-            except Vanished:
-                if last_try:
-                    raise
-                self.run.store.transfers.forget()
-            except QuotaFull as full:
-                if last_try:
-                    kept = sum(entry.bytes for entry in self.run.ledger.listed())
-                    raise QuotaFull(
-                        f"The Hub's storage quota is full: {job.entry.name} needs {text.size(job.entry.bytes)} "
-                        f"({job.entry.bytes} bytes) beside the {text.size(kept)} that is kept, since keeping N needs "
-                        "room for N + 1; raise the quota or keep fewer."
-                    ) from full
-                with contextlib.suppress(QuotaFull):
-                    pruning.prune(self.run)
-        return None
+    def _deletes_local(self) -> bool:
+        return self._run.settings.delete_local and self._publisher.sees_all_files
 
-    def _do(self, job: Job, candidate: Candidate | None) -> None:
-        run = self.run
-        if job.kind == "identify":
-            assert candidate
-            return self.recogniser.identify(candidate)
-        if not self._created or not run.store.exists:
-            run.store.create(run.settings.public)
-            self._created = True
-        self._sender.refresh_attachments()
-        backlog = [other for other in self.planner.unsent if other.folder != job.key]
-        if not candidate:
-            entry: Entry | None = self._check_from_hub(job.entry)
-        elif self._joiner and job.kind == "send":
-            PartSender(run, self._sender).send(candidate, job.entry, backlog)
-            # Of two nodes that write at once and then read, at least one sees the other.
-            run.refresh()
-            entry = self._joiner.join()
-        else:
-            stored = job.entry if job.kind == "check" else None
-            save = job.entry.replace(metrics=job.entry.metrics | (candidate.save.metrics if candidate.save else {}))
-            entry = self._sender.send(candidate, save, stored, backlog)
-            self.recogniser.remember(candidate.stat_hash, entry, "same")
-            self.planner.doubted.discard(entry.folder)
-        if job.kind == "send":
-            self.sent.append(job.entry)
-        if entry:
-            self.judged.append(entry)
-            if entry.status == "pending":
-                raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")
-        return self._delete_local()
-
-    def _check_from_hub(self, entry: Entry) -> Entry | None:
-        """Finishes what a node that died left pending."""
-        if not self.source.has_room(entry.bytes):
-            raise BadCheckpoint(f"The spool has no room to check {entry.name}; run `ckptsync verify` on it elsewhere.")
-        scratch = self.source.spool.scratch("fetched")
-        try:
-            return self._sender.record(entry, self._examine_and_mend(entry, scratch))
-        except Damaged:
-            if entry.folder in {listed.folder for listed in self.run.refresh().listed()}:
-                raise
-            return None
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-    def _examine_and_mend(self, entry: Entry, scratch: Path) -> Verdict:
-        """A node that has only its own part of a checkpoint can still send those files again."""
-        with self._lock:
-            pieces = [f for s, f in self.source.found.items() if self.planner.local.get(s) == entry]
-        at_hand = {name: found.base / name for found in pieces for name in found.files}
-        while True:
-            try:
-                return fetching.examine(self.run, entry, scratch)
-            except fetching.BadCopy as bad:
-                if not (bad.path in at_hand and self._sender.mend(entry, bad.path, at_hand.pop(bad.path))):
-                    raise
-
-    def _attach_and_rescore(self, ledger: Ledger) -> Change | None:
-        change = self._sender.with_attachments(Change("Update attached files", rescored(self.source, ledger)))
-        return change if change.ledger != ledger else None
-
-    def _delete_local(self) -> None:
-        if not self.run.settings.delete_local or self.run.settings.node:
-            return
-        with self._lock:
-            self.survey()
-            local, found = self.planner.local, self.source.found
-            good = {s: e for s, e in local.items() if s in found and e.good and not e.removed_at}
-            if not good:
-                return
-            # The trainer resumes from its newest, whether by step or by time.
-            spared = {max(good, key=lambda s: good[s].order), max(found, key=lambda s: found[s].saved_at)}
-            doomed = {s: e for s, e in good.items() if s not in spared and self.recogniser.is_whole_copy(s, e)}
-        for stat_hash, entry in doomed.items():
-            # The ledger says that the Hub had it. Before the only other copy goes, the Hub must say that it still has.
-            with contextlib.suppress(Damaged):
-                if self.source.may_delete(found[stat_hash], entry.files):
-                    payloads = self.run.store.manifest(entry, afresh=True).payloads
-                    if not self.run.store.lacks(entry.folder, payloads):
-                        self.source.delete(found[stat_hash])
+    def _new_outlook(self, *, is_idle: bool) -> Outlook:
+        situation, retries = self._situation, self._attempts.retries.values()
+        self.outlook = Outlook(
+            situation=situation,
+            plan=self._plan,
+            under_way=frozenset(job.key for job in self._lanes.running().values() if isinstance(job, CheckpointJob)),
+            problems={**{r.name: r.problem for r in retries if r.problem}, **self._publisher.problems()},
+            waiting_parts=self._publisher.waiting(situation.ledger),
+            notes=self._publisher.notes.all(),
+            errors=[failure.error for failure in self._attempts.failures.values()],
+            is_idle=is_idle,
+            has_read=self._has_read,
+            has_tried=self._has_tried,
+        )
+        return self.outlook

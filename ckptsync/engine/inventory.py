@@ -1,7 +1,7 @@
 """The records of a source's checkpoints, kept in step with the snapshots. Only the engine's own thread uses it."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 
 from structlog.stdlib import BoundLogger
@@ -34,7 +34,12 @@ class Inventory:
         return snapshot.is_one_checkpoint and not self._daemon
 
     def update(
-        self, snapshot: Snapshot, stored: Collection[Save], done: Collection[str], metric: str | None, training: Training
+        self,
+        snapshot: Snapshot,
+        stored: Collection[Save],
+        done: Collection[str],
+        metric: str | None,
+        training: Training,
     ) -> None:
         """Brings the records up to a new snapshot. `done` has the stat hashes that need nothing more."""
         self._keep(self._pins.finish_copy(self._records))
@@ -65,14 +70,24 @@ class Inventory:
         if not self._records[stat_hash].files.is_unchanged():
             self.advance(stat_hash, Trigger.FILES_LOST)
 
-    def arrange_pins(self, requests: Sequence[PinRequest], expendable: Sequence[str], snapshot: Snapshot) -> None:
-        """Makes the spool hold what is requested and no more, and then drops from `expendable` until it fits."""
+    def arrange_pins(
+        self,
+        requests: Sequence[PinRequest],
+        expendable: Sequence[str],
+        snapshot: Snapshot,
+        cancel: Callable[[str], None],
+    ) -> None:
+        """Makes the spool hold what is requested and no more, and then drops from `expendable` until it fits.
+
+        `cancel` ends the job of a checkpoint that waits for the check lane, since a job's pin cannot be dropped.
+        """
         requested = {request.stat_hash for request in requests}
         for key in self._records.keys() - requested:
             self._unpin(key, snapshot)
         for request in requests:
             self._keep([self._pins.pin(self._records[request.stat_hash], request.method)])
         for key in self._pins.beyond_the_limits(self._records, expendable):
+            cancel(key)
             self._unpin(key, snapshot)
 
     def close(self, snapshot: Snapshot) -> None:

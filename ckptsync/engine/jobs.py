@@ -67,10 +67,15 @@ class Lane(Enum):
 
 
 class Outcome(Enum):
-    """How the last try ended, for a job that is still wanted."""
+    """How a job ended."""
 
-    DEFERRED = auto()
-    """It did all that could be done for now, as when the GPU was busy."""
+    PROGRESSED = auto()
+    """It got a step further, and the next may follow at once."""
+    FINISHED = auto()
+    """It did all that can be done for now. If it is still wanted, as when the GPU was busy, it waits for a while."""
+    CANCELLED = auto()
+    SOURCE_CHANGED = auto()
+    """Its files changed, so nothing that it found counts."""
     REMEDIED = auto()
     """It failed, and has removed what may have been the cause. The next try is its last."""
     FAILED = auto()

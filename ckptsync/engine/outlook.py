@@ -1,53 +1,137 @@
-"""How a run stands, for `status`, the webhook and the metrics. Nothing here makes a request."""
+"""How a run stands after a turn of its engine: what waits, and whether the newest checkpoint is safe."""
 
 import dataclasses
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+from ckptsync.config import Settings
+from ckptsync.engine.lifecycle import LocalCheckpoint, State
+from ckptsync.engine.plan import Plan
+from ckptsync.engine.situation import Situation
+from ckptsync.errors import BadCheckpoint, Error, Unreachable
+from ckptsync.model.ledger import Entry, Unsent
+from ckptsync.report import summary
 from ckptsync.report.status import RunStatus
-from ckptsync.sync import parts
-from ckptsync.sync.run import Run
-from ckptsync.sync.syncer import Syncer
+from ckptsync.results import Waiting
 
 
-def of_ledger(run: Run) -> RunStatus:
-    listed, good = run.ledger.listed(), run.ledger.newest_good()
-    pending = [entry for entry in listed if entry.status == "pending"]
-    rows = parts.waiting(run.ledger) + [
-        (entry.name, entry.reason or "its checks are not finished") for entry in pending
-    ]
-    ahead = [save.found_at for save in (*pending, *run.ledger.parts.values()) if not good or save.order > good.order]
-    return RunStatus(
-        dest=str(run.dest),
-        mode="hub",
-        process="stopped",
-        newest_good=dataclasses.asdict(run.checkpoint(good)) if good else None,
-        newest_good_at=good.saved_at if good else None,
-        rejected=next((f"{entry.name}: {entry.reason}" for entry in listed[:1] if entry.status == "rejected"), None),
-        waiting=[{"name": name, "reason": reason} for name, reason in rows],
-        waiting_since=min(ahead, default=None),
-        behind_after=run.settings.behind,
-        checkpoints=len(listed),
-        stored_bytes=sum(entry.bytes for entry in listed),
-    )
+@dataclass(frozen=True)
+class Outlook:
+    """It never changes, so any thread may keep one. Nothing here makes a request."""
 
+    situation: Situation
+    plan: Plan = dataclasses.field(default_factory=Plan)
+    under_way: frozenset[str] = frozenset()
+    """The keys of the jobs that are running."""
+    problems: Mapping[str, BadCheckpoint] = dataclasses.field(default_factory=dict)
+    """By name, what is wrong with a checkpoint that cannot get further."""
+    waiting_parts: Sequence[Waiting] = ()
+    notes: Sequence[str] = ()
+    errors: Sequence[Exception] = ()
+    """Why lanes are failing, the earliest first."""
+    is_idle: bool = False
+    """No job is running, and none can start until time passes or the source changes."""
+    has_read: bool = False
+    """The ledger has been read, and its rules can be applied."""
+    has_tried: bool = False
+    """A job has ended, so the lack of an error means something."""
 
-def of_syncer(syncer: Syncer, mode: Literal["watch", "wrapper", "push"], before: RunStatus | None = None) -> RunStatus:
-    status, good = of_ledger(syncer.run), syncer.run.ledger.newest_good()
-    ahead = [entry.found_at for entry in syncer.planner.unsent if not good or entry.order > good.order]
-    ahead += [held.saved_at for held in syncer.source.held if not good or held.saved_at > good.saved_at]
-    ahead += filter(None, [status.waiting_since])
-    # Checkpoints come and go while the Hub is out of reach, and the wait is counted from the first of them.
-    if ahead and before and before.waiting_since and before.newest_good_at == status.newest_good_at:
-        ahead.append(before.waiting_since)
-    return dataclasses.replace(
-        status,
-        source=str(syncer.source.path),
-        mode=mode,
-        process="running",
-        waiting=[dataclasses.asdict(row) for row in syncer.waiting()],
-        waiting_since=min(ahead, default=None),
-        notes=sorted(syncer.source.notes.copy())[:10]
-        if os.path.lexists(syncer.source.path)
-        else ["the source does not exist yet"],
-    )
+    @property
+    def held_back(self) -> list[LocalCheckpoint]:
+        found = self.situation.snapshot.found
+        return [local for key, local in self.situation.local.items() if local.is_held_back and key in found]
+
+    @property
+    def quiet_until(self) -> float | None:
+        """When the last quiet time ends, if one is running."""
+        return max((local.ready_at for local in self.held_back if local.state is State.SETTLING), default=None)
+
+    def not_sent(self) -> list[str]:
+        """The names of the complete checkpoints that the rules want, or may want, and that the Hub lacks."""
+        settling = [local.name for local in self.held_back if local.state is State.SETTLING]
+        return [*settling, *(job.entry.name for job in self.plan.uploads if job.key not in self.plan.delivered)]
+
+    def waiting(self) -> list[Waiting]:
+        """Each checkpoint that has no verdict yet, with the first thing that it waits for."""
+        situation = self.situation
+        rows = [Waiting(name, str(error).rstrip(".")) for name, error in self.problems.items()]
+        rows += [*(Waiting(local.name, local.reason) for local in self.held_back), *self.waiting_parts]
+        rows += [
+            Waiting(job.entry.name, "it is under way" if job.key in self.under_way else "it is in the queue")
+            for job in self.plan.jobs
+            if job.entry.status == "pending"
+        ]
+        if situation.scope is not None:
+            later = situation.local.keys() - situation.scope - situation.stored_as.keys()
+            rows += [Waiting(situation.local[key].name, "it was saved after this push began") for key in sorted(later)]
+        first: dict[str, Waiting] = {}
+        for row in rows:
+            first.setdefault(row.name, row)
+        return list(first.values())
+
+    def newest(self) -> Entry | LocalCheckpoint | None:
+        """The source's newest checkpoint: its entry, or its record if it is held back."""
+        situation, found, bursts = self.situation, self.situation.snapshot.found, self.situation.snapshot.bursts
+        ready = {key: entry for key, entry in situation.stored_as.items() if key in found}
+        ready |= {entry.folder: entry for entry in self.plan.unsent}
+        if not ready:
+            return max(self.held_back, key=lambda h: (h.save.step or 0, found[h.stat_hash].saved_at), default=None)
+        key = max(ready, key=lambda key: ready[key].order)
+        entry = ready[key]
+
+        def is_newer(held: LocalCheckpoint) -> bool:
+            # A push answers for what was there when it began, and a complete save that came later is no fault.
+            if held.state is State.SETTLING and situation.scope is not None:
+                return False
+            # Within one copy, file times say nothing.
+            if held.save.step is not None and entry.step is not None and bursts.get(key) == bursts.get(held.stat_hash):
+                return held.save.step >= entry.step
+            return found[held.stat_hash].saved_at >= (found[key].saved_at if key in found else entry.saved_at)
+
+        return max(filter(is_newer, self.held_back), key=lambda held: found[held.stat_hash].saved_at, default=entry)
+
+    def shortfall(self, require: str) -> Error | None:
+        """What keeps the source's newest checkpoint from being safe, if anything does."""
+        newest = self.newest()
+        if isinstance(newest, LocalCheckpoint):
+            return BadCheckpoint(f"{newest.name} is not complete, as {newest.reason}; push again once it is.")
+        if newest and (problem := self.problems.get(newest.name)):
+            return problem
+        if not newest or (newest.removed_at and not newest.bad):
+            return None
+        if newest.bad:
+            why = "marked bad" if newest.mark == "bad" else f"rejected: {newest.reason}"
+            return BadCheckpoint(f"{newest.name} is {why}; go back to a good one with `ckptsync pull`.")
+        if newest.status == "intact" and require == "verified":
+            return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
+        if newest.status == "pending" and any(job.entry.folder == newest.folder for job in self.plan.jobs):
+            if not isinstance(newest, Unsent):
+                return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
+            if newest.folder not in self.plan.delivered:
+                return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
+        return None
+
+    def status(
+        self, settings: Settings, mode: Literal["watch", "wrapper", "push"], before: RunStatus | None = None
+    ) -> RunStatus:
+        """Returns it as `status` shows it. `before` is the last that this process made."""
+        assert settings.source
+        ledger = self.situation.ledger
+        status, good = summary.of_ledger(settings, ledger, self.waiting_parts), ledger.newest_good()
+        ahead = [entry.found_at for entry in self.plan.unsent if not good or entry.order > good.order]
+        ahead += [held.save.saved_at for held in self.held_back if not good or held.save.saved_at > good.saved_at]
+        ahead += filter(None, [status.waiting_since])
+        # Checkpoints come and go while the Hub is out of reach, and the wait is counted from the first of them.
+        if ahead and before and before.waiting_since and before.newest_good_at == status.newest_good_at:
+            ahead.append(before.waiting_since)
+        return dataclasses.replace(
+            status,
+            source=str(settings.source),
+            mode=mode,
+            process="running",
+            waiting=[dataclasses.asdict(row) for row in self.waiting()],
+            waiting_since=min(ahead, default=None),
+            notes=list(self.notes[:10]) if os.path.lexists(settings.source) else ["the source does not exist yet"],
+        )

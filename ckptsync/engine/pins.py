@@ -70,7 +70,9 @@ class Pins:
         if method is Method.LINK or self._copy:
             return local
         if not (copy_first or self._spool.has_room(local.files.bytes)):
-            self._notes.add("the spool has no room for a copy, so a rotation may take a checkpoint first; see --spool-max")
+            self._notes.add(
+                "the spool has no room for a copy, so a rotation may take a checkpoint first; see --spool-max"
+            )
             return local
         cancel = threading.Event()
         self._copy = _Copy(local.stat_hash, in_background(lambda: self._spool.copy(local.files, cancel)), cancel)

@@ -29,7 +29,9 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
     def unsent(save: Save) -> Entry:
         tombstone = situation.stored_as.get(save.stat_hashes[0])
         guess = save.has_optimizer or (usually_resumable and save.files == 1)
-        return Unsent(**save.save_fields(), folder=save.stat_hashes[0], resumable=tombstone.resumable if tombstone else guess)
+        return Unsent(
+            **save.save_fields(), folder=save.stat_hashes[0], resumable=tombstone.resumable if tombstone else guess
+        )
 
     return newest_first(map(unsent, placed))
 

@@ -53,7 +53,7 @@ class Plan:
 
 
 def choose_by_the_rules(situation: Situation, unsent: Sequence[Entry]) -> Choice:
-    """The choice of a machine that has whole checkpoints to itself."""
+    """The choice of a machine that has complete checkpoints to itself."""
     rules, wanted = situation.ledger.rules, kept_if_all_goes_well(situation, unsent)
     uploads = [Upload(e.folder, e, retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
     return Choice(uploads, retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted)
@@ -98,7 +98,9 @@ def _hardest_to_replace_first(uploads: Sequence[Upload], situation: Situation) -
 def _comparisons(unsent: Sequence[Entry], situation: Situation) -> Iterator[Compare]:
     for entry in unsent:
         key = entry.folder
-        if key not in situation.matches and (alike := situation.identities.lookalikes(situation.local[key], situation.ledger)):
+        if key not in situation.matches and (
+            alike := situation.identities.lookalikes(situation.local[key], situation.ledger)
+        ):
             yield Compare(key, entry, tuple(alike))
 
 
@@ -119,14 +121,19 @@ def _checks(
     return [
         *(Check(entry.folder, entry) for entry in newest_first(unpublished)),
         *(Check(holders[entry.folder], entry) for entry in unchecked if entry.folder in holders),
-        *(CheckFromHub(e.folder, e) for e in unchecked if e.status == "pending" and not _is_here(e, holders, situation)),
+        *(
+            CheckFromHub(e.folder, e)
+            for e in unchecked
+            if e.status == "pending" and not _is_here(e, holders, situation)
+        ),
     ]
 
 
 def _is_here(entry: Entry, holders: Collection[str], situation: Situation) -> bool:
     """Whether local files hold it, or may once their quiet time is over or the upload that lists it has ended."""
     return entry.folder in holders or any(
-        local.name == entry.name and local.state in (State.SETTLING, State.UPLOADING) for local in situation.local.values()
+        local.name == entry.name and local.state in (State.SETTLING, State.UPLOADING)
+        for local in situation.local.values()
     )
 
 

@@ -1,7 +1,7 @@
 """All that a plan is made from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
 
@@ -69,6 +69,15 @@ class Situation:
         if entry.status == "pending" or entry.folder in self.damaged:
             return True
         return entry.status == "intact" and entry.checked_with != self.check_options and entry is self._newest_good
+
+    def gives_the_same_plan_as(self, other: "Situation") -> bool:
+        """Whether the two differ only in what no plan looks at: when the scan was, and which pins are made."""
+        return self._basis_of_the_plan() == other._basis_of_the_plan()
+
+    def _basis_of_the_plan(self) -> list[object]:
+        local = {key: (local.state, local.save) for key, local in self.local.items()}
+        others = [getattr(self, f.name) for f in fields(self) if f.name not in ("snapshot", "local")]
+        return [self.snapshot.found.keys(), self.snapshot.is_one_checkpoint, local, *others]
 
     @cached_property
     def _newest_good(self) -> Entry | None:

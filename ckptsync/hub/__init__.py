@@ -11,7 +11,19 @@ from ckptsync.hub.store import Change, Edit, Store
 from ckptsync.hub.transfers import Control, Wanted
 from ckptsync.model.destination import Destination
 
-__all__ = ["Change", "Control", "Edit", "Missing", "Movers", "Store", "Vanished", "Wanted", "current_token", "endpoint", "open_store"]
+__all__ = [
+    "Change",
+    "Control",
+    "Edit",
+    "Missing",
+    "Movers",
+    "Store",
+    "Vanished",
+    "Wanted",
+    "current_token",
+    "endpoint",
+    "open_store",
+]
 
 
 def open_store(dest: Destination, cache: Path, memory: int, movers: Movers, cancel: threading.Event) -> Store:

@@ -17,9 +17,9 @@ from urllib.parse import quote
 from ckptsync.config import tuning
 from ckptsync.errors import QuotaFull
 from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
+from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
 from ckptsync.hub.transfers import Control, Transfers
-from ckptsync.hub.movers import Movers
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import MANIFESTS, Ledger
 from ckptsync.model.manifest import Payload, SafePath
@@ -122,7 +122,9 @@ class BucketStore(Store):
             self._write(ledger, change.put, seen)
         return ledger
 
-    def _write(self, ledger: Ledger, put: Mapping[str, Payload | bytes], seen: Callable[[Ledger], None] = lambda _: None) -> None:
+    def _write(
+        self, ledger: Ledger, put: Mapping[str, Payload | bytes], seen: Callable[[Ledger], None] = lambda _: None
+    ) -> None:
         encoded = ledger.encode()
         snapshot = f"{_SNAPSHOTS}/{time.time_ns()}-{hashlib.sha256(encoded).hexdigest()}.json"
         contents = {**put, snapshot: encoded}

@@ -216,10 +216,12 @@ class RepoStore(Store):
         return None
 
     def _with_pending_deletes(self, ledger: Ledger, change: Change | None, *, forget_deleted: bool) -> Ledger:
-        """Adds the objects that `change` unlists. They are deleted after this commit, so a later one strikes them out."""
+        """Adds the objects that `change` unlists. They are deleted after this commit, and a later one drops them."""
         if forget_deleted and ledger.pending_deletes:
             stored = self._git.objects()
-            ledger = ledger.replace(pending_deletes={sha: size for sha, size in ledger.pending_deletes.items() if sha in stored})
+            ledger = ledger.replace(
+                pending_deletes={sha: size for sha, size in ledger.pending_deletes.items() if sha in stored}
+            )
         if not change:
             return ledger
         unlisted = {p.sha256: p.bytes for p in change.remove.values() if p and not p.git_blob}

@@ -138,7 +138,9 @@ class Store(ABC):
             payloads[name] = payload
             arrived(name, payload)
 
-        self.transfers.upload({name: file for name, file in files.items() if name not in payloads}, note, control, afresh)
+        self.transfers.upload(
+            {name: file for name, file in files.items() if name not in payloads}, note, control, afresh
+        )
         return payloads
 
     def hash(

@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import re
 import shutil
-import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -20,11 +20,11 @@ from huggingface_hub import constants
 from ckptsync.config import tuning
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
+from ckptsync.hub.movers import Movers, memory_for
 from ckptsync.model.manifest import Payload
 from ckptsync.util import text
 from ckptsync.util.children import Child, ChildDied
 from ckptsync.util.lane import Lane
-from ckptsync.hub.movers import Movers, memory_for
 
 Row = dict[str, Any]
 
@@ -202,7 +202,10 @@ class Transfers:
             upload = order["do"] != "fetch"
             lane = self._movers.uploads if upload else self._movers.downloads
             memory = memory_for(sum(row["bytes"] for row in left.values()), self._memory, upload=upload)
-            with lane.turn(control.cancel, memory), self._movers.pool.child(self._environment(), control.cancel) as child:
+            with (
+                lane.turn(control.cancel, memory),
+                self._movers.pool.child(self._environment(), control.cancel) as child,
+            ):
                 child.send(order)
                 follow(child, order, lane)
 
@@ -211,7 +214,8 @@ class Transfers:
             nonlocal stall, stall_with_queue
             while left:
                 try:
-                    return take_turn()
+                    take_turn()
+                    return
                 except _GaveWay:
                     stall_with_queue *= 2
                 except TimeoutError:

@@ -1,15 +1,14 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Self, TypeVar
+from collections.abc import Iterable
+from typing import Literal, Self
 
 from pydantic import Field
 
-from ckptsync.model.manifest import Hash, Manifest, Order, Payload, SafePath, Save
+from ckptsync.model.manifest import Hash, Manifest, Payload, SafePath, Save
 from ckptsync.model.part import Part, Score
 from ckptsync.model.record import Document, Record, Time
-from ckptsync.model.verdict import Forward, Scan, Status, Verdict
+from ckptsync.model.verdict import Status, Verdict
 
 # With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
@@ -17,7 +16,6 @@ MAX_TOMBSTONES = 1_000
 MAX_PENDING_DELETES = 25_000
 
 MANIFESTS = ".ckptsync/manifests"
-
 
 
 class Rules(Record):

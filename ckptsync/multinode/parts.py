@@ -5,19 +5,29 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ckptsync.checks.forward.worker.protocol import REFERENCE
 from ckptsync.config import tuning
-from ckptsync.errors import BadCheckpoint
-from ckptsync.model.ledger import Ledger, Part, PartManifest
-from ckptsync.model.manifest import Payload, Save
+from ckptsync.config.values import Node
+from ckptsync.errors import BadCheckpoint, UsageError
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Manifest, Payload, Save
+from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.verdict import Forward
+from ckptsync.results import Waiting
 from ckptsync.source import names
 from ckptsync.source.completeness import Incomplete, check_union
 
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
 _GAP, _DCP_GAP = 60, 2
 
+MAX_BACKLOG = 20
+"""How many of its other checkpoints a node names in a part."""
+
+
+def part_id(stat_hash: str, node: Node, *, sent_all: bool) -> str:
+    return f"{stat_hash}-{node.rank}-of-{node.of}{'' if sent_all else '-share'}"
+
 
 def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
-    """The largest file first, each to the node that has least so far."""
+    """Returns one node's files on a shared disk: the largest first, each to the node that has least so far."""
     loads, mine = [0] * of, []
     for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
         node = loads.index(min(loads))
@@ -34,13 +44,15 @@ def known_step(save: Save) -> int | None:
 
 
 def is_namesake(a: Save, b: Save) -> bool:
+    """Whether they have one name, and do not state different steps."""
     return a.name == b.name and len({known_step(a), known_step(b)} - {None}) < 2
 
 
 def of_one_save(a: Part, b: Part) -> bool:
+    """Whether two nodes' parts were written by the same save, going by their names and times."""
     if a.nodes != b.nodes or not is_namesake(a, b):
         return False
-    if a.view == b.view:
+    if a.stat_hash == b.stat_hash:
         return True
     if allowed := tuning.seconds("save_gap"):
         return _gap([a, b]) <= allowed
@@ -58,7 +70,7 @@ def _gap(parts: Collection[Part]) -> float:
 def saves(parts: Iterable[Part]) -> list[dict[int, Part]]:
     """The parts by save, and within each by node."""
     groups: list[dict[int, Part]] = []
-    for part in sorted(parts, key=lambda part: (not part.coordinator, -part.ended_at, part.id)):
+    for part in sorted(parts, key=lambda part: (not part.coordinator, -part.ended_at, not part.sent_all, part.id)):
         fitting = (g for g in groups if part.node not in g and all(of_one_save(part, other) for other in g.values()))
         if group := next(fitting, None):
             group[part.node] = part
@@ -72,18 +84,30 @@ def missing_nodes(group: Mapping[int, Part]) -> list[int]:
 
 
 def awaited_nodes(group: Mapping[int, Part]) -> list[int]:
-    """A share counts only among nodes that all see the same files."""
-    shared = len({part.view for part in group.values()}) == 1
+    """The nodes that have yet to send something. A share counts only among nodes that all see the same files."""
+    shared = len({part.stat_hash for part in group.values()}) == 1
     return sorted([*missing_nodes(group), *(node for node, part in group.items() if not (shared or part.sent_all))])
 
 
-def waiting(ledger: Ledger) -> list[tuple[str, str]]:
-    """Each unfinished checkpoint's name, and what it waits for."""
-    rows = []
-    for group in saves(ledger.parts.values()):
-        first, missing = next(iter(group.values())), missing_nodes(group)
-        rows.append((first.name, trouble(group, ledger) or f"it waits for {_nodes(missing)}"))
-    return rows
+def complete_saves(ledger: Ledger) -> list[list[Part]]:
+    """The parts, by node, of each save that waits for no node. The oldest save comes first."""
+    groups = (group for group in saves(ledger.parts.values()) if not awaited_nodes(group))
+    by_node = [[group[node] for node in sorted(group)] for group in groups]
+    return sorted(by_node, key=lambda parts: min(part.saved_at for part in parts))
+
+
+def waiting(ledger: Ledger) -> list[Waiting]:
+    """Each checkpoint that is in parts, and what it waits for."""
+    return [
+        Waiting(group[min(group)].name, trouble(group, ledger) or f"it waits for {_nodes(missing_nodes(group))}")
+        for group in saves(ledger.parts.values())
+    ]
+
+
+def troubles(ledger: Ledger) -> list[Waiting]:
+    """The checkpoints that lack a part which may never come."""
+    groups = (group for group in saves(ledger.parts.values()) if awaited_nodes(group))
+    return [Waiting(group[min(group)].name, reason) for group in groups if (reason := trouble(group, ledger))]
 
 
 def trouble(group: Mapping[int, Part], ledger: Ledger) -> str | None:
@@ -133,14 +157,17 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
             raise Incomplete("no node has any weights")
         check_union(name, {path: payload.bytes for path, payload in payloads.items()}, needs, facts)
     except Incomplete as reason:
-        raise BadCheckpoint(f"The parts of {name} do not make a whole ({reason}); check N in --node K/N.") from None
+        raise BadCheckpoint(
+            f"The parts of {name} are not a complete checkpoint ({reason}); check N in --node K/N."
+        ) from None
     return payloads, {path: f"{part.folder}/{path}" for path, part in holders.items()}
 
 
 def combined(parts: Sequence[Part]) -> Save:
+    """Returns what is known about the checkpoint that the parts make."""
     # The node that knows the step and the metrics has the trainer's state file.
     lead = max(parts, key=lambda part: (known_step(part) is not None, len(part.metrics), -part.node))
-    return Save(**{key: getattr(lead, key) for key in Save.model_fields}).replace(
+    return Save(**lead.save_fields()).replace(
         has_optimizer=any(part.has_optimizer for part in parts),
         stat_hashes=tuple(dict.fromkeys(stat_hash for part in parts for stat_hash in part.stat_hashes)),
     )
@@ -149,16 +176,31 @@ def combined(parts: Sequence[Part]) -> Save:
 def abandoned(ledger: Ledger, finished: Sequence[Part], refused: Collection[str]) -> list[Part]:
     """The parts of earlier saves that were `refused` a join, or wait for a node which has moved on without them."""
     doomed: list[Part] = []
-    for group in saves(part for part in ledger.parts.values() if part not in finished):
+    joined = {part.id for part in finished}
+    for group in saves(part for part in ledger.parts.values() if part.id not in joined):
         first = next(iter(group.values()))
-        coming = (n < len(finished) and finished[n].may_be_followed_by(first.name) for n in awaited_nodes(group))
+        coming = (n < len(finished) and _may_yet_send(finished[n], first.name) for n in awaited_nodes(group))
         if first.saved_at < finished[0].saved_at and (first.id in refused or not all(coming)):
             doomed += group.values()
     return doomed
 
 
+def _may_yet_send(part: Part, name: str) -> bool:
+    """Whether the node that sent this part may still send one of that name."""
+    return name in part.backlog or len(part.backlog) >= MAX_BACKLOG
+
+
+def files_for(manifest: Manifest, node: Node | None) -> dict[str, Payload]:
+    """The files that `pull` gives a node: those that it sent, if the checkpoint came in parts."""
+    if not (node and manifest.parts):
+        return manifest.payloads
+    if node.of != len(manifest.parts):
+        raise UsageError(f"{manifest.name} came from {len(manifest.parts)} nodes; use that N, or pull it all.")
+    return {name: manifest.payloads[name] for name in manifest.parts[node.rank] if name in manifest.payloads}
+
+
 def forward_pass(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> Forward | None:
-    """That of a node which saw all that a pass over the whole would read. Any other proves nothing, either way."""
+    """That of a node which saw all that a pass over the checkpoint would read. Any other proves nothing, either way."""
     paths = {path for manifest in manifests for path in manifest.payloads}
     passes = [
         manifest.forward

@@ -1,4 +1,8 @@
-"""What happened to a run. Events are read off the difference between two ledgers, and not reported by the steps."""
+"""What happened to a run.
+
+Whatever the ledger shows is read off the difference between two ledgers, so no event is lost when a later step fails.
+Only `Sent` and `Changed`, which it does not show, are reported by a job.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -35,12 +39,20 @@ class Removed:
 
 @dataclass(frozen=True)
 class Sent:
-    """A checkpoint's bytes, or this node's part of them, have left the machine. The ledger does not show this one."""
+    """A checkpoint's files, or this node's part of them, were uploaded and stored."""
+
+    entry: Entry
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A checkpoint's local files changed under its job."""
 
     entry: Entry
 
 
-Event = Published | Judged | Removed | Sent
+Event = Published | Judged | Removed | Sent | Changed
 
 
 def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:
@@ -71,6 +83,8 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
             log.info("published", checkpoint=entry.name, path=dest.path(entry.folder))
         case Removed():
             log.info("removed", checkpoint=entry.name, history_kept=history_kept)
+        case Changed():
+            log.warning("changed while it was being sent", checkpoint=entry.name)
         case Judged(verdict=verdict):
             write = log.info if entry.good else log.error if entry.bad else log.warning
             write(entry.status, checkpoint=entry.name, device=verdict and verdict.forward.device, reason=entry.reason)

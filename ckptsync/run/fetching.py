@@ -11,7 +11,6 @@ from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict
-from ckptsync.model.verdict import ReadBack, Verdict
 from ckptsync.run import verdicts
 from ckptsync.run.checking import Checks, Subject
 from ckptsync.run.run import Run

@@ -92,7 +92,9 @@ def _safe_plan(store: Store, ledger: Ledger) -> list[Decision]:
         incomplete.add(entry.folder)
     if not (damaged or incomplete):
         return decisions
-    trusted = [entry.replace(status="pending") if entry.folder in {*damaged, *incomplete} else entry for entry in listed]
+    trusted = [
+        entry.replace(status="pending") if entry.folder in {*damaged, *incomplete} else entry for entry in listed
+    ]
     return [
         Decision(d.entry, True, (damaged[d.entry.folder],))
         if d.entry.folder in damaged and d.entry.mark != "bad"

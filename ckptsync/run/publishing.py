@@ -27,13 +27,15 @@ def new_manifest(
     identity = digest(payloads)
     totals = {"bytes": sum(payload.bytes for payload in payloads.values()), "files": len(payloads)}
     folder = folder or _free_folder(run, ledger, save, identity)
-    return Manifest(**save.save_fields() | totals, folder=folder, digest=identity, payloads=dict(sorted(payloads.items())))
+    return Manifest(
+        **save.save_fields() | totals, folder=folder, digest=identity, payloads=dict(sorted(payloads.items()))
+    )
 
 
 def listing(
     run: Run, ledger: Ledger, manifest: Manifest, contents: Mapping[str, Payload | bytes], segment: Segment | None
 ) -> Change:
-    """The change that stores the files and the manifest. A new checkpoint is pending, and a listed one stays as it is."""
+    """The change that stores the files and the manifest. A new checkpoint is pending; a listed one is unchanged."""
     encoded = manifest.encode()
     entry = Entry.of(manifest, run.store.id_of(encoded))
     if listed := ledger.still_listed(entry):
@@ -56,7 +58,9 @@ def repair_file(run: Run, task: Task, entry: Entry, name: str, file: Path) -> bo
         return False
     put = {f"{entry.folder}/{name}": carried(file, payload)}
     # Nothing shows whether it has landed, and putting the same bytes twice does no harm.
-    run.update(lambda ledger: Change(f"Repair {entry.folder[:80]}", ledger, put) if ledger.still_listed(entry) else None)
+    run.update(
+        lambda ledger: Change(f"Repair {entry.folder[:80]}", ledger, put) if ledger.still_listed(entry) else None
+    )
     return True
 
 

@@ -68,7 +68,7 @@ class Proof:
         self._try_unpublished(payloads)
 
     def finish(self, folder: str, payloads: Mapping[str, Payload]) -> list[str]:
-        """Reads what is left from its place in `folder`. Returns the files that are missing or came back wrong twice."""
+        """Reads what is left from `folder`. Returns the files that are missing, or came back wrong twice."""
         if lacking := self._run.store.lacks(folder, payloads):
             return list(lacking)
         self._task.begin("reading back", self._name)

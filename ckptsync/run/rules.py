@@ -1,10 +1,12 @@
 """How a command's flags change the rules that are stored with a run."""
 
 import re
+from collections.abc import Collection
 
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
-from ckptsync.model.ledger import Entry, Rules
+from ckptsync.model.ledger import Rules
+from ckptsync.model.manifest import Save
 
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(ppl|nll|ce|bpb|wer|cer|mse|mae|rmse|fid|error)$", re.I)
 
@@ -29,7 +31,7 @@ def check(rules: Rules) -> None:
             )
 
 
-def check_metric(entries: list[Entry], metric: str | None) -> None:
+def check_metric(entries: Collection[Save], metric: str | None) -> None:
     """Refuses a metric that no checkpoint has. It is most likely misspelled, and would protect nothing."""
     if metric and entries and not any(metric in entry.metrics for entry in entries):
         names = ", ".join(sorted({name for entry in entries for name in entry.metrics})[:30])

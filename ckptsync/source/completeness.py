@@ -62,7 +62,7 @@ class CompletenessCheck:
     bursts: Mapping[str, float] = field(default_factory=dict)
     """For each stat hash, when the unbroken run of writes that made it began."""
     leads: bool = True
-    """False on all but the first of several nodes. That one has rank 0, which writes the marker that says that a save is over."""
+    """False on all but the first of several nodes. That one has rank 0, which writes the final marker."""
 
     def __call__(self, found: Found, *, part: bool = False) -> Evidence:
         """Raises `Incomplete`. With `part`, files that are missing may be on other nodes."""
@@ -195,7 +195,9 @@ def _check_plain_signs(found: Found) -> None:
     if found.problem:
         raise Incomplete(found.problem)
     if len(found.files) > MAX_FILES or any(file.size > _MAX_FILE_BYTES for file in found.files.values()):
-        raise Incomplete(f"the Hub takes at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew")
+        raise Incomplete(
+            f"the Hub takes at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew"
+        )
     path = found.base / found.basename if found.loose else found.base
     stem = path.parent / names.stem(path.name).removesuffix("-EMA")
     for flag in (Path(form.format(folder=path, stem=stem)) for form in UNFINISHED):

@@ -13,8 +13,8 @@ from pathlib import Path
 from ckptsync.errors import Cancelled, UsageError
 from ckptsync.source import names
 from ckptsync.source.candidate import Candidate, Files
-from ckptsync.source.pin_file import PinFile
 from ckptsync.source.found import File
+from ckptsync.source.pin_file import PinFile
 
 _ORPHANED_AFTER = 3600
 _COPY, _COPY_BLOCK = "copying", 16 << 20

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,18 @@ import safetensors.numpy
 import torch
 
 from ckptsync import config
-from ckptsync.source import Source, times
+from ckptsync.engine.inventory import Inventory
+from ckptsync.engine.lifecycle import Pin
+from ckptsync.engine.pins import Pins
+from ckptsync.engine.plan import plan
+from ckptsync.engine.situation import Situation
+from ckptsync.model.ledger import Ledger
+from ckptsync.source import times
+from ckptsync.source.notes import Notes
+from ckptsync.source.readiness import Readiness, Training
+from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.source.spool import Spool
+from ckptsync.util.log import log
 
 
 @dataclass
@@ -104,27 +115,49 @@ def tick():
 
 
 class Watcher:
-    """The daemon's scanner with no Hub behind it. A quiet time of 0 stands for a stop that outlasts any."""
+    """The engine's view of the disk, with no Hub behind it. A quiet time of 0 stands for a stop that outlasts any."""
 
     def __init__(self, path, spool=None, daemon=True, **given):
-        settings = config.settings(dest="me/run", source=path, **{"settle": 0} | given)
+        self.settings = settings = config.settings(dest="me/run", source=path, **{"settle": 0} | given)
         self.spool = Spool((spool or Path(path).parent / "spool") / "run.host", settings.spool_max, settings.min_free)
-        self.source = Source(settings, self.spool, lambda: None, daemon=daemon)
-        self._metric = settings.metric
+        self.snapshot, self.training = Snapshot(Path(path)), Training.RUNNING
+        self._daemon, self._notes, self._copied = daemon, Notes(log), threading.Semaphore(0)
+        pins = Pins(self.spool, self._notes, log, self._copied.release)
+        self.inventory = Inventory(Readiness(settings), pins, self._notes, log, daemon=daemon)
+
+    def ready(self):
+        """Scans, and returns the checkpoints whose quiet time is over."""
+        self.snapshot = scan(self.settings, self.snapshot, time.time())
+        for note in self.snapshot.notes:
+            self._notes.add(note)
+        self.inventory.update(self.snapshot, [], [], self.settings.metric, self.training)
+        return [local for local in self.inventory.records().values() if not local.is_held_back]
+
+    def pin(self, expendable=None):
+        """Scans, and pins as the plan for an empty run says. `expendable` has the steps to drop from a full spool."""
+        self.ready()
+        records = self.inventory.records()
+        pins = plan(Situation(self.snapshot, Ledger(), records, daemon=self._daemon)).pins
+        keys = {local.save.step: key for key, local in records.items()}
+        self.inventory.arrange_pins(pins, [keys[step] for step in expendable or ()], self.snapshot, lambda _: None)
+        if any(local.pin is Pin.COPYING for local in self.inventory.records().values()):
+            assert self._copied.acquire(timeout=60)
+            self.pin(expendable)
+        return self
 
     def scan(self):
-        return {candidate.name: candidate for candidate in self.source.scan([], [], self._metric)}
+        return {local.name: local for local in self.ready()}
 
     def steps(self):
-        return {name: candidate.save.step for name, candidate in self.scan().items()}
+        return {name: local.save.step for name, local in self.scan().items()}
 
     def files(self):
-        return {name: sorted(candidate.files) for name, candidate in self.scan().items()}
+        return {name: sorted(local.files.stats) for name, local in self.scan().items()}
 
     def held(self):
-        self.scan()
-        return {held.name: held.reason for held in self.source.held}
+        self.ready()
+        return {local.name: local.reason for local in self.inventory.records().values() if local.is_held_back}
 
     def notes(self):
-        self.scan()
-        return "\n".join(sorted(self.source.notes))
+        self.ready()
+        return "\n".join(self._notes.all())

@@ -14,8 +14,8 @@ from ckptsync.checks.forward.device import Placement, Unavailable, place
 from ckptsync.checks.forward.options import Options
 from ckptsync.checks.forward.worker.protocol import Kind, Request, Stopped, quote
 from ckptsync.model.verdict import Forward
-from ckptsync.util.lane import Lane
 from ckptsync.util.children import Child, ChildDied
+from ckptsync.util.lane import Lane
 
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
 SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptsync.model.verdict import Scan
-from ckptsync.util.lane import Lane
 from ckptsync.util.children import ChildDied, Pool
+from ckptsync.util.lane import Lane
 
 # Generous, since the child yields to the trainer and may read from a busy network file system.
 _BASE_SECONDS = 300

@@ -71,7 +71,7 @@ class Tally:
         counts = {file: (count, weights[file]) for file, count in tensors.items()}
         return _combine([self._judge(self.entries), pieces]).replace(unnamed=tuple(self.unnamed), counts=counts)
 
-    def as_whole(self, parts: Sequence[Scan] = ()) -> Scan:
+    def as_checkpoint(self, parts: Sequence[Scan] = ()) -> Scan:
         entries = self.entries + self._pieces
         if not any(part.weights for part in parts) and not any(entry.role in MODEL_ROLES for entry in entries):
             entries = [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
@@ -85,7 +85,9 @@ class Tally:
             return scan
         for file in sorted({entry.file for entry in entries if _WHOLE_MODEL.fullmatch(entry.file)}):
             if _all_zero(entry for entry in entries if entry.file == file):
-                return scan.replace(outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True)
+                return scan.replace(
+                    outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True
+                )
         return scan.replace(outcome="failed", reason="all weights are zero") if scan.all_zero else scan
 
     def _judge(self, entries: list[Entry]) -> Scan:
@@ -115,7 +117,7 @@ def merge(parts: Sequence[Scan], folder: Path) -> Scan:
                     tally.name_pieces(file, name)
             except (Torn, OSError) as error:
                 return _combine([*parts, unreadable(name, error)])
-    return tally.as_whole(parts)
+    return tally.as_checkpoint(parts)
 
 
 def _counted_once(parts: Iterable[Scan]) -> Iterator[Scan]:

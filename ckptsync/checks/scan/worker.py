@@ -35,7 +35,7 @@ def scan_here(folder: Path, names: Sequence[str], part: bool) -> Scan:
                 _scan_file(file, name, tally)
         except (Torn, OSError) as error:
             return unreadable(name, error)
-    return tally.as_part() if part else tally.as_whole()
+    return tally.as_part() if part else tally.as_checkpoint()
 
 
 def _scan_file(file: File, name: str, tally: Tally) -> None:

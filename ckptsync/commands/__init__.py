@@ -1,0 +1,1 @@
+"""What each command does, one to a file. `api.py` turns arguments into settings and calls these."""

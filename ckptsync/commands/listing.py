@@ -1,0 +1,14 @@
+"""`list`: a run's checkpoints. It only reads."""
+
+from ckptsync.model.ledger import newest_first
+from ckptsync.multinode import joining
+from ckptsync.report import rows
+from ckptsync.results import Checkpoint
+from ckptsync.run import Run
+
+
+def list_checkpoints(run: Run) -> list[Checkpoint]:
+    entries = newest_first([*run.refresh().listed(), *joining.unjoined(run)])
+    if not run.store.exists:
+        run.store.check_visible()
+    return [rows.checkpoint(run.dest, entry) for entry in entries]

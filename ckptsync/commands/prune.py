@@ -1,0 +1,29 @@
+"""`prune`: applies a run's rules, with no local files."""
+
+from ckptsync.commands import selection
+from ckptsync.errors import NoCheckpoint
+from ckptsync.multinode import leftovers
+from ckptsync.results import Pruned
+from ckptsync.run import Run, Task, pruning, rules
+
+
+def prune(run: Run, *, dry_run: bool) -> Pruned:
+    _check_metric_before_any_write(run)
+    if not dry_run:
+        selection.join_parts(run, Task())
+        leftovers.remove_stale(run)
+    try:
+        selection.listed(run)
+    except NoCheckpoint:
+        # An upload or some nodes' parts may have been abandoned before the first checkpoint was complete.
+        if run.store.exists and not dry_run:
+            pruning.prune(run)
+        raise
+    return pruning.prune(run, dry_run=dry_run)
+
+
+def _check_metric_before_any_write(run: Run) -> None:
+    """The first write stores the flags, a misspelled metric among them."""
+    ledger = run.refresh()
+    if run.settings.metric or run.settings.keep_best:
+        rules.check_metric([*ledger.listed(), *ledger.parts.values()], ledger.rules.metric)

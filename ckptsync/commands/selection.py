@@ -1,0 +1,47 @@
+"""Finds the checkpoints that a command is about, in the ledger as it was last read."""
+
+from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint
+from ckptsync.model.ledger import Entry
+from ckptsync.multinode import joining
+from ckptsync.run import Run, Task
+
+
+def join_parts(run: Run, task: Task) -> list[str]:
+    """Joins the parts that are all there. Returns a note on each checkpoint for which that fails."""
+    try:
+        causes = {part.name: str(problem) for part, problem in joining.join_all(run, task)}
+    except NeedsPerson as error:
+        # A token that can only read is still good for the checkpoints that are listed.
+        if not run.ledger.listed():
+            raise
+        causes = {entry.name: str(error) for entry in joining.unjoined(run)}
+    for name, cause in causes.items():
+        run.log.warning("passed over", checkpoint=name, reason=cause)
+    return [f"the parts of {name} could not be joined: {cause.rstrip('.')}" for name, cause in causes.items()]
+
+
+def listed(run: Run) -> list[Entry]:
+    """Returns the run's checkpoints, newest first. Raises if there are none."""
+    if entries := run.ledger.listed():
+        return entries
+    if unjoined := joining.unjoined(run):
+        raise BadCheckpoint(f"{unjoined[0].name} is stored in parts that are not joined; run `ckptsync prune`.")
+    if not run.store.exists:
+        run.store.check_visible()
+    raise NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
+
+
+def named(run: Run, name: str | None) -> list[Entry]:
+    """Returns those of that name, or else of that folder or digest, newest first. With no name, returns all."""
+    entries = listed(run)
+    if name is None:
+        return entries
+    wanted = name.rstrip("/")
+    for matches in (
+        lambda e: wanted == e.name,
+        lambda e: wanted in (e.folder, run.dest.path(e.folder)),
+        lambda e: wanted == e.name.rpartition("/")[2] or (len(wanted) >= 8 and e.digest.startswith(wanted)),
+    ):
+        if found := list(filter(matches, entries)):
+            return found
+    raise BadCheckpoint(f"{run.dest} has no checkpoint named {wanted!r}; `ckptsync list` shows those that it has.")

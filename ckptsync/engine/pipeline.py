@@ -1,0 +1,127 @@
+"""One checkpoint's way from its local files to its verdict: upload, publish, read back, check, record."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+
+from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.jobs import CheckpointJob, Outcome
+from ckptsync.model.ledger import Entry
+from ckptsync.model.manifest import Payload, carried
+from ckptsync.model.record import Damaged
+from ckptsync.model.verdict import ReadBack, Verdict
+from ckptsync.run import Run, Task
+from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.run.events import Sent
+from ckptsync.run.fetching import BadCopy
+from ckptsync.run.readback import Proof
+from ckptsync.source.candidate import Files
+
+
+class SourceChanged(Exception):
+    """The files changed under a job, so nothing that it found counts."""
+
+
+class Publication(ABC):
+    """How one checkpoint's uploaded files enter the run's record. That is all in which many nodes differ from one."""
+
+    entry: Entry | None = None
+    """Its entry in the ledger, once it is listed. A node's part gets none."""
+
+    def __init__(self, job: CheckpointJob, files: Files, subject: Subject) -> None:
+        self.job, self.files, self.subject = job, files, subject
+
+    @abstractmethod
+    def publish(self, payloads: Mapping[str, Payload], proof: Proof, checks: Checks, *, repair: bool) -> str:
+        """Gives the files their paths on the Hub, and returns their folder. `repair` stores them over a bad copy."""
+
+    @abstractmethod
+    def is_still_stored(self) -> bool:
+        """Asks the Hub. Another writer may have pruned the checkpoint, or joined the part."""
+
+    @abstractmethod
+    def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
+        """Records what the checks found."""
+
+    def contents(self, payloads: Mapping[str, Payload]) -> dict[str, Payload | bytes]:
+        """Returns what a commit must carry. Small files are read for it, so they must not have changed."""
+        contents = {name: carried(self.files.folder / name, payload) for name, payload in payloads.items()}
+        self.ensure_unchanged()
+        return contents
+
+    def ensure_unchanged(self) -> None:
+        if not self.files.is_unchanged():
+            raise SourceChanged
+
+
+class Pipeline:
+    """`upload` runs in the upload lane, and `check` in the check lane. One thread has it at a time."""
+
+    def __init__(self, run: Run, task: Task, publication: Publication) -> None:
+        self.task, self.publication = task, publication
+        self._run, self._subject, self._name = run, publication.subject, publication.job.entry.name
+        self._checks = Checks(self._name, self._subject, run.settings, task)
+        self._proof = Proof(run, task, self._name, self._subject.folder)
+        self._payloads: dict[str, Payload] = {}
+        self._folder = ""
+        self._is_new = False
+
+    def upload(self, *, head_start: bool) -> None:
+        """Sends the bytes and, unless they are a part, lists the checkpoint as pending."""
+        self._is_new = True
+        if head_start:
+            self._checks.start_early()
+        self._proof.inherit()
+        self._send(self._subject.scanned)
+        if not self._subject.is_part:
+            self._publish_new()
+
+    def resume(self, entry: Entry) -> None:
+        """Takes the place of `upload` for a checkpoint that is listed. It is sent again only if files are missing."""
+        self._folder = entry.folder
+        with contextlib.suppress(Damaged):
+            payloads = self._run.store.manifest(entry, afresh=True).payloads
+            if not self._run.store.lacks(entry.folder, payloads):
+                if entry.good:
+                    method = self._run.store.document(Verdict, entry.verdict_path).read_back.method
+                    for payload in payloads.values():
+                        self._proof.accept(payload, sampled=method == "sampled")
+                self._payloads = dict(payloads)
+        if not self._payloads:
+            self._repair(self._subject.scanned)
+
+    def check(self, assignment: Assignment) -> Outcome:
+        """Reads the Hub's copy back while the checks run, repairs it once if need be, and records the verdict."""
+        self._checks.start()
+        if self._is_new:
+            # Another checkpoint may have been proved while this one waited.
+            self._proof.inherit()
+        if self._subject.is_part:
+            self._publish_new()
+        if bad := self._proof.finish(self._folder, self._payloads):
+            if not self.publication.is_still_stored():
+                return Outcome.FINISHED
+            self._run.log.warning("sending a bad copy again", checkpoint=self._name, file=bad[0])
+            self._repair(bad)
+            if bad := self._proof.finish(self._folder, self._payloads):
+                raise BadCopy(self._name, bad[0])
+        findings = self._checks.result()
+        self.publication.ensure_unchanged()
+        self.task.progress(None)
+        return self.publication.conclude(self._proof.record, findings, assignment)
+
+    def _send(self, names: Collection[str], *, afresh: bool = False) -> None:
+        files = self.publication.files
+        total = sum(files.stats[name].size for name in names)
+        self._run.log.info("sending", checkpoint=self._name, bytes=total)
+        control = self.task.begin("sending", self._name, total)
+        paths = {name: files.folder / name for name in names}
+        self._payloads |= self._run.store.upload(paths, control, self._proof.read_early, afresh)
+
+    def _publish_new(self) -> None:
+        self._folder = self.publication.publish(self._payloads, self._proof, self._checks, repair=False)
+        self._run.announce(Sent(self.publication.job.entry, sum(p.bytes for p in self._payloads.values())))
+
+    def _repair(self, names: Collection[str]) -> None:
+        self._send(names, afresh=True)
+        self._folder = self.publication.publish(self._payloads, self._proof, self._checks, repair=True)

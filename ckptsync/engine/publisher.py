@@ -1,0 +1,129 @@
+"""How a machine that has complete checkpoints publishes them. `multinode` extends this for parts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.attaching import Attachments, with_late_metrics
+from ckptsync.engine.identity import Match
+from ckptsync.engine.jobs import Check, CheckpointJob, Outcome, Upload
+from ckptsync.engine.pipeline import Publication
+from ckptsync.engine.plan import Choice, choose_by_the_rules
+from ckptsync.engine.situation import Situation
+from ckptsync.errors import BadCheckpoint, Cancelled
+from ckptsync.hub import Change
+from ckptsync.model.ledger import Entry, Ledger, Segment
+from ckptsync.model.manifest import Payload, digest
+from ckptsync.model.record import Damaged
+from ckptsync.model.verdict import ReadBack, Verdict
+from ckptsync.results import Waiting
+from ckptsync.run import Run, Task, pruning, publishing, verdicts
+from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.run.readback import Proof
+from ckptsync.source.candidate import Files
+from ckptsync.source.notes import Notes
+from ckptsync.source.scanner import Snapshot
+
+
+class Publisher:
+    """Every question on which the number of nodes has a bearing. The engine asks them here, and nowhere else.
+
+    `begin` and `tidy` run on a job's thread. The other methods make no request.
+    """
+
+    sees_all_files = True
+    """Whether what this machine has of a checkpoint is all that there is."""
+
+    def __init__(self, run: Run, segment: Segment | None = None) -> None:
+        self.run, self.segment, self.notes = run, segment, Notes(run.log)
+
+    def recognised(self, situation: Situation) -> Mapping[str, Match]:
+        """Returns those of the matches that show their files to be stored."""
+        return situation.matches
+
+    def choose(self, situation: Situation, unsent: Sequence[Entry]) -> Choice:
+        return choose_by_the_rules(situation, unsent)
+
+    def begin(self, job: Upload, files: Files, assignment: Assignment) -> Publication | None:
+        """Decides which of the files to send. `None` means that there are none."""
+        return CompletePublication(self, job, files, assignment.task)
+
+    def needs_tidy(self, ledger: Ledger) -> bool:
+        return not pruning.is_done(ledger)
+
+    def tidy(self, task: Task, snapshot: Snapshot) -> None:
+        """Stores attached files, late metrics and rules, and finishes a prune that was cut short."""
+        if not self.run.ledger.checkpoints:
+            return
+        attachments = Attachments(self.run, task, self.notes)
+
+        def edit(ledger: Ledger) -> Change | None:
+            scored = with_late_metrics(ledger, self.run.settings, snapshot)
+            change = attachments.added_to(Change("Update attached files", scored))
+            return change if change.ledger != ledger else None
+
+        self.run.update(edit)
+        pruning.prune(self.run)
+
+    def awaits_other_nodes(self, ledger: Ledger) -> bool:
+        """Whether the Hub must be asked now and then, though nothing changes on this machine."""
+        return False
+
+    def waiting(self, ledger: Ledger) -> list[Waiting]:
+        """The checkpoints that are on the Hub in part."""
+        return []
+
+    def problems(self) -> Mapping[str, BadCheckpoint]:
+        """By name, why a checkpoint's parts cannot be joined."""
+        return {}
+
+
+class CompletePublication(Publication):
+    """Lists a checkpoint as pending as soon as its bytes are up. Its verdict is a later commit."""
+
+    def __init__(self, publisher: Publisher, job: CheckpointJob, files: Files, task: Task) -> None:
+        super().__init__(job, files, Subject(files.folder, files.stats, files.stats))
+        self._run, self._segment, self._notes, self._task = publisher.run, publisher.segment, publisher.notes, task
+        self.entry = job.entry if isinstance(job, Check) else None
+
+    def publish(self, payloads: Mapping[str, Payload], proof: Proof, checks: Checks, *, repair: bool) -> str:
+        run, save, identity = self._run, self.entry or self.job.entry, digest(payloads)
+        if self.entry and self.entry.digest != identity:
+            raise Damaged(f"The local {save.name} is not what was stored under that name; mark that one bad.")
+        attachments, contents = Attachments(run, self._task, self._notes), self.contents(payloads)
+
+        def edit(ledger: Ledger) -> Change | None:
+            twin = publishing.find_twin(ledger, save, identity)
+            # A repair must not bring back what was pruned meanwhile.
+            if bool(twin) != repair:
+                return None
+            manifest = publishing.new_manifest(run, ledger, twin or save, payloads, twin.folder if twin else None)
+            return attachments.added_to(publishing.listing(run, ledger, manifest, contents, self._segment))
+
+        if not (entry := publishing.find_twin(run.update(edit), save, identity)):
+            raise Cancelled
+        self.entry = entry
+        return entry.folder
+
+    def is_still_stored(self) -> bool:
+        return bool(self.entry and self._run.refresh().still_listed(self.entry))
+
+    def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
+        assert self.entry
+        local = assignment.situation.local[self.job.key]
+        entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
+        verdict = verdicts.verdict_on(entry, self._run.ledger, read_back, findings, assignment.backlog(self.job))
+        record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
+        return Outcome.FINISHED
+
+
+def record_and_prune(run: Run, entry: Entry, verdict: Verdict, snapshot: Snapshot) -> None:
+    """Stores the verdict and, in the same commit, unlists what it displaces."""
+
+    def and_prune(change: Change) -> Change:
+        scored = with_late_metrics(change.ledger, run.settings, snapshot)
+        return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
+
+    recorded = verdicts.record(run, entry, verdict, and_prune)
+    if recorded.status == "pending" and not recorded.removed_at:
+        raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")

@@ -1,0 +1,166 @@
+"""What each kind of job does, on its own thread, and what its failure means."""
+
+import contextlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptsync import hub
+from ckptsync.engine import identity
+from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.deleting import delete_local
+from ckptsync.engine.identity import Match
+from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Outcome, Upload
+from ckptsync.engine.pipeline import Pipeline, SourceChanged
+from ckptsync.engine.publisher import CompletePublication, Publisher, record_and_prune
+from ckptsync.errors import BadCheckpoint, Cancelled, Error, QuotaFull
+from ckptsync.hub import Vanished
+from ckptsync.model.ledger import Entry
+from ckptsync.model.record import Damaged
+from ckptsync.model.verdict import Verdict
+from ckptsync.run import fetching, pruning, publishing
+from ckptsync.run.events import Changed
+from ckptsync.source import secrets
+from ckptsync.source.candidate import Files
+from ckptsync.source.spool import Spool
+from ckptsync.util import text
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a job hands back to the engine."""
+
+    outcome: Outcome
+    error: Exception | None = None
+    match: Match | None = None
+    """The stored checkpoint that its files turned out to be."""
+    pipeline: Pipeline | None = None
+    """From an upload, for the check lane."""
+
+
+class Work:
+    """Carries out one run's jobs. It keeps no state, so both lanes use it at once."""
+
+    def __init__(self, publisher: Publisher, spool: Spool) -> None:
+        self._publisher, self._run, self._notes, self._spool = publisher, publisher.run, publisher.notes, spool
+
+    def do(self, job: Job, assignment: Assignment, pipeline: Pipeline | None) -> Report:
+        """Never raises. `pipeline` is there for a check that follows its upload."""
+        try:
+            if isinstance(job, Chore):
+                return self._chore(job, assignment)
+            return self._explaining_failures(job, assignment, pipeline)
+        except Cancelled:
+            return Report(Outcome.CANCELLED)
+        except Exception as error:
+            return Report(Outcome.FAILED, error)
+
+    def _chore(self, chore: Chore, assignment: Assignment) -> Report:
+        match chore:
+            case Chore.REFRESH:
+                self._run.refresh_unless_busy()
+            case Chore.TIDY:
+                self._publisher.tidy(assignment.task, assignment.situation.snapshot)
+            case Chore.DELETE_LOCAL:
+                delete_local(self._run, assignment.situation, self._notes)
+        return Report(Outcome.FINISHED)
+
+    def _explaining_failures(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
+        local = assignment.situation.local.get(job.key)
+        files = pipeline.publication.files if pipeline else local and local.files
+        try:
+            return self._checkpoint_job(job, assignment, pipeline)
+        except (SourceChanged, Error, OSError) as error:
+            if isinstance(error, SourceChanged) or (files and not files.is_unchanged()):
+                self._run.announce(Changed(job.entry))
+                return Report(Outcome.SOURCE_CHANGED)
+            if isinstance(error, Vanished | QuotaFull):
+                return self._remedy(job, assignment, error)
+            if not isinstance(error, BadCheckpoint):
+                raise
+            self._run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
+            return Report(Outcome.STUCK, error)
+
+    def _remedy(self, job: CheckpointJob, assignment: Assignment, error: Vanished | QuotaFull) -> Report:
+        retry = assignment.situation.retries.get(job.key)
+        if retry and retry.outcome is Outcome.REMEDIED:
+            raise self._room_needed(job.entry) if isinstance(error, QuotaFull) else error
+        if isinstance(error, Vanished):
+            self._run.store.transfers.forget()
+        else:
+            with contextlib.suppress(QuotaFull):
+                pruning.prune(self._run)
+        return Report(Outcome.REMEDIED, error)
+
+    def _room_needed(self, entry: Entry) -> QuotaFull:
+        kept = sum(other.bytes for other in self._run.ledger.listed())
+        return QuotaFull(
+            f"The Hub's storage quota is full: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
+            f"beside the {text.size(kept)} that is kept, since keeping N needs room for N + 1; "
+            "raise the quota or keep fewer."
+        )
+
+    def _checkpoint_job(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
+        if pipeline:
+            return Report(pipeline.check(assignment))
+        if isinstance(job, Compare):
+            one_file = assignment.situation.local[job.key].candidate.one_file
+            match = identity.compare(self._run.store, self._files(job, assignment), job.lookalikes, one_file=one_file)
+            return Report(Outcome.PROGRESSED, match=match)
+        if isinstance(job, Upload):
+            return self._upload(job, assignment)
+        # What the ledger said may be old, and another writer may have finished or removed the checkpoint since.
+        if self._run.refresh().still_listed(job.entry) != job.entry:
+            return Report(Outcome.PROGRESSED)
+        return self._check_again(job, assignment) if isinstance(job, Check) else self._check_from_hub(job, assignment)
+
+    def _files(self, job: CheckpointJob, assignment: Assignment) -> Files:
+        local = assignment.situation.local[job.key]
+        return secrets.without_tokens(local.candidate, local.files, hub.current_token(), self._notes)
+
+    def _upload(self, job: Upload, assignment: Assignment) -> Report:
+        files = self._files(job, assignment)
+        self._run.store.create(self._run.settings.public)
+        if not (publication := self._publisher.begin(job, files, assignment)):
+            return Report(Outcome.FINISHED)
+        pipeline = Pipeline(self._run, assignment.task, publication)
+        pipeline.upload(head_start=assignment.is_alone)
+        match = Match(publication.entry, "same") if publication.entry else None
+        return Report(Outcome.PROGRESSED, match=match, pipeline=pipeline)
+
+    def _check_again(self, job: Check, assignment: Assignment) -> Report:
+        """Checks a listed checkpoint from its local files, as after a restart."""
+        publication = CompletePublication(self._publisher, job, self._files(job, assignment), assignment.task)
+        pipeline = Pipeline(self._run, assignment.task, publication)
+        pipeline.resume(job.entry)
+        return Report(pipeline.check(assignment))
+
+    def _check_from_hub(self, job: CheckpointJob, assignment: Assignment) -> Report:
+        """Finishes what a node that died left pending."""
+        entry = job.entry
+        if not self._spool.has_room(entry.bytes):
+            raise BadCheckpoint(f"The spool has no room to check {entry.name}; run `ckptsync verify` on it elsewhere.")
+        scratch = self._spool.scratch("fetched")
+        try:
+            verdict = self._download_check_and_repair(job, assignment, scratch)
+            assignment.task.progress(None)
+            record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
+        except Damaged:
+            if self._run.refresh().still_listed(entry):
+                raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return Report(Outcome.FINISHED)
+
+    def _download_check_and_repair(self, job: CheckpointJob, assignment: Assignment, scratch: Path) -> Verdict:
+        """A machine that has only a piece of the checkpoint can still send those files again."""
+        run, task, situation = self._run, assignment.task, assignment.situation
+        pieces = [found for key, found in situation.snapshot.found.items() if situation.stored_as.get(key) == job.entry]
+        at_hand = {name: found.base / name for found in pieces for name in found.files}
+        while True:
+            try:
+                return fetching.download_and_check(run, task, job.entry, scratch, assignment.backlog(job))
+            except fetching.BadCopy as bad:
+                file = at_hand.pop(bad.path, None)
+                if not (file and publishing.repair_file(run, task, job.entry, bad.path, file)):
+                    raise

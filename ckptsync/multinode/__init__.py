@@ -1,0 +1,12 @@
+"""`--node`: checkpoints that several nodes send in parts, and the joining of those parts."""
+
+from ckptsync.engine.publisher import Publisher
+from ckptsync.model.ledger import Segment
+from ckptsync.multinode.publisher import JoiningPublisher, PartPublisher
+from ckptsync.run import Run
+
+
+def publisher_for(run: Run, segment: Segment | None = None) -> Publisher:
+    """The publisher that a run's settings call for."""
+    node = run.settings.node
+    return PartPublisher(run, segment, node) if node else JoiningPublisher(run, segment)

@@ -1,0 +1,114 @@
+"""One node's part of a checkpoint, on its way through the pipeline."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from ckptsync.config.values import Node
+from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.attaching import Attachments
+from ckptsync.engine.jobs import Outcome, Upload
+from ckptsync.engine.pipeline import Publication
+from ckptsync.engine.publisher import Publisher
+from ckptsync.errors import BadCheckpoint
+from ckptsync.hub import Change
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Payload
+from ckptsync.model.part import Part, PartManifest
+from ckptsync.model.verdict import ReadBack
+from ckptsync.multinode import leftovers, scores
+from ckptsync.multinode.parts import MAX_BACKLOG, is_namesake, part_id
+from ckptsync.run import Task
+from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.run.readback import Proof
+from ckptsync.source.candidate import Files
+
+
+class PartPublication(Publication):
+    """Stores a part together with what its checks found, so that whoever joins the parts needs none of the files."""
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        node: Node,
+        job: Upload,
+        files: Files,
+        names: Sequence[str],
+        assignment: Assignment,
+        join: Callable[[Task], None],
+    ) -> None:
+        """`names` has those of the files that this node sends."""
+        self._run, self._notes, self._task, self._join = publisher.run, publisher.notes, assignment.task, join
+        local, settings = assignment.situation.local[job.key], publisher.run.settings
+        self._node, self._facts, self._backlog = node, local.candidate.part, assignment.backlog(job)
+        sent_all = len(names) == len(files.stats)
+        # On a shared disk one pass is enough. A loader is not started on what is plainly a piece.
+        tries_forward = (sent_all or settings.leads) and not (self._facts.is_piece and settings.loader)
+        super().__init__(job, files, Subject(files.folder, names, files.stats if tries_forward else (), is_part=True))
+        self._part = Part(
+            **job.entry.save_fields(),
+            id=part_id(job.key, node, sent_all=sent_all),
+            stored_at=0,
+            node=node.rank,
+            nodes=node.of,
+            began_at=self._facts.began_at,
+            ended_at=self._facts.ended_at,
+            seen_at=local.seen_at,
+            coordinator=any(name.endswith(".metadata") for name in files.stats),
+            stat_hash=job.key,
+            sent_all=sent_all,
+            backlog=tuple(other.name for other in self._backlog[:MAX_BACKLOG]),
+        )
+
+    def publish(self, payloads: Mapping[str, Payload], proof: Proof, checks: Checks, *, repair: bool) -> str:
+        run, part = self._run, self._part
+        proof.read_unpublished(payloads)
+        manifest = self._manifest(payloads, proof, checks.result())
+        attachments = Attachments(run, self._task, self._notes)
+        put = {f"{part.folder}/{name}": content for name, content in self.contents(payloads).items()}
+        put[part.manifest_path] = manifest.encode()
+
+        def edit(ledger: Ledger) -> Change | None:
+            is_joined = any(part.stat_hash in entry.stat_hashes for entry in ledger.listed())
+            if is_joined or (part.id in ledger.parts and not repair):
+                return None
+            stored = part.replace(stored_at=max(time.time(), ledger.closed_parts.get(part.id, 0) + 1))
+            replaced = [old for old in ledger.parts.values() if self._replaces(old)]
+            ledger = ledger.replace(parts=ledger.parts | {part.id: stored})
+            ledger = scores.with_scores(ledger, [part, *self._backlog], time.time())
+            change = Change(f"Add part {part.node} of {part.name[-80:]}", ledger, put)
+            return attachments.added_to(leftovers.without(run.store, change, replaced))
+
+        run.update(edit)
+        run.log.info("part stored", checkpoint=part.name, node=str(self._node))
+        return part.folder
+
+    def is_still_stored(self) -> bool:
+        return self._part.id in self._run.refresh().parts
+
+    def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
+        # Of two nodes that write at once and then read, at least one sees the other.
+        self._run.refresh()
+        self._join(self._task)
+        # After a share, another job finds out whether the rest must follow.
+        return Outcome.FINISHED if self._part.sent_all else Outcome.PROGRESSED
+
+    def _manifest(self, payloads: Mapping[str, Payload], proof: Proof, findings: Findings) -> PartManifest:
+        if findings.scan.outcome == "skipped":
+            self.ensure_unchanged()
+            raise BadCheckpoint(f"{self._part.name} could not be scanned ({findings.scan.reason}); try again.")
+        return PartManifest(
+            payloads=dict(payloads),
+            held=tuple(self.subject.scanned),
+            needs=dict(self._facts.needs),
+            facts=dict(self._facts.facts),
+            proved=tuple(name for name, payload in payloads.items() if proof.has(payload)),
+            sampled=proof.record.method == "sampled",
+            scan=findings.scan,
+            forward=findings.forward,
+            by_loader=bool(self._run.settings.loader),
+        )
+
+    def _replaces(self, old: Part) -> bool:
+        part = self._part
+        # A backlog goes newest first, so the part that is there may be the later one.
+        return is_namesake(old, part) and old.node == part.node and old.id != part.id and old.found_at <= part.found_at
