@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from ckptsync.engine.situation import Situation
-from ckptsync.model import order
+from ckptsync.model import order, retention
 from ckptsync.model.ledger import Entry, Unsent, newest_first
 from ckptsync.model.manifest import Save
 
@@ -23,12 +23,11 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
         replaces = earlier.folder if has_grown else None
         placed.append(save.replace(order=place, generation_began_at=earlier.generation_began_at, replaces=replaces))
     placed += order.place(stored, fresh, _copied(fresh, situation))
-    # Only a scan shows whether a lone file holds an optimizer, so it is taken to be like the others of its run.
-    usually_resumable = any(entry.has_optimizer for entry in stored)
+    run_has_optimizer = any(entry.has_optimizer for entry in stored)
 
     def unsent(save: Save) -> Entry:
         tombstone = situation.stored_as.get(save.stat_hashes[0])
-        guess = save.has_optimizer or (usually_resumable and save.files == 1)
+        guess = retention.looks_resumable(save, run_has_optimizer)
         return Unsent(
             **save.save_fields(), folder=save.stat_hashes[0], resumable=tombstone.resumable if tombstone else guess
         )

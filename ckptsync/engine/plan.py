@@ -64,8 +64,8 @@ def kept_if_all_goes_well(situation: Situation, unsent: Sequence[Entry]) -> set[
     keys = {key for key, retry in situation.retries.items() if retry.outcome is Outcome.STUCK}
     stuck = keys | {situation.stored_as[key].folder for key in keys & situation.stored_as.keys()}
     entries = [*situation.ledger.listed(), *unsent]
-    hopeful = retention.presumed_good(entry for entry in entries if entry.folder not in stuck)
-    return retention.kept([*hopeful, *(entry for entry in entries if entry.folder in stuck)], situation.ledger.rules)
+    pairs = zip(entries, retention.presumed_good(entries), strict=True)
+    return retention.kept((entry if entry.folder in stuck else good for entry, good in pairs), situation.ledger.rules)
 
 
 def plan(situation: Situation, choose: Chooser = choose_by_the_rules) -> Plan:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ckptsync.model.ledger import Entry, Rules, newest_first
+from ckptsync.model.ledger import Entry, Rules, Unsent, newest_first
 from ckptsync.model.manifest import Save
 
 
@@ -86,7 +86,20 @@ def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
 
 def presumed_good(entries: Iterable[Entry]) -> list[Entry]:
     """Returns them as they would be if the checks that are not finished found nothing wrong."""
-    return [entry.replace(status="intact") if entry.status == "pending" else entry for entry in entries]
+    entries = list(entries)
+    run_has_optimizer = any(entry.has_optimizer for entry in entries)
+
+    def as_good(entry: Entry) -> Entry:
+        is_unscanned = not (entry.checked_at or isinstance(entry, Unsent))
+        resumable = looks_resumable(entry, run_has_optimizer) if is_unscanned else entry.resumable
+        return entry.replace(status="intact", resumable=resumable)
+
+    return [as_good(entry) if entry.status == "pending" else entry for entry in entries]
+
+
+def looks_resumable(save: Save, run_has_optimizer: bool) -> bool:
+    """Only a scan shows whether a lone file holds an optimizer, so it is taken to be like the others of its run."""
+    return save.has_optimizer or (run_has_optimizer and save.files == 1)
 
 
 def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, str]]:

@@ -18,9 +18,9 @@ def choose(situation: Situation, unsent: Sequence[Entry], node: Node) -> Choice:
     ledger = situation.ledger
     scored, may_be_best = _with_metrics(situation, unsent)
     parts = {e.folder: sum(is_namesake(part, e) for part in ledger.parts.values()) for e in unsent}
-    about_to_join = [e for e in scored if parts[e.folder] and situation.local[e.folder].has_job]
-    others = [e for e in scored if e not in about_to_join]
-    still_needed = retention.kept([*ledger.listed(), *retention.presumed_good(about_to_join), *others], ledger.rules)
+    about_to_join = {key for key, count in parts.items() if count and situation.local[key].has_job}
+    hoped = (e.replace(status="intact") if e.folder in about_to_join else e for e in scored)
+    still_needed = retention.kept([*ledger.listed(), *hoped], ledger.rules)
     wanted = kept_if_all_goes_well(situation, scored) | may_be_best
     sent = wanted | {key for key in still_needed & parts.keys() if parts[key]}
     open_ones = [e for e in unsent if not _is_closed(e.folder, situation, node)]

@@ -1,4 +1,7 @@
-"""What a release stored must open in every later one. `python tests/test_format.py` records the current format."""
+"""What a release stored must open in every later one.
+
+In tests/, `python -m e2e.test_format` records the current format.
+"""
 
 import hashlib
 import json
@@ -31,11 +34,16 @@ def restore(version, kind):
         HfApi().batch_bucket_files("me/store", add=[(data, path) for path, data in files.items()])
 
 
+def restore_apart(hub, out, version, kind):
+    """In a process of its own, since hf_xet would remember uploads that the emptied Hub no longer has."""
+    command = [sys.executable, "-m", __name__, version, kind]
+    subprocess.run(command, check=True, env=hub.env(out.parent / "home"), cwd=ROOT / "tests")
+
+
 @pytest.mark.parametrize("kind", DESTS)
 @pytest.mark.parametrize("version", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, version, kind):
-    # In a process of its own, since hf_xet would remember uploads that the emptied Hub no longer has.
-    subprocess.run([sys.executable, __file__, version, kind], check=True, env=hub.env(out.parent / "home"))
+    restore_apart(hub, out, version, kind)
     files, dest = contents(version / kind), DESTS[kind]
     assert listed(dest) == [(4, "rejected"), (3, "intact"), (200, "intact"), (100, "verified")]
     newest = ckptsync.list_checkpoints(dest)[1]
@@ -51,7 +59,7 @@ def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, versio
 
 @pytest.mark.parametrize("version", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def test_stored_parts_can_be_pulled_and_completed(hub, out, monkeypatch, version):
-    subprocess.run([sys.executable, __file__, version, "parts"], check=True, env=hub.env(out.parent / "home"))
+    restore_apart(hub, out, version, "parts")
     assert (listed("me/run"), list(pulled("me/run", node="1/2"))) == ([(1, "intact")], ["model-rank1.safetensors"])
     monkeypatch.setenv("CKPTSYNC_SAVE_GAP", "inf")
     # The part is older than any limit by now, and must be joined before it is collected.

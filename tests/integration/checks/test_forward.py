@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support import ROOT
 
 from ckptsync.checks.forward import Options
 from ckptsync.checks.forward.detect import detect
@@ -24,7 +25,7 @@ from ckptsync.checks.forward.worker.protocol import Request, Stopped
 from ckptsync.checks.forward.worker.run import run
 from ckptsync.model.verdict import Forward
 
-LOADERS = Path(__file__).parents[1] / "examples/loaders"
+LOADERS = ROOT / "examples/loaders"
 PLAIN = f"{LOADERS}/plain_module.py:load"
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SMALL | {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
