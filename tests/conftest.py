@@ -1,8 +1,13 @@
 """Every test runs against a loopback Hub. huggingface_hub reads its endpoint at import, so that is set first."""
 
 import contextlib
+import gc
+import json
 import os
+import shutil
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,6 +17,9 @@ from ckptsync.testing import LoopbackHub
 pytest.register_assert_rewrite("support")
 
 QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
+
+# Importing torch and transformers sets off the collector so often that it takes a third of the time.
+gc.set_threshold(50_000)
 
 _stack = contextlib.ExitStack()
 _outside = dict(os.environ)
@@ -28,6 +36,10 @@ def pytest_configure(config):
     os.environ.update(env | QUICK)
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_unconfigure():
     _stack.close()
 
@@ -38,11 +50,22 @@ def outside_env():
     return _outside
 
 
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_pyfunc_call():
+    # A scan's child is used again only in an equal environment, and starting one takes longer than most tests.
+    name = os.environ.pop("PYTEST_CURRENT_TEST")
+    try:
+        return (yield)
+    finally:
+        os.environ["PYTEST_CURRENT_TEST"] = name
+
+
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub, and no local state."""
     _hub.clear()
-    home = tmp_path_factory.mktemp("home")
+    shutil.rmtree(home := tmp_path_factory.getbasetemp() / "home", ignore_errors=True)
+    home.mkdir(exist_ok=True)
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     yield _hub
@@ -78,3 +101,20 @@ def node_push(monkeypatch):
     # A lone node cannot tell that its disk is its own until it has waited for a peer.
     monkeypatch.setenv("CKPTSYNC_PEER", "0")
     return lambda source, dest, node, of=2, **settings: push(source, dest, node=f"{node}/{of}", **settings)
+
+
+@pytest.fixture
+def webhook():
+    """A URL, and the list of the bodies that were posted to it."""
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/s3cret", received
+        server.shutdown()

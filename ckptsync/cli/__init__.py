@@ -1,5 +1,6 @@
 """The `ckptsync` command. What a command needs is imported when it runs, so that `--help` and `status` are quick."""
 
+import gc
 import os
 import sys
 import traceback
@@ -8,6 +9,8 @@ from ckptsync.errors import Error, explained
 
 
 def main() -> None:
+    # Imports make many objects and no garbage, and the collector's passes over them would take a tenth of the start.
+    gc.set_threshold(20_000)
     from ckptsync.cli import output
     from ckptsync.cli.commands import app
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -73,7 +74,8 @@ class Engine:
             check_options=options_id(settings),
         )
         self._plan, self._planned_for = Plan(), self._situation
-        self._uploads_started, self._wake_at = 0, math.inf
+        self._started: Counter[Lane] = Counter()
+        self._wake_at = math.inf
         self._has_read = self._has_tried = False
         self.outlook = Outlook(self._situation)
 
@@ -85,7 +87,7 @@ class Engine:
             running=self._lanes.running(),
             paused_until={lane: failure.until for lane, failure in self._attempts.failures.items()},
             ledger_is_fresh=ledger_is_fresh,
-            uploads_started=self._uploads_started,
+            started=self._started,
             quota_is_tight=self._attempts.quota_is_tight,
             tidy_at=self._chores.tidy_at,
             delete_local=self._chores.may_delete_local and self._deletes_local(),
@@ -220,7 +222,7 @@ class Engine:
     def _start(self, job: Job) -> None:
         if isinstance(job, CheckpointJob) and type(job) in _STARTS:
             self._inventory.advance(job.key, _STARTS[type(job)])
-        self._uploads_started += isinstance(job, Upload)
+        self._started[Lane.of(job)] += isinstance(job, Upload | Check)
         self._lanes.start(job, self._situation, self._plan)
 
     def _cancel(self, key: str) -> None:

@@ -1,6 +1,6 @@
 """The kinds of work that the engine does, and what is remembered of a job that was tried. All of it is plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ckptsync.errors import BadCheckpoint
@@ -15,6 +15,8 @@ class CheckpointJob:
     """The stat hash of its local files or, if there are none, its folder on the Hub."""
     entry: Entry
     """Its entry in the ledger, or an `Unsent` one."""
+    takes_turns: bool = field(default=False, kw_only=True)
+    """The rules keep it whatever comes later, so it must not starve behind a stream of newer checkpoints."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,6 @@ class Compare(CheckpointJob):
 @dataclass(frozen=True)
 class Upload(CheckpointJob):
     """The pipeline's first half: send the bytes, and publish them."""
-
-    takes_turns: bool = False
-    """It is a milestone, which must not starve behind a stream of newer checkpoints."""
 
 
 @dataclass(frozen=True)

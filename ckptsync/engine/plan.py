@@ -55,7 +55,7 @@ class Plan:
 def choose_by_the_rules(situation: Situation, unsent: Sequence[Entry]) -> Choice:
     """The choice of a machine that has complete checkpoints to itself."""
     rules, wanted = situation.ledger.rules, kept_if_all_goes_well(situation, unsent)
-    uploads = [Upload(e.folder, e, retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
+    uploads = [Upload(e.folder, e, takes_turns=retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
     return Choice(uploads, retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted)
 
 
@@ -89,10 +89,14 @@ def _is_to_be_sent(local: LocalCheckpoint, situation: Situation) -> bool:
 
 def _hardest_to_replace_first(uploads: Sequence[Upload], situation: Situation) -> list[Upload]:
     """The newest, then what a rule keeps for its own sake, such as the best, and last the rest of the newest N."""
-    entries = retention.presumed_good([*situation.ledger.listed(), *(job.entry for job in uploads)])
-    special = retention.kept(entries, situation.ledger.rules.replace(keep=1))
+    special = _kept_for_their_own_sake([*situation.ledger.listed(), *(job.entry for job in uploads)], situation)
     by_order = newest_first(job.entry for job in uploads)
     return [Upload(entry.folder, entry) for entry in sorted(by_order, key=lambda entry: entry.folder not in special)]
+
+
+def _kept_for_their_own_sake(entries: Sequence[Entry], situation: Situation) -> set[str]:
+    """The folders of the newest, and of those that would stay for more than being among the newest N."""
+    return retention.kept(retention.presumed_good(entries), situation.ledger.rules.replace(keep=1))
 
 
 def _comparisons(unsent: Sequence[Entry], situation: Situation) -> Iterator[Compare]:
@@ -118,9 +122,10 @@ def _checks(
         if local.stat_hash in situation.stored_as
     }
     unpublished = [entry for entry in to_be_published if situation.local[entry.folder].state is State.UPLOADED]
+    lasting = _kept_for_their_own_sake(listed, situation) if len(unchecked) > 1 else set()
     return [
         *(Check(entry.folder, entry) for entry in newest_first(unpublished)),
-        *(Check(holders[entry.folder], entry) for entry in unchecked if entry.folder in holders),
+        *(Check(holders[e.folder], e, takes_turns=e.folder in lasting) for e in unchecked if e.folder in holders),
         *(
             CheckFromHub(e.folder, e)
             for e in unchecked

@@ -18,7 +18,8 @@ class Activity:
     paused_until: Mapping[Lane, float] = field(default_factory=dict)
     ledger_is_fresh: bool = True
     """A job has only just read it."""
-    uploads_started: int = 0
+    started: Mapping[Lane, int] = field(default_factory=dict)
+    """How many uploads and how many checks have been started so far."""
     quota_is_tight: bool = False
     """An upload met a full quota, so each must wait for the verdict that makes room for it."""
     tidy_at: float = math.inf
@@ -60,7 +61,7 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
         checks = [job for job in checks if not _is_published(job, situation, plan)]
 
     start: list[Job] = []
-    upload = _next_upload(uploads, activity.uploads_started)
+    upload = _whose_turn(uploads, activity.started.get(Lane.UPLOAD, 0))
     waits_for_a_copy = bool(upload and situation.local[upload.key].pin is Pin.COPYING and not in_grace)
     if Lane.UPLOAD not in activity.running:
         is_idle = not (activity.running or upload or checks or activity.delete_local) and all(map(is_open, Lane))
@@ -70,8 +71,8 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
     if Lane.CHECK not in activity.running:
         if activity.delete_local and not bytes_first:
             start.append(Chore.DELETE_LOCAL)
-        elif checks:
-            start.append(min(checks, key=lambda job: _failures(job, situation)))
+        elif check := _whose_turn(_least_failed(checks, situation), activity.started.get(Lane.CHECK, 0)):
+            start.append(check)
 
     cancel = _no_longer_wanted(situation, plan)
     if in_grace:
@@ -86,16 +87,21 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
     return Orders(start, cancel, hurry, min((time for time in times if time > now), default=math.inf), waits_for_a_copy)
 
 
-def _next_upload(uploads: Sequence[Upload], started: int) -> Upload | None:
-    """The most urgent, and every other time the oldest milestone."""
-    milestones = [job for job in uploads if job.takes_turns]
-    return milestones[-1] if milestones and started % 2 else next(iter(uploads), None)
+def _whose_turn(jobs: Sequence[CheckpointJob], started: int) -> CheckpointJob | None:
+    """The most urgent, and every other time the oldest of those that take turns."""
+    patient = [job for job in jobs if job.takes_turns]
+    return patient[-1] if patient and started % 2 else next(iter(jobs), None)
 
 
-def _failures(job: CheckpointJob, situation: Situation) -> int:
+def _least_failed(checks: Sequence[CheckpointJob], situation: Situation) -> list[CheckpointJob]:
     """A check that keeps failing goes behind the others."""
-    retry = situation.retries.get(job.key)
-    return retry.tries if retry and retry.outcome is Outcome.FAILED else 0
+
+    def failures(job: CheckpointJob) -> int:
+        retry = situation.retries.get(job.key)
+        return retry.tries if retry and retry.outcome is Outcome.FAILED else 0
+
+    fewest = min(map(failures, checks), default=0)
+    return [job for job in checks if failures(job) == fewest]
 
 
 def _is_published(job: CheckpointJob, situation: Situation, plan: Plan) -> bool:

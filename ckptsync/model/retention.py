@@ -51,12 +51,13 @@ def _rules(rules: Rules) -> Iterator[_Rule]:
         )
 
 
-_ALWAYS = (
-    _Rule("newest good"),
-    _Rule("newest verified", applies=lambda e: e.status == "verified"),
-    _Rule("highest step", applies=lambda e: e.step is not None, rank=lambda e: -(e.step or 0)),
-    _Rule("newest to resume from", applies=lambda e: e.resumable),
-)
+def _always(entries: Sequence[Entry]) -> Iterator[_Rule]:
+    """What is kept whatever the run's rules say."""
+    run_has_optimizer = any(entry.has_optimizer for entry in entries)
+    yield _Rule("newest good")
+    yield _Rule("newest verified", applies=lambda e: e.status == "verified")
+    yield _Rule("highest step", applies=lambda e: e.step is not None, rank=lambda e: -(e.step or 0))
+    yield _Rule("newest to resume from", applies=lambda e: _may_be_resumable(e, run_has_optimizer))
 
 
 def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
@@ -68,7 +69,7 @@ def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
     for rule in _rules(rules):
         for entry in rule.protects([entry for entry in candidates if entry.folder not in replaced]):
             reasons[entry.folder].append(rule.reason if entry.good else f"{rule.reason}, if found good")
-    for rule in _ALWAYS:
+    for rule in _always(entries):
         for entry in rule.protects(candidates):
             reasons[entry.folder] = reasons[entry.folder] or [rule.reason if entry.good else f"{rule.reason}, if good"]
     for entry, reason in _evidence(entries, rules):
@@ -88,13 +89,15 @@ def presumed_good(entries: Iterable[Entry]) -> list[Entry]:
     """Returns them as they would be if the checks that are not finished found nothing wrong."""
     entries = list(entries)
     run_has_optimizer = any(entry.has_optimizer for entry in entries)
+    return [
+        e.replace(status="intact", resumable=_may_be_resumable(e, run_has_optimizer)) if e.status == "pending" else e
+        for e in entries
+    ]
 
-    def as_good(entry: Entry) -> Entry:
-        is_unscanned = not (entry.checked_at or isinstance(entry, Unsent))
-        resumable = looks_resumable(entry, run_has_optimizer) if is_unscanned else entry.resumable
-        return entry.replace(status="intact", resumable=resumable)
 
-    return [as_good(entry) if entry.status == "pending" else entry for entry in entries]
+def _may_be_resumable(entry: Entry, run_has_optimizer: bool) -> bool:
+    awaits_its_first_scan = entry.status == "pending" and not (entry.checked_at or isinstance(entry, Unsent))
+    return entry.resumable or (awaits_its_first_scan and looks_resumable(entry, run_has_optimizer))
 
 
 def looks_resumable(save: Save, run_has_optimizer: bool) -> bool:

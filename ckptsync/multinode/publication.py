@@ -16,7 +16,7 @@ from ckptsync.model.manifest import Payload
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.verdict import ReadBack
 from ckptsync.multinode import leftovers, scores
-from ckptsync.multinode.parts import MAX_BACKLOG, is_namesake, part_id
+from ckptsync.multinode.parts import MAX_BACKLOG, complete_saves, is_namesake, part_id
 from ckptsync.run import Task
 from ckptsync.run.checking import Checks, Findings, Subject
 from ckptsync.run.readback import Proof
@@ -87,8 +87,9 @@ class PartPublication(Publication):
 
     def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
         # Of two nodes that write at once and then read, at least one sees the other.
-        self._run.refresh()
-        self._join(self._task)
+        complete = complete_saves(self._run.refresh())
+        if self._part.sent_all or any(part.id == self._part.id for parts in complete for part in parts):
+            self._join(self._task)
         # After a share, another job finds out whether the rest must follow.
         return Outcome.FINISHED if self._part.sent_all else Outcome.PROGRESSED
 

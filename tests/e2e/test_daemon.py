@@ -1,6 +1,5 @@
 """The real daemon in a process of its own."""
 
-import json
 import os
 import re
 import shutil
@@ -8,9 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import urllib.request
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
@@ -21,22 +18,6 @@ QUICK = ("--settle", "0.1")
 
 def status():
     return (cli_json("status")["runs"] or [{}])[0]
-
-
-@pytest.fixture
-def webhook():
-    received = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/s3cret", received
-        server.shutdown()
 
 
 @pytest.mark.hub
@@ -73,7 +54,7 @@ def test_an_outage_with_saves_and_rotation_going_on(hub, out, watch):
         saved[step] = contents(folder := save(out, step, nan=step == 6))
         until(lambda: (folder / "trainer_state.json").stat().st_nlink > 1)
         shutil.rmtree(folder)
-    assert "try again later" in status()["error"]
+    assert "try again later" in until(lambda: status().get("error"))
     hub.faults()
     until(lambda: listed("me/run") == [(6, "rejected"), (5, "intact"), (4, "intact"), (2, "intact")])
     assert pulled("me/run") == saved[5]

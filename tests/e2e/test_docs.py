@@ -100,16 +100,30 @@ def test_the_crontab_lines_run(desk, monkeypatch):
     assert steps("me/run") == [200, 100]
 
 
+def unknown_commands_and_flags(text):
+    """Looks at the lines of code blocks, and at code inside a sentence."""
+    commands = typer.main.get_command(app).commands
+    code = re.findall(r"^```(?:sh|bash|crontab)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    code += re.findall(r"^\$ (.*)", text, re.MULTILINE) + re.findall(r"`([^`\n]+)`", text)
+    unknown = []
+    for command, rest in re.findall(r"(?:^|[ /])ckptsync ([a-z][\w-]*)([^\n|#]*)", "\n".join(code), re.MULTILINE):
+        if command not in commands:
+            unknown.append(command)
+            continue
+        flags = {flag for option in commands[command].params for flag in (*option.opts, *option.secondary_opts)}
+        words = shlex.split(rest.split(" -- ")[0].rstrip("\\"))
+        unknown += [word for word in words if word.startswith("--") and word not in {*flags, "--help"}]
+    return unknown
+
+
+def test_a_command_or_a_flag_that_does_not_exist_is_found():
+    page = "Run `ckptsync restore me/run`.\n```sh\nckptsync pull me/run x --newest\nsrun ckptsync sync out\n```\n"
+    assert sorted(unknown_commands_and_flags(page)) == ["--newest", "restore", "sync"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_flag_and_link_exists(page):
-    commands = typer.main.get_command(app).commands
-    text = page.read_text()
-    for command, rest in re.findall(r"(?:^ *|\$ |`|-- )ckptsync (\w+)( [^`\n|#]*)?(?=$|`|\||#)", text, re.MULTILINE):
-        if command in commands:
-            flags = {flag for option in commands[command].params for flag in (*option.opts, *option.secondary_opts)}
-            assert {w for w in shlex.split(rest.split(" -- ")[0].rstrip("\\")) if w.startswith("--")} <= flags | {
-                "--help"
-            }
+    assert unknown_commands_and_flags(text := page.read_text()) == []
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
 

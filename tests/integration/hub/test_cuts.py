@@ -10,6 +10,7 @@ from support import contents, lose_local_state, pulled, push, save, steps
 import ckptsync
 
 _WRITES = re.compile(r"POST .*/(commit/|batch|super-squash|branch)")
+_READS = re.compile(r"GET |HEAD |POST .*/(paths-info|preupload)")
 
 
 def files_on(dest):
@@ -22,6 +23,8 @@ def files_on(dest):
 
 def cut_everywhere(hub, dest, job, saved, monkeypatch):
     monkeypatch.setenv("CKPTSYNC_LEASE", "2")
+    # A transfer is tried again whatever its error, and a cut never ends by itself.
+    monkeypatch.setenv("CKPTSYNC_PATIENCE", "0")
     start = hub.snapshot()
     job()
     expected, checked = (steps(dest), files_on(dest)), set()
@@ -37,14 +40,18 @@ def cut_everywhere(hub, dest, job, saved, monkeypatch):
             if not hub.was_cut():
                 assert len(checked) > 3
                 return
+            requests = hub.stats()["log"]
             # Cuts that fall between the same two writes leave the same Hub.
-            writes = sum(bool(_WRITES.match(line)) for line in hub.stats()["log"][: at + after])
+            writes = sum(bool(_WRITES.match(line)) for line in requests[: at + after])
             if writes not in checked:
                 checked.add(writes)
                 good = next(c for c in ckptsync.list_checkpoints(dest) if c.status == "intact")
                 assert pulled(dest, step=good.step) == saved[good.step]
                 job()
                 assert (steps(dest), files_on(dest)) == expected, f"cut at {at}, after={after}"
+            # A read that was carried out and got no reply is the same, to both sides, as one that was refused.
+            if _READS.match(requests[at]):
+                break
 
 
 def test_a_push_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 
+import pytest
 from support import (
     contents,
     part,
@@ -16,15 +17,22 @@ from support import (
 )
 
 import ckptsync
+from ckptsync.config import tuning
 
 
-def test_parts_of_two_saves_of_one_step_are_never_combined(dest, tmp_path, node_push):
-    node_push(part(tmp_path, 0, 1), dest, 0)
-    second = [part(tmp_path, node, 1, seed=5) for node in (0, 1)]
-    assert "from another save" in node_push(second[1], dest, 1).waiting[0].reason
-    assert steps(dest) == []
-    node_push(second[0], dest, 0)
-    assert pulled(dest) == contents(second[0]) | contents(second[1])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_parts_are_combined_only_if_they_are_of_one_save(dest, tmp_path, node_push, saved_again):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(parts[0], dest, 0)
+    time.sleep(tuning.seconds("clock_skew") + 0.05)
+    if saved_again:
+        shutil.rmtree(parts[1])
+        parts = [part(tmp_path, node, 1, seed=5) for node in (0, 1)]
+    waiting = node_push(parts[1], dest, 1).waiting
+    assert ["from another save" in row.reason for row in waiting] == ([True] if saved_again else [])
+    assert steps(dest) == ([] if saved_again else [1])
+    node_push(parts[0], dest, 0)
+    assert pulled(dest) == contents(parts[0]) | contents(parts[1])
 
 
 def test_times_survive_a_spool_that_copies(hub, tmp_path, node_push):

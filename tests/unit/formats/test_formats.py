@@ -181,7 +181,7 @@ def test_json_as_trainers_write_it(tmp_path):
     path = write(tmp_path / "trainer_state.json", b'\xef\xbb\xbf{"loss": NaN, "best": -Infinity}')
     assert inspect(path) == WHOLE
     assert math.isnan(read_json(path)["loss"])
-    with pytest.raises(Torn, match="not whole JSON"):
+    with pytest.raises(Torn, match="not complete JSON"):
         read_json(cut(path, 1))
 
 

@@ -1,0 +1,61 @@
+"""Parts that are all on the Hub are a checkpoint, whoever comes to join them."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import contents, listed, part, pulled, push, save
+
+import ckptsync
+
+
+@pytest.fixture
+def unjoined(dest, hub, tmp_path, node_push):
+    """The files of step 2, whose last node died between storing its part and the join."""
+    parts = [part(tmp_path, node, 2) for node in (0, 1)]
+    node_push(parts[0], dest, 0)
+    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": 418})
+    with pytest.raises(ckptsync.Error):
+        node_push(parts[1], dest, 1)
+    return contents(parts[0]) | contents(parts[1])
+
+
+@pytest.mark.parametrize("command", ["pull", "resume", "prune", "verify"])
+def test_whoever_finds_them_all_joins_them(dest, hub, tmp_path, unjoined, monkeypatch, command):
+    # However old they are.
+    monkeypatch.setenv("CKPTSYNC_ABANDON", "0")
+    getattr(ckptsync, command)(dest, *([tmp_path / "back"] if command in ("pull", "resume") else []))
+    assert (listed(dest), pulled(dest)) == ([(2, "intact")], unjoined)
+
+
+def test_until_then_they_never_read_as_no_checkpoint(dest, hub, tmp_path, unjoined):
+    hub.reset()
+    assert listed(dest) == [(2, "pending")]
+    for reading in (ckptsync.receipt, lambda dest: ckptsync.prune(dest, dry_run=True)):
+        with pytest.raises(ckptsync.BadCheckpoint, match="not joined"):
+            reading(dest)
+    assert hub.stats()["commits"] == []
+    hub.set(read_only=1)
+    with pytest.raises(ckptsync.NeedsPerson):
+        ckptsync.resume(dest, tmp_path / "back")
+
+
+def test_a_token_that_cannot_join_them_gets_the_one_before_and_is_told(dest, hub, out, tmp_path, request):
+    push(save(out, 1), dest)
+    request.getfixturevalue("unjoined")
+    hub.set(read_only=1)
+    result = ckptsync.pull(dest, tmp_path / "back")
+    assert (result.checkpoint.step, "step-2 could not be joined" in result.notes[0]) == (1, True)
+
+
+def test_two_nodes_that_push_a_runs_first_checkpoint_at_once_always_join_it(dest, tmp_path, node_push, monkeypatch):
+    monkeypatch.setenv("CKPTSYNC_PATIENCE", "30")
+    for attempt in range(4):
+        run = f"{dest}{attempt}"
+        parts = [part(tmp_path / str(attempt), node, 1, seed=attempt) for node in (0, 1)]
+        # JSON keeps microseconds, and this time rounds down.
+        for file in (file for folder in parts for file in folder.iterdir()):
+            os.utime(file, ns=(0, parts[1].stat().st_mtime_ns // 1000 * 1000 + 400))
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(node_push, parts, [run] * 2, (0, 1)))
+        assert listed(run) == [(1, "intact")]

@@ -1,0 +1,40 @@
+"""What a run's state says about its newest checkpoint."""
+
+import pytest
+
+from ckptsync.engine.lifecycle import State
+from ckptsync.engine.outlook import Outlook
+from ckptsync.engine.plan import plan
+
+from .world import local, situation, stored
+
+
+def outlook(*arguments, **fields):
+    return Outlook(state := situation(*arguments, **fields), plan(state))
+
+
+@pytest.mark.parametrize(
+    ("newest", "on_hub", "require", "code", "words"),
+    [
+        (local(2), [], "intact", 5, "c2 did not reach the Hub"),
+        (local(2, State.INCOMPLETE), [], "intact", 4, "c2 is not complete"),
+        (local(2), [stored(2, "pending")], "intact", 4, "checks are not finished"),
+        (local(2), [stored(2, "rejected", removed_at=9)], "intact", 4, "c2 is rejected"),
+        (local(2), [stored(2, mark="bad")], "intact", 4, "c2 is marked bad"),
+        (local(2), [stored(2)], "verified", 4, "intact but not verified"),
+    ],
+)
+def test_why_the_newest_is_not_safe(newest, on_hub, require, code, words):
+    error = outlook([local(1), newest], [stored(1), *on_hub]).shortfall(require)
+    assert (error.exit_code, words in str(error)) == (code, True)
+
+
+def test_an_older_ones_trouble_and_a_save_that_came_during_a_push_are_no_shortfall():
+    assert outlook([local(1, State.INCOMPLETE), local(2)], [stored(2)]).shortfall("intact") is None
+    pushed = outlook([local(1), local(2), local(3, State.SETTLING)], [stored(1)], scope=frozenset({"c1"}))
+    assert (pushed.shortfall("intact"), sorted(row.name for row in pushed.waiting())) == (None, ["c2", "c3"])
+
+
+def test_all_that_the_rules_want_and_the_hub_lacks_is_named():
+    on_disk = [local(1, loss=0), local(2), local(3), local(4), local(5, State.SETTLING)]
+    assert outlook(on_disk, [stored(4, "pending")], rules={"keep": 2, "keep_best": 1}).not_sent() == ["c5", "c3", "c1"]
