@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# More workers than cores, since many tests wait for a timer or for another process.
+PYTEST := $(BIN)/pytest --dist worksteal --maxprocesses 8 -n $$((2 * $$(nproc) + 1))
 
 .PHONY: demo test lint test-old-hub test-gpu bench soak
 
@@ -7,7 +9,8 @@ demo: .venv/.made
 	$(BIN)/ckptsync demo
 
 test: .venv/.made
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m compileall -q ckptsync
+	$(PYTEST)
 
 lint: .venv/.made
 	$(BIN)/ruff check
@@ -19,7 +22,7 @@ lint: .venv/.made
 # imported with them, so only the files that have such tests are collected.
 test-old-hub: .venv/.made
 	$(BIN)/uv pip install -q -p .venv --compile-bytecode --target .venv/old-hub huggingface_hub==1.27.0 hf-xet==1.6.0
-	PYTHONPATH=$(CURDIR)/.venv/old-hub $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m hub \
+	PYTHONPATH=$(CURDIR)/.venv/old-hub $(PYTEST) -m hub \
 	  $$(grep -l mark.hub -r tests --include "test_*.py")
 
 test-gpu: .venv/.made

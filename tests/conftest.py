@@ -10,6 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import certifi
 import pytest
 
 from ckptsync.testing import LoopbackHub
@@ -19,7 +20,7 @@ pytest.register_assert_rewrite("support")
 QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
 
 # Importing torch and transformers sets off the collector so often that it takes a third of the time.
-gc.set_threshold(50_000)
+gc.set_threshold(200_000)
 
 _stack = contextlib.ExitStack()
 _outside = dict(os.environ)
@@ -31,9 +32,15 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
         return
     _stack.enter_context(_hub)
-    env = _hub.env(Path(_stack.enter_context(tempfile.TemporaryDirectory())))
+    home = Path(_stack.enter_context(tempfile.TemporaryDirectory()))
+    # hf_xet parses every trusted certificate for each transfer, which takes longer than a small one does.
+    first, end, _ = Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")
+    (home / "one.pem").write_text(first + end)
+    env = _hub.env(home) | QUICK | {"SSL_CERT_FILE": str(home / "one.pem")}
+    env.pop("SSL_CERT_DIR", None)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]))
     os.environ.clear()
-    os.environ.update(env | QUICK)
+    os.environ.update(env)
 
 
 def pytest_collection_finish():
@@ -101,6 +108,14 @@ def node_push(monkeypatch):
     # A lone node cannot tell that its disk is its own until it has waited for a peer.
     monkeypatch.setenv("CKPTSYNC_PEER", "0")
     return lambda source, dest, node, of=2, **settings: push(source, dest, node=f"{node}/{of}", **settings)
+
+
+@pytest.fixture
+def passing(tmp_path):
+    """Settings under which every forward pass succeeds at once, for tests that are about what follows from that."""
+    (python := tmp_path / "passing-python").write_text("""#!/bin/sh\nread request; echo '{"outcome": "passed"}'\n""")
+    python.chmod(0o755)
+    return {"check_python": python, "loader": f"{python}:load"}
 
 
 @pytest.fixture

@@ -24,3 +24,6 @@ def main() -> None:
             traceback.print_exc()
         output.failure(error := explained(caught))
         sys.exit(error.exit_code)
+    finally:
+        # Else the interpreter searches them all for garbage once more on its way out.
+        gc.freeze()

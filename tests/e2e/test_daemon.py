@@ -107,15 +107,6 @@ def test_on_sigterm_the_newest_goes_first_within_the_grace_time(hub, out, watch)
     assert steps("me/run") == [2]
 
 
-def test_on_sigterm_a_check_that_is_under_way_yields_to_a_newer_save(out, tmp_path, watch):
-    (loader := tmp_path / "slow.py").write_text("import time\ndef load(path, device): time.sleep(600)")
-    save(out, 1)
-    daemon = watch(out, "me/run", *QUICK, "--loader", f"{loader}:load", "--grace", "6")
-    daemon.wait_for("published")
-    save(out, 2)
-    assert (daemon.stop(), listed("me/run")) == (0, [(2, "pending"), (1, "pending")])
-
-
 def test_a_checkpoint_whose_read_back_keeps_failing_blocks_no_newer_one(hub, out, watch):
     hub.faults({"match": "resolve.*checkpoint-1/", "do": 500, "times": -1})
     save(out, 1)

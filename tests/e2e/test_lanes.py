@@ -16,7 +16,7 @@ def slow_check(tmp_path):
     (tmp_path / "passes").mkdir()
     (loader := tmp_path / "loader.py").write_text("load = None")
     (python := tmp_path / "python").write_text(
-        f'#!/bin/sh\ncd "{tmp_path}"; touch passes/$$; until [ -e go ]; do sleep 0.05; done\n'
+        f'#!/bin/sh\nread request; cd "{tmp_path}"; touch passes/$$; until [ -e go ]; do sleep 0.05; done\n'
         'ls passes | wc -l >> at-once; sleep 0.1; rm passes/$$; echo \'{"outcome": "passed"}\'\n'
     )
     python.chmod(0o755)
@@ -61,6 +61,16 @@ def test_in_the_grace_time_all_that_the_rules_want_is_sent_first_at_normal_prior
     until(lambda: list((tmp_path / "passes").iterdir()))
     assert [event["checkpoint"][-1] for event in daemon.seen("published")] == ["5", "2", "4"]
     assert (daemon.stop(), daemon.seen("not sent")) == (0, [])
+
+
+def test_in_the_grace_time_a_check_that_is_under_way_is_left_for_a_newer_save(out, tmp_path, watch, slow_check):
+    save(out, 1)
+    daemon = watch(out, "me/run", *QUICK, "--grace", 60, *slow_check)
+    until(lambda: list((tmp_path / "passes").iterdir()))
+    save(out, 2)
+    daemon.process.terminate()
+    until(lambda: len(list((tmp_path / "passes").iterdir())) == 2)
+    assert (daemon.stop(), listed("me/run")) == (0, [(2, "pending"), (1, "pending")])
 
 
 def test_what_the_grace_time_left_unsent_is_named(hub, out, watch):

@@ -73,14 +73,14 @@ def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub
     assert same(AutoModelForCausalLM.from_pretrained("me/run", revision="verified").state_dict(), final)
 
 
-def test_the_verified_branch_follows_the_newest_verified_checkpoint(hub, out):
+def test_the_verified_branch_follows_the_newest_verified_checkpoint(hub, out, passing):
     api = HfApi()
     weights = lambda: api.get_paths_info("me/run", "model.safetensors", revision="verified-a-b")[0].lfs.sha256  # noqa: E731
     stored = lambda name: api.get_paths_info("me/run", f"a/b/{name}/model.safetensors")[0].lfs.sha256  # noqa: E731
     (saved(out / "step-1", 1) / "README.md").write_text("---\nbase_model: /local\n---")
-    push(out / "step-1", "hf://me/run/a/b", keep=2)
+    push(out / "step-1", "hf://me/run/a/b", keep=2, **passing)
     hub.reset()
-    push(saved(out / "step-2", 2), "hf://me/run/a/b")
+    push(saved(out / "step-2", 2), "hf://me/run/a/b", **passing)
     assert len(hub.stats()["commits"]) <= 4 and hub.stats()["bytes_up"] < 1.2 * len(
         contents(out / "step-2")["model.safetensors"]
     )
@@ -95,11 +95,10 @@ def test_the_verified_branch_follows_the_newest_verified_checkpoint(hub, out):
 
 
 @pytest.mark.parametrize("route", ["/branch/", "commit/verified", "super-squash/verified"])
-def test_a_verified_branch_that_was_left_half_made_is_finished(hub, out, route, tmp_path):
-    (loader := tmp_path / "loader.py").write_text(LOADER)
+def test_a_verified_branch_that_was_left_half_made_is_finished(hub, out, route, passing):
     hub.faults({"match": route, "do": 418})
     with pytest.raises(ckptsync.Error):
-        push(saved(out / "step-1", 1), "me/run", loader=f"{loader}:load")
+        push(saved(out / "step-1", 1), "me/run", **passing)
     ckptsync.prune("me/run")
     assert set(HfApi().list_repo_files("me/run", revision="verified")) == {".gitattributes", *contents(out / "step-1")}
     assert len(HfApi().list_repo_commits("me/run", revision="verified")) == 1
@@ -122,12 +121,11 @@ def test_verify_raises_intact_to_verified_and_a_check_that_cannot_run_lowers_not
     assert listed(dest) == [(1, "verified")]
 
 
-def test_a_push_with_a_new_loader_checks_the_newest_again_and_sends_nothing(hub, out, tmp_path):
-    (loader := tmp_path / "loader.py").write_text(LOADER)
+def test_a_push_with_a_new_loader_checks_the_newest_again_and_sends_nothing(hub, out, passing):
     (saved(out / "step-1", 1) / "config.json").unlink()
     push(out, "me/run")
     hub.reset()
-    assert push(out, "me/run", loader=f"{loader}:load", require="verified").checkpoints[0].status == "verified"
+    assert push(out, "me/run", require="verified", **passing).checkpoints[0].status == "verified"
     assert hub.stats()["first_xorb_at"] is None
 
 
@@ -135,7 +133,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_ignores_the_users_h
     run = lambda *command, **options: subprocess.run(command, check=True, capture_output=True, text=True, **options)  # noqa: E731
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     run(sys.executable, "-m", "zipfile", "-e", next(tmp_path.glob("*.whl")), tmp_path / "site")
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_DISABLE_XET": "1"}
+    env = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{os.environ['PYTHONPATH']}", "HF_HUB_DISABLE_XET": "1"}
     assert str(tmp_path) in run(sys.executable, "-c", "import ckptsync; print(ckptsync)", cwd=tmp_path, env=env).stdout
     shown = run(sys.executable, "-m", "ckptsync", "demo", cwd=tmp_path, env=env).stdout
     for words in (

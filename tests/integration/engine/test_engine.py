@@ -87,9 +87,8 @@ def test_a_verdict_and_a_removal_are_announced_though_the_squash_fails(hub, out,
     assert told[-2:] == [("removed", "checkpoint-2"), ("rejected", "checkpoint-3")]
 
 
-def test_a_repo_that_is_deleted_and_made_again_gets_no_manifest_of_the_old_one(hub, out, tmp_path, engine_for):
-    (loader := tmp_path / "loader.py").write_text("import torch\nload = lambda *_: (torch.nn.ReLU(), torch.eye(2))")
-    engine = engine_for(keep=1, loader=f"{loader}:load")
+def test_a_repo_that_is_deleted_and_made_again_gets_no_manifest_of_the_old_one(hub, out, tmp_path, engine_for, passing):
+    engine = engine_for(keep=1, **passing)
     save(out, 1)
     until_idle(engine)
     HfApi().delete_repo("me/run")

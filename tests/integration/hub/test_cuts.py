@@ -11,6 +11,7 @@ import ckptsync
 
 _WRITES = re.compile(r"POST .*/(commit/|batch|super-squash|branch)")
 _READS = re.compile(r"GET |HEAD |POST .*/(paths-info|preupload)")
+_XET = re.compile(r"\w+ /v\d/")
 
 
 def files_on(dest):
@@ -26,9 +27,12 @@ def cut_everywhere(hub, dest, job, saved, monkeypatch):
     # A transfer is tried again whatever its error, and a cut never ends by itself.
     monkeypatch.setenv("CKPTSYNC_PATIENCE", "0")
     start = hub.snapshot()
+    hub.reset()
     job()
+    moves_bytes = [bool(_XET.match(line)) for line in hub.stats()["log"]]
     expected, checked = (steps(dest), files_on(dest)), set()
-    for at in itertools.count():
+    # Within one transfer nothing has a path yet, so a cut at its first request stands for the rest.
+    for at in (at for at in itertools.count() if at == 0 or moves_bytes[at - 1 : at + 1] != [True, True]):
         for after in (False, True):
             hub.restore(start)
             lose_local_state()

@@ -178,12 +178,11 @@ def test_an_object_that_is_reclaimed_between_upload_and_commit_is_sent_again(hub
     assert pulled(REPO) == contents(third)
 
 
-def test_a_verified_branch_that_is_refused_holds_up_no_reclaim(hub, out, tmp_path):
-    (loader := tmp_path / "loader.py").write_text("import torch\nload = lambda *_: (torch.nn.ReLU(), torch.eye(2))")
+def test_a_verified_branch_that_is_refused_holds_up_no_reclaim(hub, out, passing):
     push(save(out, 1), REPO, keep=1)
     hub.faults({"match": "commit/verified", "do": 403, "times": -1})
     with pytest.raises(ckptsync.NeedsPerson):
-        push(save(out, 2), REPO, loader=f"{loader}:load")
+        push(save(out, 2), REPO, **passing)
     assert (steps(REPO), len(list(HfApi().list_lfs_files(REPO)))) == ([2], 2)
     hub.faults()
     ckptsync.prune(REPO)

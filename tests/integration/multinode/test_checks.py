@@ -80,10 +80,10 @@ def test_a_node_that_holds_the_model_verifies_it(hub, sharded, tmp_path, node_pu
     assert listed("me/run") == [(1, "verified")]
 
 
-def test_the_pass_of_one_node_counts_when_another_finishes(hub, out, tmp_path, node_push):
+def test_the_pass_of_one_node_counts_when_another_finishes(hub, out, tmp_path, node_push, passing):
     small_model().save_pretrained(folder := out / "step-1")
     tensors((other := tmp_path / "node1/step-1") / "optimizer-rank1.safetensors", 1, name="state.0.exp_avg")
-    node_push(folder, "me/run", 0)
+    node_push(folder, "me/run", 0, check_python=passing["check_python"])
     node_push(other, "me/run", 1)
     assert listed("me/run") == [(1, "verified")]
 

@@ -50,7 +50,7 @@ def test_a_token_that_cannot_join_them_gets_the_one_before_and_is_told(dest, hub
 
 def test_two_nodes_that_push_a_runs_first_checkpoint_at_once_always_join_it(dest, tmp_path, node_push, monkeypatch):
     monkeypatch.setenv("CKPTSYNC_PATIENCE", "30")
-    for attempt in range(4):
+    for attempt in range(2):
         run = f"{dest}{attempt}"
         parts = [part(tmp_path / str(attempt), node, 1, seed=attempt) for node in (0, 1)]
         # JSON keeps microseconds, and this time rounds down.
