@@ -70,7 +70,10 @@ def pytest_pyfunc_call():
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub, and no local state."""
+    from ckptsync.hub.movers import processes
+
     _hub.clear()
+    processes.end_idle()
     shutil.rmtree(home := tmp_path_factory.getbasetemp() / "home", ignore_errors=True)
     home.mkdir(exist_ok=True)
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
@@ -115,7 +118,8 @@ def passing(tmp_path):
     """Settings under which every forward pass succeeds at once, for tests that are about what follows from that."""
     (python := tmp_path / "passing-python").write_text("""#!/bin/sh\nread request; echo '{"outcome": "passed"}'\n""")
     python.chmod(0o755)
-    return {"check_python": python, "loader": f"{python}:load"}
+    (loader := tmp_path / "unused.py").touch()
+    return {"check_python": python, "loader": f"{loader}:load"}
 
 
 @pytest.fixture

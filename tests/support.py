@@ -81,6 +81,9 @@ def pulled(dest, **choice):
 
 
 def lose_local_state():
+    from ckptsync.hub.movers import processes
+
+    processes.end_idle()
     shutil.rmtree(os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 
@@ -104,10 +107,10 @@ def free_port():
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        time.sleep(pause := min(1.3 * pause, 0.4))
     return result
 
 

@@ -17,7 +17,7 @@ from ckptsync.daemon.worker import Worker
 from ckptsync.engine.engine import spool_home
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import BadCheckpoint, Error, UsageError
-from ckptsync.hub import Movers
+from ckptsync.hub import Movers, movers
 from ckptsync.report import status
 from ckptsync.results import Progress
 from ckptsync.run import provenance
@@ -97,7 +97,7 @@ class Daemon:
 
     def _begin_grace(self, grace: float, training: Training) -> float:
         """Returns when it ends."""
-        self._movers.pool.use_normal_priority()
+        movers.processes.use_normal_priority()
         for worker in self._workers:
             worker.finish(Phase.GRACE, training)
         return time.monotonic() + grace

@@ -1,4 +1,4 @@
-"""The transfer processes that all the runs of a daemon share, and the memory that they may take together."""
+"""The transfer processes, and the memory that those of one command or daemon may take together."""
 
 import sys
 from pathlib import Path
@@ -10,12 +10,13 @@ _UPLOADS_SHARE = 0.7
 _SMALLEST = 125_000_000
 """What any transfer is counted as. Its process takes a third of that, and the rest allows for the daemon's own."""
 
+processes = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py"))], nice=10)
+
 
 class Movers:
     """Uploads and downloads each have a lane of their own, so that no read-back can hold up an upload."""
 
     def __init__(self, memory: int) -> None:
-        self.pool = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py"))], nice=10)
         self.uploads, self.downloads = Lane(0), Lane(0)
         self.set_memory(memory)
 

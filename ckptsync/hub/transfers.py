@@ -20,7 +20,7 @@ from huggingface_hub import constants
 from ckptsync.config import tuning
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
-from ckptsync.hub.movers import Movers, memory_for
+from ckptsync.hub.movers import Movers, memory_for, processes
 from ckptsync.model.manifest import Payload
 from ckptsync.util import text
 from ckptsync.util.children import Child, ChildDied
@@ -204,7 +204,7 @@ class Transfers:
             memory = memory_for(sum(row["bytes"] for row in left.values()), self._memory, upload=upload)
             with (
                 lane.turn(control.cancel, memory),
-                self._movers.pool.child(self._environment(), control.cancel) as child,
+                processes.child(self._environment(), control.cancel) as child,
             ):
                 child.send(order)
                 follow(child, order, lane)
@@ -296,5 +296,5 @@ class Transfers:
     def forget(self) -> None:
         """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
         # A mover remembers some of it.
-        self._movers.pool.end_idle()
+        processes.end_idle()
         shutil.rmtree(self._cache, ignore_errors=True)

@@ -72,11 +72,11 @@ def test_nodes_that_share_a_disk_verify_the_checkpoint_between_them(hub, sharded
     assert len(hub.stats()["commits"]) <= 2 + 4
 
 
-def test_a_node_that_holds_the_model_verifies_it(hub, sharded, tmp_path, node_push):
+def test_a_node_that_holds_the_model_verifies_it(hub, sharded, tmp_path, node_push, passing):
     tensors((other := tmp_path / "node1/step-1") / "state/model-rank1.safetensors", 1)
     # Node 0 sees by the other's part that the disk is not shared.
     node_push(other, "me/run", 1)
-    node_push(sharded, "me/run", 0)
+    node_push(sharded, "me/run", 0, check_python=passing["check_python"])
     assert listed("me/run") == [(1, "verified")]
 
 

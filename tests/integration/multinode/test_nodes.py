@@ -57,9 +57,10 @@ def torchrun(*command):
     return [node.wait() for node in nodes]
 
 
-def test_torchrun_saves_and_pushes_and_dcp_loads_at_another_world_size(hub, tmp_path):
-    (tmp_path / "saver.py").write_text(SAVER)
-    assert torchrun(tmp_path / "saver.py", tmp_path) == [0, 0]
+def test_two_ranks_save_torchrun_pushes_and_dcp_loads_at_another_world_size(hub, tmp_path):
+    job = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [subprocess.Popen([sys.executable, "-c", SAVER, tmp_path], env=job | {"RANK": rank}) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
     assert os.listdir(tmp_path / "node1/step-1") == ["__1_0.distcp"]  # noqa: PTH208
     assert torchrun(
         "--no-python", "--", CKPTSYNC, "push", tmp_path / "node{node}/step-1", "me/run", "--node", "auto"
