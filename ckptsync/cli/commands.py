@@ -193,7 +193,7 @@ def mark(
 
 @app.command(epilog=_examples("receipt me/run > receipt.json"))
 def receipt(dest: Dest, _: Annotated[bool, typer.Option("--json", hidden=True)] = False) -> None:
-    """Print the run's whole record as JSON, from the Hub alone."""
+    """Print the run's full record as JSON, from the Hub alone."""
     output.begin(True)
     output.result(ckptsync.receipt(dest))
 

@@ -21,6 +21,8 @@ def _setting(group: str, metavar: str, description: str, default: object = None)
 
 
 class _Schema(BaseModel):
+    """Settings that cannot be changed, and that refuse an unknown key."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
@@ -89,7 +91,7 @@ class Settings(_Schema):
     spool_max: Size = _setting("This machine", "SIZE", "The spool's cap. Default: a quarter of its disk.")
     min_free: Size = _setting("This machine", "SIZE", "The disk space to leave free. Default: two checkpoints.")
     transfer_memory: Annotated[int, BeforeValidator(values.size)] = _setting(
-        "This machine", "SIZE", "Memory for transfers; more can be faster on a fast link.", 1_000_000_000
+        "This machine", "SIZE", "Memory for all transfers together; more can be faster on a fast link.", 1_000_000_000
     )
 
     poll: Annotated[Duration, Field(gt=0)] = _setting(
@@ -116,5 +118,7 @@ class Service(_Schema):
 
 @dataclass(frozen=True)
 class Config:
+    """All that a config file and the flags say."""
+
     runs: tuple[Settings, ...]
     service: Service

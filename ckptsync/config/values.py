@@ -14,6 +14,8 @@ _NUMBER = r"(\d{1,18}(?:\.\d*)?|\.\d+)"
 
 
 class Node(NamedTuple):
+    """This machine's number among a job's nodes, counted from 0."""
+
     rank: int
     of: int
 

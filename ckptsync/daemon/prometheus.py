@@ -20,6 +20,8 @@ _GAUGES: dict[str, tuple[str, Callable[[RunStatus], float]]] = {
 
 
 class _Runs(Collector):
+    """Reads each run's figures when Prometheus asks for them."""
+
     def __init__(self, workers: Callable[[], Sequence[Worker]]) -> None:
         self._workers = workers
 

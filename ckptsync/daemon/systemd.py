@@ -7,6 +7,8 @@ import time
 
 
 class Notifier:
+    """Tells systemd how the daemon is doing, if systemd started it."""
+
     def __init__(self) -> None:
         # The variables are taken out, so that no child speaks for the service.
         self._address = os.environ.pop("NOTIFY_SOCKET", "")

@@ -26,6 +26,8 @@ class Match(NamedTuple):
 
 
 class _Finding(NamedTuple):
+    """The stored checkpoint that a comparison found, as it is written to disk."""
+
     relation: Relation
     folder: str
     digest: str

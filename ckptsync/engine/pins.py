@@ -40,6 +40,8 @@ class PinRequest:
 
 @dataclass(frozen=True)
 class _Copy:
+    """The copy that is being made."""
+
     stat_hash: str
     result: futures.Future[Files | None]
     cancel: threading.Event

@@ -18,6 +18,8 @@ class InDoubt(Unreachable):
 
 
 class Commit(NamedTuple):
+    """One row of a branch's history."""
+
     id: str
     title: str
 

@@ -13,6 +13,8 @@ _NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?", re.ASCII)
 
 @dataclass(frozen=True)
 class Destination:
+    """Where one run is stored."""
+
     id: str
     bucket: bool = False
     prefix: str = ""

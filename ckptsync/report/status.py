@@ -23,6 +23,8 @@ def _process_id(pid: int | str = "self") -> str | None:
 
 @dataclass
 class RunStatus:
+    """One run as `status` shows it, and as its status file stores it."""
+
     dest: str
     source: str | None = None
     mode: Literal["watch", "wrapper", "push", "hub"] = "watch"

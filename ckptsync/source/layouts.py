@@ -16,6 +16,8 @@ Facts = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Layout:
+    """How one trainer's checkpoints look, and what marks one as finished."""
+
     trainer: str
     signs: str
     """A file like this shows that the layout is in use…"""

@@ -29,6 +29,8 @@ _OTHER_NUMBERS = r"rank|shard|part|-of-|^__|\de-\d+$|(?<![a-z])(seed|version|fol
 
 
 class Number(NamedTuple):
+    """The number in a checkpoint's name."""
+
     value: int
     is_step: bool
     """False for an epoch or a bare suffix, which gives way to a step inside the checkpoint."""

@@ -10,6 +10,8 @@ from ckptsync.errors import Cancelled
 
 @dataclass(eq=False)
 class _Ticket:
+    """One piece of work's place in the queue."""
+
     cost: float
     running: bool = False
 
