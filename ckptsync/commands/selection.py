@@ -2,7 +2,7 @@
 
 from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint
 from ckptsync.model.ledger import Entry
-from ckptsync.multinode import joining
+from ckptsync.multinode import joining, parts
 from ckptsync.run import Run, Task
 
 
@@ -28,6 +28,8 @@ def listed(run: Run) -> list[Entry]:
         raise BadCheckpoint(f"{unjoined[0].name} is stored in parts that are not joined; run `ckptsync prune`.")
     if not run.store.exists:
         run.store.check_visible()
+    if waiting := parts.waiting(run.ledger):
+        raise NoCheckpoint(f"{run.dest} holds no checkpoint, only parts of {waiting[0].name}: {waiting[0].reason}.")
     raise NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
 
 

@@ -157,7 +157,7 @@ class Worker:
             _give_back_memory(0)
         self._report(list(outlook.errors))
         self.has_tried = outlook.has_tried
-        return outlook.is_idle and bool(outlook.errors or not outlook.quiet_until)
+        return outlook.is_idle and (outlook.uploads_fail or not outlook.quiet_until)
 
     def _report(self, caught: list[Exception]) -> None:
         """Logs each failure when it begins, and the recovery when the last has ended."""

@@ -31,7 +31,6 @@ class Attempts:
     """By the job's key."""
     failures: Mapping[Lane, Failure] = field(default_factory=dict)
     """In the order in which they came."""
-    quota_is_tight: bool = False
 
     def after(self, job: Job, outcome: Outcome, error: Exception | None, now: float, backoff: float) -> "Attempts":
         """Takes in the end of a job. `backoff` scales every wait: 0 tries again at once, and infinity never."""
@@ -40,7 +39,11 @@ class Attempts:
             tries = 1 + (retries[job.key].tries if job.key in retries else 0)
             wait = backoff * min(2 ** min(tries, 10) / 10, 12) if outcome in _WAITS else 0
             problem = error if outcome is Outcome.STUCK and isinstance(error, BadCheckpoint) else None
-            retries[job.key] = RetryState(job.entry.name, outcome, tries, now + wait, problem)
+            retries[job.key] = RetryState(
+                job.entry.name, outcome, tries, now + wait, problem, isinstance(error, QuotaFull)
+            )
+        elif isinstance(job, CheckpointJob) and outcome is Outcome.PROGRESSED:
+            retries.pop(job.key, None)
         if error and outcome is Outcome.FAILED:
             pause = longer(failures[lane].pause if lane in failures else 0, backoff)
             wait = math.inf if backoff == math.inf else max(pause, getattr(error, "retry_after", 0) if backoff else 0)
@@ -50,7 +53,7 @@ class Attempts:
             failures.clear()
         elif job is not Chore.REFRESH and outcome in _GOT_THROUGH:
             failures.pop(lane, None)
-        return Attempts(retries, failures, self.quota_is_tight or isinstance(error, QuotaFull))
+        return Attempts(retries, failures)
 
     def due_at_once(self) -> Self:
         """Returns these with every wait over, for one last try."""

@@ -36,6 +36,7 @@ from ckptsync.util import state
 
 _HEARTBEAT = 120
 """The longest sleep. Each turn shows other nodes that the pins have an owner."""
+_AFTER_A_READ = (Outcome.PROGRESSED, Outcome.FINISHED)
 _STARTS = {Compare: Trigger.COMPARISON_STARTED, Upload: Trigger.UPLOAD_STARTED, Check: Trigger.CHECK_STARTED}
 
 
@@ -81,6 +82,8 @@ class Engine:
 
     def turn(self) -> Outlook:
         """Takes in the jobs that have ended, scans, plans, pins, and starts what is due. It makes no request."""
+        # If this turn raises, a time that has passed must not cut the next sleep short.
+        self._wake_at = math.inf
         ledger_is_fresh = self._collect() or not self._situation.daemon
         self._survey()
         activity = Activity(
@@ -88,7 +91,6 @@ class Engine:
             paused_until={lane: failure.until for lane, failure in self._attempts.failures.items()},
             ledger_is_fresh=ledger_is_fresh,
             started=self._started,
-            quota_is_tight=self._attempts.quota_is_tight,
             tidy_at=self._chores.tidy_at,
             delete_local=self._chores.may_delete_local and self._deletes_local(),
         )
@@ -165,7 +167,7 @@ class Engine:
             self._chores = self._chores.after(
                 job, report.outcome, now, backoff, needs_tidy=needs_tidy, awaits_other_nodes=awaits
             )
-            has_read = has_read or (Lane.of(job) is Lane.UPLOAD and not report.error)
+            has_read = has_read or (Lane.of(job) is Lane.UPLOAD and report.outcome in _AFTER_A_READ)
             self._has_tried = self._has_tried or job is not Chore.REFRESH or bool(report.error)
         self._has_read = self._has_read or has_read
         return has_read
@@ -189,7 +191,9 @@ class Engine:
             damaged -= {job.entry.folder}
         self._situation = dataclasses.replace(situation, identities=identities, damaged=damaged)
         if report.pipeline:
-            self._inventory.advance(job.key, Trigger.PUBLISHED if report.match else Trigger.BYTES_ARRIVED)
+            self._inventory.advance(
+                job.key, Trigger.BYTES_ARRIVED if report.outcome is Outcome.HALFWAY else Trigger.PUBLISHED
+            )
         elif type(job) in _STARTS:
             self._inventory.advance(job.key, Trigger.JOB_ENDED)
             if report.outcome is Outcome.SOURCE_CHANGED:
@@ -243,6 +247,7 @@ class Engine:
             waiting_parts=self._publisher.waiting(situation.ledger),
             notes=self._publisher.notes.all(),
             errors=[failure.error for failure in self._attempts.failures.values()],
+            uploads_fail=Lane.UPLOAD in self._attempts.failures,
             is_idle=is_idle,
             has_read=self._has_read,
             has_tried=self._has_tried,

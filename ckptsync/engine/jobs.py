@@ -70,6 +70,8 @@ class Outcome(Enum):
 
     PROGRESSED = auto()
     """It got a step further, and the next may follow at once."""
+    HALFWAY = auto()
+    """A part's bytes are up. Nothing is stored until its check has run, so earlier failures still count."""
     FINISHED = auto()
     """It did all that can be done for now. If it is still wanted, as when the GPU was busy, it waits for a while."""
     CANCELLED = auto()
@@ -93,3 +95,4 @@ class RetryState:
     retry_at: float = 0
     problem: BadCheckpoint | None = None
     """For `STUCK`, what is wrong."""
+    met_full_quota: bool = False

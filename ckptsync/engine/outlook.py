@@ -31,6 +31,7 @@ class Outlook:
     notes: Sequence[str] = ()
     errors: Sequence[Exception] = ()
     """Why lanes are failing, the earliest first."""
+    uploads_fail: bool = False
     is_idle: bool = False
     """No job is running, and none can start until time passes or the source changes."""
     has_read: bool = False
@@ -58,11 +59,9 @@ class Outlook:
         situation = self.situation
         rows = [Waiting(name, str(error).rstrip(".")) for name, error in self.problems.items()]
         rows += [*(Waiting(local.name, local.reason) for local in self.held_back), *self.waiting_parts]
-        rows += [
-            Waiting(job.entry.name, "it is under way" if job.key in self.under_way else "it is in the queue")
-            for job in self.plan.jobs
-            if job.entry.status == "pending"
-        ]
+        for job in (job for job in self.plan.jobs if job.entry.status == "pending"):
+            queued = "it is in the queue" if isinstance(job.entry, Unsent) else "it is stored, and waits for its checks"
+            rows.append(Waiting(job.entry.name, "it is under way" if job.key in self.under_way else queued))
         if situation.scope is not None:
             later = situation.local.keys() - situation.scope - situation.stored_as.keys()
             rows += [Waiting(situation.local[key].name, "it was saved after this push began") for key in sorted(later)]

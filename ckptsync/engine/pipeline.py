@@ -100,7 +100,7 @@ class Pipeline:
             self._publish_new()
         if bad := self._proof.finish(self._folder, self._payloads):
             if not self.publication.is_still_stored():
-                return Outcome.FINISHED
+                return Outcome.PROGRESSED
             self._run.log.warning("sending a bad copy again", checkpoint=self._name, file=bad[0])
             self._repair(bad)
             if bad := self._proof.finish(self._folder, self._payloads):

@@ -94,8 +94,8 @@ class CompletePublication(Publication):
 
         def edit(ledger: Ledger) -> Change | None:
             twin = publishing.find_twin(ledger, save, identity)
-            # A repair must not bring back what was pruned meanwhile.
-            if bool(twin) != repair:
+            is_listed_already, was_pruned_meanwhile = twin and not repair, repair and not twin
+            if is_listed_already or was_pruned_meanwhile:
                 return None
             manifest = publishing.new_manifest(run, ledger, twin or save, payloads, twin.folder if twin else None)
             return attachments.added_to(publishing.listing(run, ledger, manifest, contents, self._segment))
@@ -113,17 +113,20 @@ class CompletePublication(Publication):
         local = assignment.situation.local[self.job.key]
         entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
         verdict = verdicts.verdict_on(entry, self._run.ledger, read_back, findings, assignment.backlog(self.job))
-        record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
-        return Outcome.FINISHED
+        return record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
 
 
-def record_and_prune(run: Run, entry: Entry, verdict: Verdict, snapshot: Snapshot) -> None:
+def record_and_prune(run: Run, entry: Entry, verdict: Verdict, snapshot: Snapshot) -> Outcome:
     """Stores the verdict and, in the same commit, unlists what it displaces."""
 
     def and_prune(change: Change) -> Change:
         scored = with_late_metrics(change.ledger, run.settings, snapshot)
         return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
 
-    recorded = verdicts.record(run, entry, verdict, and_prune)
-    if recorded.status == "pending" and not recorded.removed_at:
+    verdicts.record(run, entry, verdict, and_prune)
+    # If it has gone, as when the repo was made again, the plan may want it sent once more.
+    if not (recorded := run.ledger.still_listed(entry)):
+        return Outcome.PROGRESSED
+    if recorded.status == "pending":
         raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")
+    return Outcome.FINISHED

@@ -20,8 +20,6 @@ class Activity:
     """A job has only just read it."""
     started: Mapping[Lane, int] = field(default_factory=dict)
     """How many uploads and how many checks have been started so far."""
-    quota_is_tight: bool = False
-    """An upload met a full quota, so each must wait for the verdict that makes room for it."""
     tidy_at: float = math.inf
     delete_local: bool = False
 
@@ -52,7 +50,8 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
     if situation.phase is Phase.DRY_RUN:
         return Orders(start=() if activity.running else comparisons[:1])
     checks = [job for job in plan.checks if is_due(job) and is_open(Lane.CHECK)]
-    must_make_room = activity.quota_is_tight and (Lane.CHECK in activity.running or bool(checks))
+    # Only a verdict removes older checkpoints, so at a full quota it must come first.
+    must_make_room = _met_a_full_quota(situation, plan) and (Lane.CHECK in activity.running or bool(checks))
     uploads = [job for job in plan.uploads if is_due(job) and is_open(Lane.UPLOAD) and not must_make_room]
     in_grace = situation.phase is Phase.GRACE
     is_uploading = isinstance(activity.running.get(Lane.UPLOAD), Upload | Compare)
@@ -61,10 +60,14 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
         checks = [job for job in checks if not _is_published(job, situation, plan)]
 
     start: list[Job] = []
+    quiet_ends = [local.ready_at for local in situation.local.values() if local.state is State.SETTLING]
     upload = _whose_turn(uploads, activity.started.get(Lane.UPLOAD, 0))
     waits_for_a_copy = bool(upload and situation.local[upload.key].pin is Pin.COPYING and not in_grace)
     if Lane.UPLOAD not in activity.running:
-        is_idle = not (activity.running or upload or checks or activity.delete_local) and all(map(is_open, Lane))
+        # At the end, a tidy that failed would close the lane to a save that is in its quiet time.
+        save_is_coming = situation.phase is not Phase.WATCHING and situation.daemon and any(t > now for t in quiet_ends)
+        is_busy = activity.running or upload or checks or activity.delete_local or save_is_coming
+        is_idle = not is_busy and all(map(is_open, Lane))
         queue = [*comparisons, *([upload] if upload and not waits_for_a_copy else ())]
         if wanted := [*queue, *([Chore.TIDY] if is_idle and activity.tidy_at <= now else ())]:
             start.append(wanted[0] if activity.ledger_is_fresh else Chore.REFRESH)
@@ -80,7 +83,7 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
     hurry = [key for key, local in situation.local.items() if local.has_job and bytes_first]
     times = [
         *(retry.retry_at for retry in situation.retries.values()),
-        *(local.ready_at for local in situation.local.values() if local.state is State.SETTLING),
+        *quiet_ends,
         *activity.paused_until.values(),
         activity.tidy_at,
     ]
@@ -104,6 +107,10 @@ def _least_failed(checks: Sequence[CheckpointJob], situation: Situation) -> list
     return [job for job in checks if failures(job) == fewest]
 
 
+def _met_a_full_quota(situation: Situation, plan: Plan) -> bool:
+    return any((retry := situation.retries.get(job.key)) and retry.met_full_quota for job in plan.uploads)
+
+
 def _is_published(job: CheckpointJob, situation: Situation, plan: Plan) -> bool:
     """Whether the Hub keeps its bytes even if the job goes no further."""
     return job.key in plan.delivered or all(entry.folder != job.key for entry in plan.unsent)
@@ -122,13 +129,14 @@ def _no_longer_wanted(situation: Situation, plan: Plan) -> list[str]:
 def _in_the_way(
     situation: Situation, plan: Plan, activity: Activity, uploads: Sequence[Upload], *, bytes_first: bool
 ) -> list[str]:
-    """In the grace time: a check while there are bytes to send, and an upload that keeps a newer one waiting."""
+    """In the grace time: a check while there are bytes to send, and an upload ahead of a newer, more urgent one."""
     keys = []
     check, upload = activity.running.get(Lane.CHECK), activity.running.get(Lane.UPLOAD)
     if bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check, situation, plan):
         keys.append(check.key)
     if uploads and isinstance(upload, Upload):
-        is_wanted = any(job.key == upload.key for job in plan.uploads)
-        if not is_wanted or uploads[0].entry.order > upload.entry.order:
+        urgency = {job.key: -place for place, job in enumerate(plan.uploads)}
+        is_wanted, waiting = upload.key in urgency, uploads[0]
+        if not is_wanted or (waiting.entry.order > upload.entry.order and urgency[waiting.key] > urgency[upload.key]):
             keys.append(upload.key)
     return keys

@@ -125,8 +125,9 @@ class Work:
             return Report(Outcome.FINISHED)
         pipeline = Pipeline(self._run, assignment.task, publication)
         pipeline.upload(head_start=assignment.is_alone)
-        match = Match(publication.entry, "same") if publication.entry else None
-        return Report(Outcome.PROGRESSED, match=match, pipeline=pipeline)
+        if not publication.entry:
+            return Report(Outcome.HALFWAY, pipeline=pipeline)
+        return Report(Outcome.PROGRESSED, match=Match(publication.entry, "same"), pipeline=pipeline)
 
     def _check_again(self, job: Check, assignment: Assignment) -> Report:
         """Checks a listed checkpoint from its local files, as after a restart."""
@@ -144,13 +145,13 @@ class Work:
         try:
             verdict = self._download_check_and_repair(job, assignment, scratch)
             assignment.task.progress(None)
-            record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
+            return Report(record_and_prune(self._run, entry, verdict, assignment.situation.snapshot))
         except Damaged:
             if self._run.refresh().still_listed(entry):
                 raise
+            return Report(Outcome.PROGRESSED)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        return Report(Outcome.FINISHED)
 
     def _download_check_and_repair(self, job: CheckpointJob, assignment: Assignment, scratch: Path) -> Verdict:
         """A machine that has only a piece of the checkpoint can still send those files again."""

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ckptsync.util.children import Pool
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 
 _UPLOADS_SHARE = 0.7
 _SMALLEST = 125_000_000
@@ -14,10 +14,12 @@ processes = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py")
 
 
 class Movers:
-    """Uploads and downloads each have a lane of their own, so that no read-back can hold up an upload."""
+    """Each kind of transfer has a limit of its own, so that no read-back holds up an upload, and neither a commit."""
 
     def __init__(self, memory: int) -> None:
-        self.uploads, self.downloads = Lane(0), Lane(0)
+        self.uploads, self.downloads = Limit(0), Limit(0)
+        self.records = Limit(2 * _SMALLEST)
+        """For a bucket's ledger, manifests and verdicts. They fit into what the other transfers are rounded up by."""
         self.set_memory(memory)
 
     def set_memory(self, memory: int) -> None:

@@ -24,7 +24,7 @@ from ckptsync.hub.movers import Movers, memory_for, processes
 from ckptsync.model.manifest import Payload
 from ckptsync.util import text
 from ckptsync.util.children import Child, ChildDied
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 
 Row = dict[str, Any]
 
@@ -177,7 +177,7 @@ class Transfers:
         stall = tuning.seconds("timeout")
         stall_with_queue = stall / 6
 
-        def follow(child: Child, order: Row, lane: Lane) -> None:
+        def follow(child: Child, order: Row, limit: Limit) -> None:
             before = sum(row["bytes"] for name, row in rows.items() if name not in left)
             state, moved_at = None, time.monotonic()
             while "end" not in (message := child.receive(max(stall, 10))):
@@ -192,7 +192,7 @@ class Transfers:
                         control.meter(before + message["done"])
                 elif time.monotonic() - moved_at > stall:
                     raise TimeoutError
-                elif time.monotonic() - moved_at > stall_with_queue and lane.has_queue():
+                elif time.monotonic() - moved_at > stall_with_queue and limit.has_queue():
                     raise _GaveWay
 
         def take_turn() -> None:
@@ -200,14 +200,16 @@ class Transfers:
             order = job() | {"files": [row | {"name": name} for name, row in left.items()]}
             order["files_at_once"] = max(2, self._memory // 500_000_000)
             upload = order["do"] != "fetch"
-            lane = self._movers.uploads if upload else self._movers.downloads
+            limit = self._movers.uploads if upload else self._movers.downloads
+            if all("text" in row for row in left.values()):
+                limit = self._movers.records
             memory = memory_for(sum(row["bytes"] for row in left.values()), self._memory, upload=upload)
             with (
-                lane.turn(control.cancel, memory),
+                limit.turn(control.cancel, memory),
                 processes.child(self._environment(), control.cancel) as child,
             ):
                 child.send(order)
-                follow(child, order, lane)
+                follow(child, order, limit)
 
         def attempt() -> None:
             # Both limits double when they are hit: the Hub may really need longer, as it can for a very large file.

@@ -114,7 +114,7 @@ def trouble(group: Mapping[int, Part], ledger: Ledger) -> str | None:
     """Why waiting may not be enough."""
     first, missing = next(iter(group.values())), missing_nodes(group)
     if not (awaited := awaited_nodes(group)):
-        return "all its parts are there, and a push on any node joins them or says why not"
+        return "all its parts are there, and `pull`, `prune` or `push` joins them or says why not"
     if not missing:
         return f"it waits for the rest from {_nodes(awaited)}, whose disk is not shared after all; push there again"
     others = [part for part in ledger.parts.values() if part.node in missing and part.nodes == first.nodes]

@@ -21,7 +21,7 @@ from ckptsync.results import Waiting
 from ckptsync.run import Run, Task, pruning
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.scanner import Snapshot
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 
 
 class JoiningPublisher(Publisher):
@@ -51,7 +51,7 @@ class PartPublisher(JoiningPublisher):
     def __init__(self, run: Run, segment: Segment | None, node: Node) -> None:
         super().__init__(run, segment)
         self._node = node
-        self._joins = Lane(1)
+        self._joins = Limit(1)
         """Both lanes may come to join. The two fields below are replaced during a turn, and never changed."""
         self._problems: Mapping[str, BadCheckpoint] = {}
         self._troubles: frozenset[Waiting] = frozenset()
@@ -88,7 +88,8 @@ class PartPublisher(JoiningPublisher):
         while True:
             ledger = self.run.ledger
             peers = [p for p in ledger.parts.values() if p.name == candidate.name and p.node != self._node.rank]
-            if any(candidate.stat_hash in entry.stat_hashes for entry in ledger.listed()):
+            share_is_gone = wait and parts.part_id(candidate.stat_hash, self._node, sent_all=False) not in ledger.parts
+            if share_is_gone or any(candidate.stat_hash in entry.stat_hashes for entry in ledger.listed()):
                 return False
             if peers:
                 return all(peer.stat_hash != candidate.stat_hash for peer in peers)

@@ -82,7 +82,7 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
         case Published():
             log.info("published", checkpoint=entry.name, path=dest.path(entry.folder))
         case Removed():
-            log.info("removed", checkpoint=entry.name, history_kept=history_kept)
+            log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
         case Changed():
             log.warning("changed while it was being sent", checkpoint=entry.name)
         case Judged(verdict=verdict):

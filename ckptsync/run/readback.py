@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 
 from ckptsync.errors import Cancelled, Error
@@ -30,8 +30,9 @@ class Proof:
         self._bytes = 0
         self._sampled = False
         self._inherited_from: Entry | None = None
-        self._early = ThreadPoolExecutor(1)
-        """Its thread starts with the first early read, and ends when those are waited for or this is dropped."""
+        self._early_reader = futures.ThreadPoolExecutor(1)
+        """Its thread starts with the first early read, and ends when this is dropped."""
+        self._early_reads: list[futures.Future[None]] = []
 
     @property
     def record(self) -> ReadBack:
@@ -60,11 +61,11 @@ class Proof:
     def read_early(self, name: str, payload: Payload) -> None:
         """Reads an upload back by its Xet hash while the next goes up. If the Hub refuses, `finish` does it."""
         if payload.bytes >= _WORTH_OVERLAPPING:
-            self._early.submit(self._try_unpublished, {name: payload})
+            self._early_reads.append(self._early_reader.submit(self._try_unpublished, {name: payload}))
 
     def read_unpublished(self, payloads: Mapping[str, Payload]) -> None:
         """As `read_early`, for all that is left, and waits."""
-        self._early.shutdown()
+        futures.wait(self._early_reads)
         self._try_unpublished(payloads)
 
     def finish(self, folder: str, payloads: Mapping[str, Payload]) -> list[str]:
@@ -72,7 +73,7 @@ class Proof:
         if lacking := self._run.store.lacks(folder, payloads):
             return list(lacking)
         self._task.begin("reading back", self._name)
-        self._early.shutdown()
+        futures.wait(self._early_reads)
         for _ in range(2):
             self._fetch(folder, payloads)
         return [name for name, payload in payloads.items() if not self.has(payload)]

@@ -18,7 +18,7 @@ from ckptsync.report import card
 from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
 from ckptsync.util import state
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
 
 
@@ -44,7 +44,7 @@ class Run:
         movers = movers or Movers(settings.transfer_memory)
         self.store = hub.open_store(self.dest, cache, settings.transfer_memory, movers, self._closed)
         self._ledger = Ledger()
-        self._turns = Lane(1)
+        self._turns = Limit(1)
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
         self._sets_rules, self._flags_are_stored = sets_rules, False
         self._listener = listener

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of checkpoints: child processes, lanes, local state, logging and text."""
+"""Plumbing that knows nothing of checkpoints: child processes, shared limits, local state, logging and text."""

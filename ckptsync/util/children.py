@@ -73,6 +73,15 @@ class Child:
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)
 
+    def cpu_seconds(self) -> float:
+        """How much it has computed so far, together with the processes that it has started."""
+        ticks = 0
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                fields = stat.read_bytes().rpartition(b")")[2].split()
+                ticks += sum(map(int, fields[11:15])) if int(fields[2]) == self._process.pid else 0
+        return ticks / os.sysconf("SC_CLK_TCK")
+
     def is_alive(self) -> bool:
         return self._process.poll() is None
 

@@ -123,7 +123,8 @@ def test_a_command_or_a_flag_that_does_not_exist_is_found():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_flag_and_link_exists(page):
-    assert unknown_commands_and_flags(text := page.read_text()) == []
+    text = page.read_text()
+    assert unknown_commands_and_flags(text) == []
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
 

@@ -73,6 +73,15 @@ def test_in_the_grace_time_a_check_that_is_under_way_is_left_for_a_newer_save(ou
     assert (daemon.stop(), listed("me/run")) == (0, [(2, "pending"), (1, "pending")])
 
 
+def test_a_check_that_fails_in_the_grace_time_does_not_end_it_before_the_last_save(hub, out, watch):
+    hub.faults({"match": "resolve.*model.safetensors", "do": 418, "times": -1})
+    save(out, 1)
+    daemon = watch(out, "me/run", "--settle", 1)
+    daemon.wait_for("failing")
+    save(out, 2)
+    assert (daemon.stop(), steps("me/run")) == (0, [2, 1])
+
+
 def test_what_the_grace_time_left_unsent_is_named(hub, out, watch):
     for step, loss in enumerate([1, 2, 3], 1):
         save(out, step, loss=loss)
@@ -112,6 +121,23 @@ def test_a_transfer_that_stands_still_gives_way_to_another_run(hub, tmp_path, wa
     daemon = watch("--config", config_with(2, tmp_path), "--transfer-memory", "200MB", env={"CKPTSYNC_TIMEOUT": "6"})
     until(lambda: len(daemon.seen("intact")) == 2)
     assert daemon.seen("retrying") == []
+
+
+def test_a_forward_pass_that_hangs_gives_way_to_another_run(tmp_path, watch, passing):
+    (hanging := tmp_path / "hanging").write_text(f'#!/bin/sh\ntouch "{tmp_path}/began"; exec sleep 600\n')
+    hanging.chmod(0o755)
+    save(tmp_path / "a", 1)
+    (config := tmp_path / "ckptsync.toml").write_text(
+        f'settle = 0\nloader = "{passing["loader"]}"\n'
+        f'[[run]]\nsource = "a"\ndest = "me/a"\ncheck_python = "{hanging}"\n'
+        f'[[run]]\nsource = "b"\ndest = "me/b"\ncheck_python = "{passing["check_python"]}"\n'
+    )
+    (tmp_path / "b").mkdir()
+    daemon = watch("--config", config, env={"CKPTSYNC_TIMEOUT": "2"})
+    until((tmp_path / "began").exists)
+    save(tmp_path / "b", 1)
+    daemon.wait_for("verified", run="hf://me/b")
+    assert listed("me/a") == [(1, "pending")]
 
 
 def test_a_rejection_reaches_the_webhook_once_though_the_squash_fails(hub, out, watch, webhook):

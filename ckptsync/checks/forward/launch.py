@@ -1,10 +1,12 @@
 """Starts the worker, and turns whatever becomes of it into a `Forward`."""
 
+import contextlib
 import os
 import re
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,9 +15,10 @@ from ckptsync.checks.forward.detect import detect
 from ckptsync.checks.forward.device import Placement, Unavailable, place
 from ckptsync.checks.forward.options import Options
 from ckptsync.checks.forward.worker.protocol import Kind, Request, Stopped, quote
+from ckptsync.config import tuning
 from ckptsync.model.verdict import Forward
 from ckptsync.util.children import Child, ChildDied
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
 SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"
@@ -23,7 +26,13 @@ LAUNCHER = r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ACCELERATE_USE_\w+|NO
 """Inherited from torchrun, accelerate or systemd, these would make the worker act as part of the job."""
 
 # Each pass sizes itself by the memory that is free, so two at once would both count on the same.
-_passes = Lane(1)
+_passes = Limit(1)
+_IDLE_SHARE = 0.02
+"""A pass that uses less of a core than this is taken to hang."""
+
+
+class _GaveWay(Exception):
+    """A pass stood still while another run's waited."""
 
 
 def forward(folder: Path, names: Sequence[str], options: Options, cancel: threading.Event) -> Forward:
@@ -32,11 +41,19 @@ def forward(folder: Path, names: Sequence[str], options: Options, cancel: thread
         kind = detect(folder, names, options)
     except Stopped as stopped:
         return Forward(outcome=stopped.outcome, reason=str(stopped))
-    with _passes.turn(cancel):
-        return _run(folder, names, kind, options, cancel)
+    stall = tuning.seconds("timeout")
+    while True:
+        try:
+            with _passes.turn(cancel):
+                return _run(folder, names, kind, options, cancel, stall)
+        except _GaveWay:
+            # It may only have been waiting for a slow disk, and must get to finish in the end.
+            stall *= 2
 
 
-def _run(folder: Path, names: Sequence[str], kind: Kind, options: Options, cancel: threading.Event) -> Forward:
+def _run(
+    folder: Path, names: Sequence[str], kind: Kind, options: Options, cancel: threading.Event, stall: float
+) -> Forward:
     try:
         placement = place(options)
         if isinstance(placement, Unavailable):
@@ -52,7 +69,7 @@ def _run(folder: Path, names: Sequence[str], kind: Kind, options: Options, cance
             memory=placement.memory,
             host_memory=placement.host_memory,
         )
-        result = _ask(request, placement, options, cancel)
+        result = _ask(request, placement, options, cancel, stall)
     except TimeoutError:
         reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
         return Forward(outcome="skipped", reason=reason)
@@ -61,11 +78,11 @@ def _run(folder: Path, names: Sequence[str], kind: Kind, options: Options, cance
         return Forward(outcome="skipped", reason=reason)
     if placement.gpu and result.outcome == "skipped" and options.device == "auto":
         # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
-        return _run(folder, names, kind, replace(options, device="cpu"), cancel)
+        return _run(folder, names, kind, replace(options, device="cpu"), cancel, stall)
     return result
 
 
-def _ask(request: Request, placement: Placement, options: Options, cancel: threading.Event) -> Forward:
+def _ask(request: Request, placement: Placement, options: Options, cancel: threading.Event, stall: float) -> Forward:
     command = [options.python or sys.executable, str(WORKER)]
     with (
         tempfile.TemporaryDirectory(prefix="ckptsync-forward-", ignore_cleanup_errors=True) as scratch,
@@ -73,7 +90,7 @@ def _ask(request: Request, placement: Placement, options: Options, cancel: threa
     ):
         try:
             child.send(asdict(replace(request, scratch=scratch)))
-            result = Forward.model_validate(child.receive(options.timeout))
+            result = Forward.model_validate(_answer(child, options.timeout, stall))
         except (ChildDied, ValueError) as error:
             reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
             result = Forward(outcome="skipped", reason=reason)
@@ -81,6 +98,18 @@ def _ask(request: Request, placement: Placement, options: Options, cancel: threa
     # Waiting helps only if it was others' use of the GPU that left too little.
     crowded = gpu is not None and gpu.free < 0.9 * gpu.total and placement.memory != options.memory
     return result.replace(device=placement.device, device_name=gpu and gpu.name, retry=result.retry and crowded)
+
+
+def _answer(child: Child, timeout: float, stall: float) -> object:
+    """Waits for the worker's report. Raises `_GaveWay` if it idles for `stall` seconds while another pass waits."""
+    deadline, computed = time.monotonic() + timeout, 0.0
+    while (left := deadline - time.monotonic()) > stall:
+        with contextlib.suppress(TimeoutError):
+            return child.receive(stall)
+        before, computed = computed, child.cpu_seconds()
+        if computed - before < _IDLE_SHARE * stall and _passes.has_queue():
+            raise _GaveWay
+    return child.receive(left)
 
 
 def _environment(placement: Placement, scratch: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptsync.model.verdict import Scan
 from ckptsync.util.children import ChildDied, Pool
-from ckptsync.util.lane import Lane
+from ckptsync.util.limit import Limit
 
 # Generous, since the child yields to the trainer and may read from a busy network file system.
 _BASE_SECONDS = 300
@@ -17,7 +17,7 @@ _SLOWEST_BYTES_PER_SECOND = 5e6
 
 _scanners = Pool([sys.executable, "-P", "-m", "ckptsync.checks.scan.worker"], nice=10)
 # Two, so that a scan which hangs on one run's disk holds up no other run.
-_scans = Lane(2)
+_scans = Limit(2)
 
 
 def scan(

@@ -103,6 +103,19 @@ def test_a_repo_that_is_deleted_and_made_again_gets_no_manifest_of_the_old_one(h
     assert [name for name in HfApi().list_repo_files("me/run") if "checkpoint-1" in name] == []
 
 
+def test_a_checkpoint_whose_repo_is_made_again_during_its_check_is_sent_again_at_once(hub, out, monkeypatch):
+    monkeypatch.setenv("CKPTSYNC_BACKOFF", "3600")
+    times = []
+
+    def make_again(transfer):
+        if transfer and transfer.action == "checking" and not times:
+            times.append(HfApi().delete_repo("me/run"))
+            HfApi().create_repo("me/run")
+
+    push(folder := save(out, 1), "me/run", progress=make_again)
+    assert (len(times), pulled("me/run")) == (1, contents(folder))
+
+
 def test_a_backlog_lands_within_a_quota_that_has_room_for_just_one_more(dest, hub, out):
     for step in (1, 2):
         push(save(out, step, size=400_000), dest, keep=2)

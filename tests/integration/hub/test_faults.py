@@ -206,6 +206,18 @@ def test_a_read_back_that_keeps_failing_leaves_it_pending_until_it_is_sent_again
     assert listed(dest) == [(2, "intact")]
 
 
+@pytest.mark.parametrize("node", [None, "0/1"])
+def test_a_large_file_whose_copy_is_bad_is_sent_again_by_the_same_push(hub, out, caplog, node):
+    def good_again(transfer):
+        if "sending a bad copy again" in caplog.text:
+            hub.faults()
+
+    hub.faults({"match": "GET /blob/", "do": "corrupt", "times": -1})
+    push(folder := save(out, 1, size=17_000_000, optimizer=False), "me/run", node=node, progress=good_again)
+    assert "sending a bad copy again" in caplog.text
+    assert (listed("me/run"), pulled("me/run")) == ([(1, "intact")], contents(folder))
+
+
 @pytest.mark.hub
 def test_a_damaged_copy_is_passed_over_found_by_verify_and_repaired_by_push(dest, hub, out, tmp_path):
     older, newer = save(out, 1), save(out, 2, size=BIG)

@@ -61,9 +61,15 @@ def test_only_work_that_got_through_counts_as_a_recovery(job, outcome, still_fai
     assert failing.after(job, outcome, None, 5, 1).failures.keys() == still_failing
 
 
-def test_a_full_quota_is_remembered_and_its_remedy_is_tried_at_once():
+@pytest.mark.parametrize(("outcome", "remembered"), [(Outcome.PROGRESSED, False), (Outcome.HALFWAY, True)])
+def test_a_full_quota_is_tried_again_at_once_and_forgotten_when_the_checkpoint_is_stored(outcome, remembered):
     [attempts] = history(1, UPLOAD, Outcome.REMEDIED, QuotaFull("full"), backoff=math.inf)
-    assert (attempts.quota_is_tight, attempts.retries["c1"].retry_at, attempts.failures) == (True, 1000, {})
+    assert (attempts.retries["c1"].met_full_quota, attempts.retries["c1"].retry_at, attempts.failures) == (
+        True,
+        1000,
+        {},
+    )
+    assert ("c1" in attempts.after(UPLOAD, outcome, None, 1001, math.inf).retries) == remembered
 
 
 def ended(chores, job, outcome=Outcome.FINISHED, *, needs_tidy=False, awaits=False):

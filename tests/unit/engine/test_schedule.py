@@ -3,6 +3,8 @@
 import math
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ckptsync.engine.jobs import Check, Chore, Lane, Outcome, RetryState, Upload
 from ckptsync.engine.lifecycle import Pin, State
@@ -73,10 +75,12 @@ def test_an_upload_waits_for_its_copy_except_in_the_grace_time():
     assert starts(situation(copying, phase=Phase.GRACE)) == ["Upload 1"]
 
 
-def test_at_a_full_quota_an_upload_waits_for_the_verdict_that_makes_room():
-    state = situation([local(1, State.CHECKING), local(2)], [stored(1, "pending")])
-    assert starts(state, running=CHECKING_1, quota_is_tight=True) == []
-    assert starts(situation([local(2)], [stored(1)]), quota_is_tight=True) == ["Upload 2"]
+@pytest.mark.parametrize("phase", [Phase.WATCHING, Phase.GRACE])
+def test_at_a_full_quota_an_upload_waits_for_the_verdict_that_makes_room(phase):
+    fields = {"retries": {"c2": RetryState("c2", Outcome.REMEDIED, met_full_quota=True)}, "phase": phase}
+    state = situation([local(1, State.CHECKING), local(2)], [stored(1, "pending")], **fields)
+    assert (starts(state, running=CHECKING_1), orders(state, running=CHECKING_1).cancel) == ([], [])
+    assert starts(situation([local(2)], [stored(1)], **fields)) == ["Upload 2"]
 
 
 def test_tidying_waits_until_nothing_else_is_left():
@@ -115,3 +119,31 @@ def test_only_in_the_grace_time_does_a_running_job_give_way_to_a_newer_save(phas
 def test_in_the_grace_time_a_part_gets_the_scan_that_it_needs_to_be_stored():
     state = situation([local(1), local(2, State.UPLOADED)], phase=Phase.GRACE)
     assert (starts(state), orders(state).hurry) == (["Upload 1", "Check 2"], ["c2"])
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    losses=st.lists(st.integers(0, 9), min_size=2, max_size=6),
+    rules=st.fixed_dictionaries(
+        {"keep": st.integers(1, 4)}, optional={"keep_best": st.just(1), "keep_every": st.just(2)}
+    ),
+)
+def test_in_the_grace_time_an_upload_that_was_started_is_not_stopped_unless_something_changes(losses, rules):
+    on_disk, on_hub = {step: local(step, loss=loss) for step, loss in enumerate(losses, 1)}, []
+
+    def now():
+        return situation(on_disk.values(), on_hub, rules=rules, phase=Phase.GRACE)
+
+    while uploads := [job for job in orders(now()).start if isinstance(job, Upload)]:
+        step = uploads[0].entry.step
+        on_disk[step] = local(step, State.UPLOADING, loss=losses[step - 1])
+        assert orders(now(), running={Lane.UPLOAD: uploads[0]}).cancel == []
+        on_disk[step] = local(step, State.PUBLISHED, loss=losses[step - 1])
+        on_hub.append(stored(step, "pending", loss=losses[step - 1]))
+    assert on_hub and plan(now()).uploads == []
+
+
+def test_at_the_end_no_tidy_goes_ahead_of_a_save_in_its_quiet_time():
+    settling = [local(1, State.SETTLING, ready_at=101)]
+    assert starts(situation(settling, phase=Phase.GRACE), tidy_at=0) == []
+    assert starts(situation(settling), tidy_at=0) == ["TIDY"]

@@ -16,7 +16,7 @@ class _Ticket:
     running: bool = False
 
 
-class Lane:
+class Limit:
     """Lets work through in the order of arrival, for as long as its costs fit into `capacity`.
 
     Small work may pass large work that waits, but only if that delays the large work by nothing. Work that costs more
