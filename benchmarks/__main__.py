@@ -18,6 +18,7 @@ BENCHMARKS = {
     "kill": transfers.kill,
     "memory": footprint.memory,
     "idle": footprint.idle,
+    "runs": footprint.many_runs,
     "latency": footprint.latency,
     "startup": footprint.startup,
     "scaling": footprint.scaling,

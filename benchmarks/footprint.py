@@ -73,6 +73,23 @@ def idle(bench):
     return figures
 
 
+def many_runs(bench):
+    """One daemon, whose 30 runs all have a checkpoint to send."""
+
+    def peak(size):
+        with bench.scratch() as root:
+            for number in range(30):
+                checkpoint(root / str(number), number + 1, size)
+            tables = "".join(f'[[run]]\nsource = "{number}"\ndest = "me/run{number}"\n' for number in range(30))
+            (config := root / "ckptsync.toml").write_text(f"settle = 0\n{tables}")
+            bench.fresh(GIGABIT)
+            most = peak_memory(daemon := bench.start("ckptsync", "watch", "--config", config, "--", "true"))
+            finish(daemon)
+        return most / 1e6
+
+    return {"MB with 10 kB checkpoints": peak(1e4), "MB with 200 MB checkpoints": peak(2e8)}
+
+
 def latency(bench):
     def case():
         with bench.scratch() as run:

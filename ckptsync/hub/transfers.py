@@ -282,7 +282,9 @@ class Transfers:
         }
 
     def _environment(self) -> dict[str, str]:
-        inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)", k)}
+        inherited = {
+            k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)|CKPTSYNC_.*", k)
+        }
         return inherited | {
             "HF_XET_CACHE": str(self._cache),
             "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
