@@ -18,6 +18,8 @@ from ckptsync.testing import LoopbackHub
 pytest.register_assert_rewrite("support")
 
 QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
+# The models are tiny, and threads that spin for one another only take the cores from other tests.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # Importing torch and transformers sets off the collector so often that it takes a third of the time.
 gc.set_threshold(200_000)
@@ -36,7 +38,7 @@ def pytest_configure(config):
     # hf_xet parses every trusted certificate for each transfer, which takes longer than a small one does.
     first, end, _ = Path(certifi.where()).read_text().partition("-----END CERTIFICATE-----\n")
     (home / "one.pem").write_text(first + end)
-    env = _hub.env(home) | QUICK | {"SSL_CERT_FILE": str(home / "one.pem")}
+    env = _hub.env(home) | QUICK | ONE_THREAD | {"SSL_CERT_FILE": str(home / "one.pem")}
     env.pop("SSL_CERT_DIR", None)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]))
     os.environ.clear()

@@ -37,57 +37,79 @@ class Orders:
     waits_for_a_copy: bool = False
 
 
+@dataclass(frozen=True)
+class _Due:
+    """Those of the plan's jobs that could start now, if their lane were free."""
+
+    comparisons: Sequence[Compare]
+    uploads: Sequence[Upload]
+    checks: Sequence[CheckpointJob]
+    bytes_first: bool
+    """It is the grace time and something is yet to be sent, so all that can wait must wait."""
+
+
 def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -> Orders:
+    """Gives each free lane its next job, and names the jobs that are in the way."""
+    due = _due(situation, plan, activity, now)
+    if situation.phase is Phase.DRY_RUN:
+        return Orders(start=() if activity.running else due.comparisons[:1])
+    in_grace = situation.phase is Phase.GRACE
+    upload = _whose_turn(due.uploads, activity.started.get(Lane.UPLOAD, 0))
+    waits_for_a_copy = bool(upload and situation.local[upload.key].pin is Pin.COPYING and not in_grace)
+
+    to_send: Job | None = due.comparisons[0] if due.comparisons else None if waits_for_a_copy else upload
+    if not to_send and _is_time_to_tidy(situation, due, activity, now):
+        to_send = Chore.TIDY
+    if to_send and not activity.ledger_is_fresh:
+        to_send = Chore.REFRESH
+    to_check: Job | None = _whose_turn(_least_failed(due.checks, situation), activity.started.get(Lane.CHECK, 0))
+    if activity.delete_local and not due.bytes_first:
+        to_check = Chore.DELETE_LOCAL
+
+    return Orders(
+        start=[job for job in (to_send, to_check) if job and Lane.of(job) not in activity.running],
+        cancel=_no_longer_wanted(situation, plan) + (_in_the_way(situation, plan, activity, due) if in_grace else []),
+        hurry=[key for key, local in situation.local.items() if local.has_job and due.bytes_first],
+        wake_at=_next_deadline(situation, activity, now),
+        waits_for_a_copy=waits_for_a_copy,
+    )
+
+
+def _due(situation: Situation, plan: Plan, activity: Activity, now: float) -> _Due:
     def is_due(job: CheckpointJob) -> bool:
         retry, local = situation.retries.get(job.key), situation.local.get(job.key)
         is_free = not local or local.state is State.READY or (isinstance(job, Check) and local.awaits_check)
-        return is_free and (not retry or retry.retry_at <= now)
+        return is_free and (not retry or retry.retry_at <= now) and activity.paused_until.get(Lane.of(job), 0) <= now
 
-    def is_open(lane: Lane) -> bool:
-        return activity.paused_until.get(lane, 0) <= now
-
-    comparisons = [job for job in plan.comparisons if is_due(job) and is_open(Lane.UPLOAD)]
-    if situation.phase is Phase.DRY_RUN:
-        return Orders(start=() if activity.running else comparisons[:1])
-    checks = [job for job in plan.checks if is_due(job) and is_open(Lane.CHECK)]
+    comparisons, checks = [job for job in plan.comparisons if is_due(job)], [job for job in plan.checks if is_due(job)]
     # Only a verdict removes older checkpoints, so at a full quota it must come first.
     must_make_room = _met_a_full_quota(situation, plan) and (Lane.CHECK in activity.running or bool(checks))
-    uploads = [job for job in plan.uploads if is_due(job) and is_open(Lane.UPLOAD) and not must_make_room]
-    in_grace = situation.phase is Phase.GRACE
+    uploads = [] if must_make_room else [job for job in plan.uploads if is_due(job)]
     is_uploading = isinstance(activity.running.get(Lane.UPLOAD), Upload | Compare)
-    bytes_first = in_grace and bool(comparisons or uploads or is_uploading or _unpublished_with_a_job(situation, plan))
+    has_bytes_to_send = comparisons or uploads or is_uploading or _unpublished_with_a_job(situation, plan)
+    bytes_first = situation.phase is Phase.GRACE and bool(has_bytes_to_send)
     if bytes_first:
         checks = [job for job in checks if not _is_published(job, situation, plan)]
+    return _Due(comparisons, uploads, checks, bytes_first)
 
-    start: list[Job] = []
-    quiet_ends = [local.ready_at for local in situation.local.values() if local.state is State.SETTLING]
-    upload = _whose_turn(uploads, activity.started.get(Lane.UPLOAD, 0))
-    waits_for_a_copy = bool(upload and situation.local[upload.key].pin is Pin.COPYING and not in_grace)
-    if Lane.UPLOAD not in activity.running:
-        # At the end, a tidy that failed would close the lane to a save that is in its quiet time.
-        save_is_coming = situation.phase is not Phase.WATCHING and situation.daemon and any(t > now for t in quiet_ends)
-        is_busy = activity.running or upload or checks or activity.delete_local or save_is_coming
-        is_idle = not is_busy and all(map(is_open, Lane))
-        queue = [*comparisons, *([upload] if upload and not waits_for_a_copy else ())]
-        if wanted := [*queue, *([Chore.TIDY] if is_idle and activity.tidy_at <= now else ())]:
-            start.append(wanted[0] if activity.ledger_is_fresh else Chore.REFRESH)
-    if Lane.CHECK not in activity.running:
-        if activity.delete_local and not bytes_first:
-            start.append(Chore.DELETE_LOCAL)
-        elif check := _whose_turn(_least_failed(checks, situation), activity.started.get(Lane.CHECK, 0)):
-            start.append(check)
 
-    cancel = _no_longer_wanted(situation, plan)
-    if in_grace:
-        cancel += _in_the_way(situation, plan, activity, uploads, bytes_first=bytes_first)
-    hurry = [key for key, local in situation.local.items() if local.has_job and bytes_first]
-    times = [
-        *(retry.retry_at for retry in situation.retries.values()),
-        *quiet_ends,
-        *activity.paused_until.values(),
-        activity.tidy_at,
-    ]
-    return Orders(start, cancel, hurry, min((time for time in times if time > now), default=math.inf), waits_for_a_copy)
+def _is_time_to_tidy(situation: Situation, due: _Due, activity: Activity, now: float) -> bool:
+    is_paused = any(until > now for until in activity.paused_until.values())
+    # When a daemon ends, a tidy that failed would close the lane to a save that is in its quiet time.
+    is_ending = situation.daemon and situation.phase is not Phase.WATCHING
+    save_is_coming = is_ending and any(end > now for end in _ends_of_quiet_times(situation))
+    is_busy = activity.running or due.uploads or due.checks or activity.delete_local
+    return activity.tidy_at <= now and not (is_busy or is_paused or save_is_coming)
+
+
+def _next_deadline(situation: Situation, activity: Activity, now: float) -> float:
+    retries = (retry.retry_at for retry in situation.retries.values())
+    times = (*retries, *_ends_of_quiet_times(situation), *activity.paused_until.values(), activity.tidy_at)
+    return min((time for time in times if time > now), default=math.inf)
+
+
+def _ends_of_quiet_times(situation: Situation) -> list[float]:
+    return [local.ready_at for local in situation.local.values() if local.state is State.SETTLING]
 
 
 def _whose_turn(jobs: Sequence[CheckpointJob], started: int) -> CheckpointJob | None:
@@ -126,17 +148,15 @@ def _no_longer_wanted(situation: Situation, plan: Plan) -> list[str]:
     return [key for key, local in situation.local.items() if local.awaits_check and key not in wanted]
 
 
-def _in_the_way(
-    situation: Situation, plan: Plan, activity: Activity, uploads: Sequence[Upload], *, bytes_first: bool
-) -> list[str]:
+def _in_the_way(situation: Situation, plan: Plan, activity: Activity, due: _Due) -> list[str]:
     """In the grace time: a check while there are bytes to send, and an upload ahead of a newer, more urgent one."""
     keys = []
     check, upload = activity.running.get(Lane.CHECK), activity.running.get(Lane.UPLOAD)
-    if bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check, situation, plan):
+    if due.bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check, situation, plan):
         keys.append(check.key)
-    if uploads and isinstance(upload, Upload):
+    if due.uploads and isinstance(upload, Upload):
         urgency = {job.key: -place for place, job in enumerate(plan.uploads)}
-        is_wanted, waiting = upload.key in urgency, uploads[0]
+        is_wanted, waiting = upload.key in urgency, due.uploads[0]
         if not is_wanted or (waiting.entry.order > upload.entry.order and urgency[waiting.key] > urgency[upload.key]):
             keys.append(upload.key)
     return keys

@@ -81,7 +81,10 @@ class Entry(Save):
 
 
 class Unsent(Entry):
-    """Stands for a checkpoint that is not on the Hub, so that the retention rules can be asked about it."""
+    """Stands for a checkpoint that is not on the Hub, so that the retention rules can be asked about it.
+
+    The rules know a checkpoint by its `folder`. This one has none yet, and is given its stat hash there instead.
+    """
 
     digest: str = ""
 

@@ -104,19 +104,12 @@ def test_a_verified_branch_that_was_left_half_made_is_finished(hub, out, route, 
     assert len(HfApi().list_repo_commits("me/run", revision="verified")) == 1
 
 
-LOADER = """
-import torch
-def load(path, device):
-    return torch.nn.Linear(4, 4).to(device), torch.randn(2, 4, device=device)
-"""
-
-
-def test_verify_raises_intact_to_verified_and_a_check_that_cannot_run_lowers_nothing(dest, out, tmp_path):
-    (loader := tmp_path / "loader.py").write_text(LOADER)
+def test_verify_raises_intact_to_verified_and_a_check_that_cannot_run_lowers_nothing(dest, out, passing):
     (saved(out / "step-1", 1) / "config.json").unlink()
     assert "--loader" in push(out, dest).checkpoints[0].reason
     assert "intact" in str(push_bad(out, dest, require="verified"))
-    assert cli_json("verify", dest, "--loader", f"{loader}:load")["verdict"]["forward"]["outcome"] == "passed"
+    flags = "--loader", passing["loader"], "--check-python", passing["check_python"]
+    assert cli_json("verify", dest, *flags)["verdict"]["forward"]["outcome"] == "passed"
     assert "step-1 is verified" in cli("verify", dest, "step-1").stdout
     assert listed(dest) == [(1, "verified")]
 

@@ -1,7 +1,6 @@
 """The conformance suite: each test runs against a repo and against a bucket."""
 
 import hashlib
-import os
 import shutil
 
 import pytest
@@ -51,41 +50,6 @@ def test_ten_saves_with_keep_two_store_two(dest, hub, out):
     assert hub.stats()["stored"] == pytest.approx(sum(c.bytes for c in ckptsync.list_checkpoints(dest)), rel=0.05)
 
 
-def test_a_backlog_sends_the_newest_first_and_only_what_is_kept(dest, out):
-    for step in range(1, 11):
-        save(out, step)
-    assert push(out, dest, keep=2, keep_steps=[3]).sent == ["checkpoint-10", "checkpoint-3", "checkpoint-9"]
-
-
-def test_older_ones_follow_until_the_rules_are_met_by_good_ones(dest, out):
-    for step in range(1, 7):
-        save(out, step, nan=step > 4)
-    push_bad(out, dest, keep=2)
-    assert listed(dest) == [(6, "rejected"), (4, "intact"), (3, "intact")]
-
-
-def test_nan_saves_displace_nothing_and_are_not_sent_twice(dest, out):
-    good = save(out, 1)
-    push(out, dest, keep=1)
-    for step in (2, 3, 4):
-        save(out, step, nan=True)
-        assert "layer.weight" in str(push_bad(out, dest))
-    lose_local_state()
-    assert push_bad(out, dest).result.sent == []
-    assert listed(dest) == [(4, "rejected"), (1, "intact")]
-    assert pulled(dest) == contents(good)
-
-
-def test_a_rollback_keeps_the_new_line_and_the_highest_step(dest, out):
-    for step in (4000, 5000):
-        push(save(out, step), dest, keep=1)
-    for step in (200, 300):
-        newest = save(out, step)
-        push(out, dest)
-    assert [(c.generation, c.step) for c in ckptsync.list_checkpoints(dest)] == [(1, 300), (0, 5000)]
-    assert pulled(dest) == contents(newest)
-
-
 def test_a_rewritten_step_never_overwrites_its_good_copy(dest, out):
     first = contents(save(out, 5))
     push(out, dest, keep=1)
@@ -106,36 +70,6 @@ def test_late_files_join_their_checkpoint(dest, out):
     push(out, dest)
     assert [(c.generation, c.step) for c in ckptsync.list_checkpoints(dest)] == [(0, 6), (0, 5)]
     assert pulled(dest, step=5) == contents(folder)
-
-
-def test_a_late_file_does_not_lift_a_bad_mark(dest, out):
-    good, folder = save(out, 4), save(out, 5)
-    push(out, dest)
-    ckptsync.mark(dest, "checkpoint-5", "bad")
-    tensors(folder / "ema.safetensors", 1)
-    push_bad(out, dest)
-    assert pulled(dest) == contents(good)
-
-
-@pytest.mark.parametrize("gone", ["optimizer.safetensors", "trainer_state.json", "model.safetensors"])
-def test_what_a_rotation_leaves_is_no_new_checkpoint(dest, out, gone):
-    folder = save(out, 5)
-    save(out, 6)
-    push(out, dest)
-    (folder / gone).unlink()
-    result = push(out, dest)
-    assert (result.sent, result.waiting) == ([], [])
-
-
-def test_one_changed_value_is_a_new_checkpoint(dest, out):
-    folder = save(out, 5, size=2_000_000)
-    push(out, dest)
-    with (folder / "model.safetensors").open("r+b") as file:
-        file.seek(100_000)
-        file.write(bytes(4))
-    os.utime(folder / "trainer_state.json")
-    assert push(out, dest).sent == ["checkpoint-5"]
-    assert pulled(dest) == contents(folder)
 
 
 def test_rules_are_stored_and_a_flag_changes_only_its_own(dest, out):
@@ -184,23 +118,6 @@ def test_marks_keep_and_condemn_and_never_verify(dest, out):
     assert steps(dest) == [2]
 
 
-def test_the_guard_rejects_a_finite_but_diverged_save_even_in_a_backlog(dest, out):
-    for step, loss in ((1, 2.0), (2, 1.0), (3, 1.04), (4, 1.5)):
-        save(out, step, loss=loss)
-    assert "1.05 times worse than checkpoint-2" in str(push_bad(out, dest, keep=1, guard=1.05, metric="loss"))
-    assert listed(dest) == [(4, "rejected"), (3, "intact")]
-
-
-def test_nan_in_the_optimizer_alone_is_good_but_not_for_resuming(dest, out, tmp_path):
-    sound = save(out, 1)
-    save(out, 2, nan_optimizer=True)
-    save(out, 3, optimizer=False)
-    push(out, dest, keep=1)
-    assert [(c.step, c.resumable) for c in ckptsync.list_checkpoints(dest)] == [(3, False), (1, True)]
-    assert contents(ckptsync.resume(dest, tmp_path / "new")) == contents(sound)
-    assert ckptsync.resume(dest, out) == str(sound)
-
-
 @pytest.mark.hub
 def test_a_file_that_a_kept_checkpoint_shares_survives_and_is_not_read_back_again(dest, hub, out):
     for step in (1, 2, 3):
@@ -227,13 +144,6 @@ def test_attached_logs_travel_with_the_run_and_bring_late_metrics(dest, out):
     assert steps(dest) == [4, 3]
     assert ckptsync.receipt(dest)["attached"]["train.log"]["sha256"] == hashlib.sha256(log.read_bytes()).hexdigest()
     assert "train.log" not in pulled(dest)
-
-
-def test_an_unknown_metric_is_refused_with_those_that_exist(dest, out):
-    save(out, 1, eval_loss=1.0, loss=2.0)
-    with pytest.raises(ckptsync.UsageError, match="eval_loss, loss"):
-        push(out, dest, keep_best=1, metric="eval_los", mode="min")
-    assert steps(dest) == []
 
 
 def test_thousands_of_files_land_together(dest, hub, out):

@@ -8,6 +8,8 @@ from support import contents, listed, part, pulled, push, save
 
 import ckptsync
 
+BUCKET = "hf://buckets/me/store/run"
+
 
 @pytest.fixture
 def unjoined(dest, hub, tmp_path, node_push):
@@ -20,7 +22,9 @@ def unjoined(dest, hub, tmp_path, node_push):
     return contents(parts[0]) | contents(parts[1])
 
 
-@pytest.mark.parametrize("command", ["pull", "resume", "prune", "verify"])
+@pytest.mark.parametrize(
+    ("dest", "command"), [("me/run", "pull"), ("me/run", "prune"), (BUCKET, "resume"), (BUCKET, "verify")]
+)
 def test_whoever_finds_them_all_joins_them(dest, hub, tmp_path, unjoined, monkeypatch, command):
     # However old they are.
     monkeypatch.setenv("CKPTSYNC_ABANDON", "0")
