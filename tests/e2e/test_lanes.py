@@ -16,7 +16,8 @@ def slow_check(tmp_path):
     (tmp_path / "passes").mkdir()
     (loader := tmp_path / "loader.py").write_text("load = None")
     (python := tmp_path / "python").write_text(
-        f'#!/bin/sh\nread request; cd "{tmp_path}"; touch passes/$$; until [ -e go ]; do sleep 0.05; done\n'
+        f'#!/bin/sh\nread request; cd "{tmp_path}"; touch passes/$$\n'
+        "until [ -e go ]; do sleep 0.1; kill -0 $PPID || exit; done\n"
         'ls passes | wc -l >> at-once; sleep 0.1; rm passes/$$; echo \'{"outcome": "passed"}\'\n'
     )
     python.chmod(0o755)
@@ -124,7 +125,7 @@ def test_a_transfer_that_stands_still_gives_way_to_another_run(hub, tmp_path, wa
 
 
 def test_a_forward_pass_that_hangs_gives_way_to_another_run(tmp_path, watch, passing):
-    (hanging := tmp_path / "hanging").write_text(f'#!/bin/sh\ntouch "{tmp_path}/began"; exec sleep 600\n')
+    (hanging := tmp_path / "hanging").write_text(f'#!/bin/sh\ntouch "{tmp_path}/began"; read request; read never\n')
     hanging.chmod(0o755)
     save(tmp_path / "a", 1)
     (config := tmp_path / "ckptsync.toml").write_text(
