@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# More workers than cores, since many tests wait for a timer or for another process.
-PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$((2 * $$(nproc)))
+# One more worker than cores, since many tests wait for a timer or for another process.
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$(($$(nproc) + 1))
 
 .PHONY: demo test lint test-old-hub test-gpu bench soak
 

@@ -4,7 +4,9 @@ import contextlib
 import gc
 import json
 import os
+import shlex
 import shutil
+import sys
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import certifi
 import pytest
+import warm
 
 from ckptsync.testing import LoopbackHub
 
@@ -122,6 +125,17 @@ def passing(tmp_path):
     python.chmod(0o755)
     (loader := tmp_path / "unused.py").touch()
     return {"check_python": python, "loader": f"{loader}:load"}
+
+
+@pytest.fixture(scope="session")
+def warm_python(tmp_path_factory):
+    """For --check-python: it runs the real forward pass, without importing torch and transformers each time."""
+    libraries = "transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.modeling_auto"
+    with warm.server("torch", *libraries) as address:
+        python = tmp_path_factory.mktemp("warm") / "python"
+        python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", warm.__file__])} run {address} "$@"\n')
+        python.chmod(0o755)
+        yield python
 
 
 @pytest.fixture

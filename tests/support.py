@@ -1,6 +1,8 @@
 """What many tests need: small checkpoints, the installed command, and a daemon to listen to."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -10,9 +12,11 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import warm
 from safetensors.numpy import save_file
 
 import ckptsync
@@ -87,10 +91,28 @@ def lose_local_state():
     shutil.rmtree(os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 
-def cli(*arguments, code=0, env=None, **options):
-    done = subprocess.run(
-        [CKPTSYNC, *map(str, arguments)], capture_output=True, text=True, env=os.environ | (env or {}), **options
-    )
+@functools.cache
+def _command_server():
+    atexit.register((stack := contextlib.ExitStack()).close)
+    return stack.enter_context(warm.server("command", "command_imports"))
+
+
+def start(arguments, stdout, stderr, env=None, cwd=".", **options):
+    """Starts the installed command: warm, unless it gets an option of `Popen` or a variable that is read at import."""
+    command, changed = [CKPTSYNC, *map(str, arguments)], env or {}
+    if options or any(name.startswith(("HF_", "PYTHON")) for name in changed):
+        return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | changed, cwd=cwd, **options)
+    return warm.Process(_command_server(), command, [0, stdout, stderr], os.environ | changed, cwd)
+
+
+def cli(*arguments, code=0, **options):
+    (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+    process = start(arguments, their_stdout, their_stderr, **options)
+    os.close(their_stdout)
+    os.close(their_stderr)
+    with os.fdopen(stdout) as results, os.fdopen(stderr) as log, ThreadPoolExecutor(1) as pool:
+        printed, logged = pool.submit(results.read), log.read()
+        done = subprocess.CompletedProcess(arguments, process.wait(), printed.result(), logged)
     assert code is None or done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
@@ -117,11 +139,10 @@ def until(condition, seconds=60):
 class Daemon:
     """`ckptsync watch` in a process of its own, with its JSON log parsed into `events`."""
 
-    def __init__(self, *arguments, env=None, **options):
-        command = [CKPTSYNC, "watch", "--json", *map(str, arguments)]
-        self.process = subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {}), **options
-        )
+    def __init__(self, *arguments, **options):
+        self._log, theirs = os.pipe()
+        self.process = start(["watch", "--json", *arguments], 1, theirs, **options)
+        os.close(theirs)
         self.events, self.lines = [], []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -135,8 +156,8 @@ class Daemon:
         print("".join(self.lines))
 
     def _read(self):
-        with self.process.stderr:
-            for line in self.process.stderr:
+        with os.fdopen(self._log) as log:
+            for line in log:
                 self.lines.append(line)
                 with contextlib.suppress(ValueError):
                     if line.startswith('{"'):

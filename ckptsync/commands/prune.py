@@ -3,6 +3,7 @@
 from ckptsync.commands import selection
 from ckptsync.errors import NoCheckpoint
 from ckptsync.multinode import leftovers
+from ckptsync.multinode.parts import complete_saves
 from ckptsync.results import Pruned
 from ckptsync.run import Run, Task, pruning, rules
 
@@ -26,4 +27,6 @@ def _check_metric_before_any_write(run: Run) -> None:
     """The first write stores the flags, a misspelled metric among them."""
     ledger = run.refresh()
     if run.settings.metric or run.settings.keep_best:
-        rules.check_metric([*ledger.listed(), *ledger.parts.values()], ledger.rules.metric)
+        # A lone part says nothing, since only one of the nodes knows the metrics.
+        parts = [part for save in complete_saves(ledger) for part in save]
+        rules.check_metric([*ledger.listed(), *parts], ledger.rules.metric)

@@ -11,13 +11,16 @@ from ckptsync.model.manifest import Payload
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.record import Damaged
 from ckptsync.multinode import scores
-from ckptsync.multinode.parts import known_step
+from ckptsync.multinode.parts import complete_saves, known_step
 from ckptsync.run import Run
 
 
 def stale(ledger: Ledger, now: float) -> list[Part]:
-    too_old = now - tuning.seconds("abandon")
-    return [part for part in ledger.parts.values() if part.stored_at < too_old or _is_outrun(part, ledger)]
+    """Age alone does not condemn a save that has all its parts: its join may only have met a full quota."""
+    too_old, complete = now - tuning.seconds("abandon"), {part.id for save in complete_saves(ledger) for part in save}
+    return [
+        p for p in ledger.parts.values() if (p.stored_at < too_old and p.id not in complete) or _is_outrun(p, ledger)
+    ]
 
 
 def remove_stale(run: Run) -> None:

@@ -37,10 +37,10 @@ def saved(folder, seed):
     return folder
 
 
-def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path):
+def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path, warm_python):
     assert ckptsync.resume("me/run", out) is None
     uninterrupted = train(out, max_steps=8, save_steps=4)
-    push(out / "checkpoint-4", "me/run")
+    push(out / "checkpoint-4", "me/run", check_python=warm_python)
     verdict = ckptsync.receipt("me/run")["checkpoints"][0]["verdict"]
     assert (verdict["status"], verdict["forward"]["device"], verdict["read_back"]["method"]) == (
         "verified",
@@ -51,9 +51,9 @@ def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path):
     assert same(train(fresh, ckptsync.resume("me/run", fresh), max_steps=8, save_steps=4), uninterrupted)
 
 
-def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub, out, watch):
+def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub, out, watch, warm_python):
     hub.set(rate=1_000_000)
-    daemon = watch(out, "me/run", "--keep", 1, "--grace", 60, "--settle", 0.1)
+    daemon = watch(out, "me/run", "--keep", 1, "--grace", 60, "--settle", 0.1, "--check-python", warm_python)
     daemon.wait_for("watching")
     seen, done = set(), threading.Event()
 

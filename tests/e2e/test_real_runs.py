@@ -28,9 +28,15 @@ import ckptsync
 EXAMPLES, REPLAYS = ROOT / "examples/runs", ROOT / "tests/replays"
 
 
-def adopt(example, tmp_path):
-    """Copies an example as a user would, and returns its config file."""
-    return shutil.copytree(EXAMPLES / example, tmp_path / "project") / "ckptsync.toml"
+@pytest.fixture
+def adopt(tmp_path, warm_python):
+    def copy(example):
+        """Copies an example as a user would, and returns its config file."""
+        config = shutil.copytree(EXAMPLES / example, tmp_path / "project") / "ckptsync.toml"
+        config.write_text(f'check_python = "{warm_python}"\n{config.read_text()}')
+        return config
+
+    return copy
 
 
 def stand_in(example, name, seed):
@@ -85,10 +91,10 @@ def all_text_in(repo):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_trajectory_on_slurm_from_cold_start_to_receipt(hub, tmp_path):
+def test_a_trajectory_on_slurm_from_cold_start_to_receipt(hub, adopt, tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    project = adopt("slurm-trajectory", tmp_path).parent
+    project = adopt("slurm-trajectory").parent
     shutil.copytree(REPLAYS / "trajectory", project, dirs_exist_ok=True)
     code_commit = commit_all(project)
     config = runpy.run_path(str(project / "configuration_lm.py"))["Config"]()
@@ -229,8 +235,8 @@ def train(out, last, *crash):
     return subprocess.run([sys.executable, REPLAYS / "keep_two.py", out, str(last), *crash]).returncode
 
 
-def test_keep_two_through_a_crash_in_the_middle_of_a_save(hub, watch, tmp_path):
-    config = adopt("keep-two", tmp_path)
+def test_keep_two_through_a_crash_in_the_middle_of_a_save(hub, adopt, watch, tmp_path):
+    config = adopt("keep-two")
     out = config.parent / "out"
     daemon = watch("--config", config, "--settle", 0)
     assert train(out, 1754) == 0
@@ -282,8 +288,8 @@ def replace_state(folder, step, loss, status):
     (folder / "state.json.tmp").replace(folder / "state.json")
 
 
-def test_one_overwritten_folder_with_a_guard_and_its_history(hub, watch, tmp_path):
-    config = adopt("one-folder", tmp_path)
+def test_one_overwritten_folder_with_a_guard_and_its_history(hub, adopt, watch, tmp_path):
+    config = adopt("one-folder")
     latest, saves = config.parent / "out/latest", {}
     commit_all(config.parent)
     daemon = watch("--config", config, "--settle", 0, env={"SLURM_JOB_ID": "the-daemons-own"}, cwd=config.parent)
@@ -376,10 +382,10 @@ def convert(native, export, *, transposed=None):
     return tokens, logits
 
 
-def test_a_converted_model_must_match_the_native_one(hub, watch, tmp_path):
+def test_a_converted_model_must_match_the_native_one(hub, adopt, watch, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    config = adopt("converted", tmp_path)
+    config = adopt("converted")
     export = config.parent / "export"
     torch.manual_seed(0)
     daemon = watch("--config", config, "--settle", 0)
@@ -415,8 +421,8 @@ def test_a_converted_model_must_match_the_native_one(hub, watch, tmp_path):
 # 5. A fine-tune in a Storage Bucket
 
 
-def test_a_fine_tune_in_a_bucket_is_ranked_by_its_log(hub, watch, tmp_path):
-    config, dest = adopt("bucket-finetune", tmp_path), "hf://buckets/me/finetunes/e1"
+def test_a_fine_tune_in_a_bucket_is_ranked_by_its_log(hub, adopt, watch, tmp_path):
+    config, dest = adopt("bucket-finetune"), "hf://buckets/me/finetunes/e1"
     (run := config.parent / "runs/e1").mkdir(parents=True)
     daemon, saves = watch("--config", config, "--settle", 1), {}
     # The best accuracy is neither the newest nor the one with the best loss.

@@ -8,14 +8,13 @@ import inspect
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import typer
-from support import CKPTSYNC, ROOT, contents, pulled, push, save
+from support import ROOT, cli, contents, pulled, push, save
 
 import ckptsync
 from ckptsync.cli.commands import app
@@ -103,7 +102,7 @@ def json_and_exit_codes(folder):
     (folder / "out/train.log").write_text("a line\n")
     (folder / "runs.toml").write_text('settle = 0\n[[run]]\nsource = "out"\ndest = "me/other"\n')
     for number, line in enumerate(SESSION.strip().splitlines()):
-        done = subprocess.run([CKPTSYNC, *line.split(), "--json"], cwd=folder, capture_output=True, text=True)
+        done = cli(*line.split(), "--json", cwd=folder, code=None)
         name = f"json {number} {line.split()[0]}"
         yield f"{name} exits {done.returncode}"
         yield from (f"{name}: {path}" for path in shape(json.loads(done.stdout)) if path)

@@ -1,5 +1,6 @@
 """Parts that are all on the Hub are a checkpoint, whoever comes to join them."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +31,22 @@ def test_whoever_finds_them_all_joins_them(dest, hub, tmp_path, unjoined, monkey
     monkeypatch.setenv("CKPTSYNC_ABANDON", "0")
     getattr(ckptsync, command)(dest, *([tmp_path / "back"] if command in ("pull", "resume") else []))
     assert (listed(dest), pulled(dest)) == ([(2, "intact")], unjoined)
+
+
+def test_parts_whose_join_is_refused_stay_however_old_they_are(hub, tmp_path, node_push, monkeypatch):
+    parts = [part(tmp_path, node, 1) for node in (0, 1)]
+    node_push(parts[0], "me/run", 0)
+    # Only the node that has the trainer's state knows the metric.
+    with pytest.raises(ckptsync.NoCheckpoint, match="waits for node 1"):
+        ckptsync.prune("me/run", metric="loss")
+    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": "corrupt", "times": -1})
+    with contextlib.suppress(ckptsync.BadCheckpoint):
+        node_push(parts[1], "me/run", 1)
+    monkeypatch.setenv("CKPTSYNC_ABANDON", "0")
+    with pytest.raises(ckptsync.BadCheckpoint, match="not joined"):
+        ckptsync.prune("me/run")
+    hub.faults()
+    assert pulled("me/run") == contents(parts[0]) | contents(parts[1])
 
 
 def test_until_then_they_never_read_as_no_checkpoint(dest, hub, tmp_path, unjoined):
