@@ -1,4 +1,4 @@
-"""python -m benchmarks.soak [--saves 500] [--bucket]: the real daemon under random faults and SIGKILLs."""
+"""python -m benchmarks.soak [--saves 500] [--bucket]: the real daemon under faults, ruined saves and SIGKILLs."""
 
 import argparse
 import collections
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import HfApi
 
 from benchmarks.bench import BUCKET, Bench, checkpoint
 
@@ -19,6 +20,28 @@ _ROUTES = ["commit/|batch", "/v1/xorbs", "/v1/shards", "/resolve/", "paths-info"
 _FAULTS = [500, 503, 429, 412, "reset", "hang", "lose_reply", "corrupt", "fail_some"]
 _LIMITS = {"CKPTSYNC_PATIENCE": "2", "CKPTSYNC_TIMEOUT": "2", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
 _MILESTONE = 25
+_RUINS = {
+    "NaN saves": np.uint16(0x7FC0).tobytes(),
+    "saves with a huge weight": np.uint16(0x7CA9).tobytes(),
+    "saves with a zeroed block": bytes(4096),
+}
+"""What the weights then end with."""
+_CALM_END = 12
+"""How many of the last saves are neither ruined nor purged, so that it is known which must be kept."""
+
+
+def group(step):
+    """Every fifth save belongs to another run in the same source."""
+    return "side" if step % 5 == 2 else "main"
+
+
+def purge(hub, dest, checkpoint, sha256):
+    """Deletes the weights behind the daemon's back. In a repo their path stays listed."""
+    api = HfApi(hub.url, hub.token)
+    if dest == BUCKET:
+        api.batch_bucket_files("me/store", delete=[f"{checkpoint['path']}/model.safetensors"])
+    elif doomed := [file for file in api.list_lfs_files(dest) if file.file_oid == sha256]:
+        api.permanently_delete_lfs_files(dest, doomed, rewrite_history=False)
 
 
 def hashes(folder):
@@ -27,7 +50,8 @@ def hashes(folder):
 
 def soak(bench, dest, saves, dice):
     run, tally, saved = bench.folder / "run", collections.Counter(), {}
-    run.mkdir()
+    for name in ("main", "side"):
+        (run / name).mkdir(parents=True)
     bench.fresh()
     bench.env |= _LIMITS
     log = bench.enter_context((bench.folder / "log").open("w+"))
@@ -50,15 +74,25 @@ def soak(bench, dest, saves, dice):
     try:
         for step in range(1, saves + 1):
             folder = checkpoint(run / ".saving", step, 200_000)
-            if dice.random() < 0.1 and step % _MILESTONE and 1 < step < saves - 1:
-                weights = (folder / "model.safetensors").read_bytes()
-                (folder / "model.safetensors").write_bytes(weights[:-2] + np.uint16(0x7FC0).tobytes())
+            is_exposed = _MILESTONE < step <= saves - _CALM_END
+            if dice.random() < 0.15 and step % _MILESTONE and is_exposed:
+                weights, ruin = (folder / "model.safetensors").read_bytes(), dice.choice([*_RUINS])
+                (folder / "model.safetensors").write_bytes(weights[: -len(_RUINS[ruin])] + _RUINS[ruin])
                 (folder / "trainer_state.json").touch()
-                tally["NaN saves"] += 1
+                tally[ruin] += 1
             else:
                 saved[step] = hashes(folder)
-            folder.rename(run / folder.name)
-            shutil.rmtree(run / f"checkpoint-{step - 6}", ignore_errors=True)
+            folder.rename(run / group(step) / folder.name)
+            for old in [n for n in range(1, step + 1) if group(n) == group(step)][-7:-6]:
+                shutil.rmtree(run / group(step) / f"checkpoint-{old}")
+            if dice.random() < 0.04 and is_exposed:
+                bench.hub.faults()
+                good = [row for row in ask("list", dest)["checkpoints"] if row["status"] == "intact"]
+                assert {row["step"] for row in good} <= saved.keys(), "a ruined save counts as good"
+                if good[0]["step"] % _MILESTONE:
+                    purge(bench.hub, dest, good[0], saved[good[0]["step"]]["model.safetensors"])
+                    restore()
+                    tally["purges"] += 1
             if dice.random() < 0.4:
                 fault = {"match": dice.choice(_ROUTES), "do": dice.choice(_FAULTS), "times": dice.randint(1, 5)}
                 # Corrupting the API's own answers is a fault that TLS rules out.
@@ -81,13 +115,16 @@ def soak(bench, dest, saves, dice):
         daemon.wait()
     bench.env["CKPTSYNC_ABANDON"] = "0"
     kept = [row for row in ask("prune", dest)["checkpoints"] if row["keep"]]
-    assert {row["step"] for row in kept} == {saves, saves - 1, *range(_MILESTONE, saves + 1, _MILESTONE)}, kept
+    newest = [step for name in ("main", "side") for step in [n for n in saved if group(n) == name][-2:]]
+    assert {row["step"] for row in kept} == {*newest, *range(_MILESTONE, saves + 1, _MILESTONE)}, kept
     for row in kept:
         restore("--step", row["step"])
     log.seek(0)
     events = [json.loads(line) for line in log if line.startswith("{")]
     assert not (unexpected := [event for event in events if "exception" in event]), unexpected
-    tally.update(e["event"] for e in events if e["event"] in ("published", "rejected", "retrying"))
+    tally.update(e["event"] for e in events if e["event"] in ("published", "suspect", "rejected", "retrying"))
+    verdicts = [(int(e["checkpoint"].rpartition("-")[2]), e) for e in events if e["event"] in ("intact", "suspect")]
+    assert not (wrong := [e for step, e in verdicts if (step in saved) != (e["event"] == "intact")]), wrong
     overhead = bench.hub.stats()["stored"] - sum(row["bytes"] for row in kept)
     # A repo is billed for large files alone, and a bucket for the records too.
     assert dest == BUCKET or overhead <= 0, f"{overhead} bytes were never reclaimed"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptsync import config
-from ckptsync.commands import listing
+from ckptsync.commands import listing, status
 from ckptsync.commands import mark as mark_command
 from ckptsync.commands import prune as prune_command
 from ckptsync.commands import pull as pull_command
@@ -27,14 +27,15 @@ def push(
 ) -> Pushed:
     """Sends one checkpoint, or what a run folder holds now, checks it, and applies the run's rules.
 
-    Raises `BadCheckpoint` if the newest is incomplete or rejected, and `NoCheckpoint` if the source has none.
+    Raises `BadCheckpoint` if the newest is incomplete, suspect or rejected, and `NoCheckpoint` if the source has none.
     """
     return push_command.push(config.settings(source=source, dest=dest, **settings), progress, dry_run=dry_run)
 
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    return prune_command.prune(Run(config.settings(dest=dest, **settings), sets_rules=True), dry_run=dry_run)
+    with status.keeping_up_to_date(Run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
+        return prune_command.prune(run, dry_run=dry_run)
 
 
 def list_checkpoints(dest: str) -> list[Checkpoint]:
@@ -79,8 +80,8 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
 
     Raises `BadCheckpoint` unless it is good afterwards.
     """
-    with _task(progress) as task:
-        return verify_command.verify(_run(dest, **settings), task, name)
+    with _task(progress) as task, status.keeping_up_to_date(_run(dest, **settings)) as run:
+        return verify_command.verify(run, task, name)
 
 
 def compare(dest: str, folder: StrPath, name: str | None = None) -> Pulled:
@@ -88,11 +89,12 @@ def compare(dest: str, folder: StrPath, name: str | None = None) -> Pulled:
     return pull_command.compare(_run(dest), _path(folder), name)
 
 
-def mark(dest: str, name: str, word: Literal["keep", "bad", "clear"]) -> Checkpoint:
-    """Puts a manual mark on a checkpoint. It removes nothing until the next prune."""
-    if word not in ("keep", "bad", "clear"):
-        raise UsageError(f"{word!r} is not a mark; write keep, bad or clear.")
-    return mark_command.mark(_run(dest), name, None if word == "clear" else word)
+def mark(dest: str, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Checkpoint:
+    """Puts a manual mark on a checkpoint, or with `ok` accepts a suspect. It removes nothing until the next prune."""
+    if word not in ("keep", "bad", "ok", "clear"):
+        raise UsageError(f"{word!r} is not a mark; write ok, keep, bad or clear.")
+    with status.keeping_up_to_date(_run(dest)) as run:
+        return mark_command.mark(run, name, word)
 
 
 def receipt(dest: str) -> dict[str, Any]:

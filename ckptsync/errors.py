@@ -24,7 +24,7 @@ class NoCheckpoint(Error):
 
 
 class BadCheckpoint(Error):
-    """There are checkpoints, but the one in question is incomplete, rejected or missing."""
+    """There are checkpoints, but the one in question is incomplete, suspect, rejected or missing."""
 
     exit_code = 4
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 class Checkpoint:
     name: str
     step: int | None
-    status: Literal["pending", "intact", "verified", "rejected"]
+    status: Literal["pending", "intact", "verified", "suspect", "rejected"]
     path: str
     """Its folder inside the repo or bucket."""
     bytes: int
@@ -22,6 +22,8 @@ class Checkpoint:
     resumable: bool
     metrics: dict[str, float | None]
     saved_at: str
+    group: str = field(default="", kw_only=True)
+    """The rules apply to each group by itself."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Pruned:
     bytes_reclaimed: int
     history_kept: str | None
     """Why removing freed no storage."""
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

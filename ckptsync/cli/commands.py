@@ -179,14 +179,14 @@ def verify(
     output.result(verified)
 
 
-@app.command(epilog=_examples("mark me/run checkpoint-500 keep", "mark me/run checkpoint-900 bad"))
+@app.command(epilog=_examples("mark me/run checkpoint-500 keep", "mark me/run checkpoint-900 ok"))
 def mark(
     dest: Dest,
     name: Annotated[str, typer.Argument(metavar="NAME")],
-    word: Annotated[str, typer.Argument(metavar="keep|bad|clear")],
+    word: Annotated[str, typer.Argument(metavar="keep|bad|ok|clear")],
     as_json: Json = False,
 ) -> None:
-    """Keep a checkpoint for good, or condemn it."""
+    """Keep a checkpoint for good, condemn it, or accept a suspect."""
     output.begin(as_json)
     output.result([ckptsync.mark(dest, name, word)])  # type: ignore[arg-type]
 
@@ -200,7 +200,7 @@ def receipt(dest: Dest, _: Annotated[bool, typer.Option("--json", hidden=True)] 
 
 @app.command(epilog=_examples("status", "status me/run", "status --check"))
 def status(
-    dest: Annotated[str | None, typer.Argument(metavar="DEST", help="Only this run, from the Hub if need be.")] = None,
+    dest: Annotated[str | None, typer.Argument(metavar="DEST", help="Only this run, with a look at the Hub.")] = None,
     config_file: ConfigFile = None,
     check: Annotated[bool, typer.Option("--check", help="Exit 4 unless every run is safe.")] = False,
     as_json: Json = False,

@@ -1,5 +1,6 @@
 """`status`: is my run safe?"""
 
+import dataclasses
 import os
 import sys
 import time
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from ckptsync.cli import output
-from ckptsync.errors import BadCheckpoint, NoCheckpoint
+from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
 from ckptsync.model.destination import Destination
 from ckptsync.report import status
 from ckptsync.report.status import RunStatus
@@ -15,13 +16,15 @@ from ckptsync.util import text
 
 
 def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bool) -> None:
+    # Someone who asks how things stand should not wait through a minute of retries.
+    os.environ.setdefault("CKPTSYNC_PATIENCE", "5")
     runs = [run for run in status.read_all() if wanted is None or run.dest in map(str, wanted)]
     for dest in wanted or ():
         local = [run for run in runs if run.dest == str(dest)]
         if expect_daemon and not local:
             runs.append(RunStatus(str(dest), process="stopped"))
-        elif not expect_daemon and all(run.mode == "push" for run in local):
-            runs = [run for run in runs if run not in local] + [_from_hub(dest)]
+        elif not expect_daemon:
+            runs = [run for run in runs if run not in local] + _with_the_hubs_word(dest, local)
     if output.as_json:
         output.result({"runs": [_plain(run) for run in runs]})
     elif runs:
@@ -29,18 +32,25 @@ def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bo
     else:
         print("No daemon is running here, and none has lately; start one with `ckptsync watch SOURCE DEST`.")
     if check and (not runs or any(run.trouble for run in runs)):
-        sys.exit(BadCheckpoint.exit_code if runs else NoCheckpoint.exit_code)
+        has_nothing = all(run.mode == "hub" and not (run.checkpoints or run.waiting) for run in runs if run.trouble)
+        sys.exit(NoCheckpoint.exit_code if has_nothing else BadCheckpoint.exit_code)
 
 
-def _from_hub(dest: Destination) -> RunStatus:
+def _with_the_hubs_word(dest: Destination, local: Sequence[RunStatus]) -> list[RunStatus]:
+    from ckptsync.commands.status import from_hub
     from ckptsync.config import settings
-    from ckptsync.multinode import parts
-    from ckptsync.report import summary
     from ckptsync.run import Run
 
-    run = Run(settings(dest=dest))
-    ledger = run.refresh()
-    return summary.of_ledger(run.settings, ledger, parts.waiting(ledger))
+    try:
+        on_hub = from_hub(Run(settings(dest=dest)))
+    except Error as error:
+        if all(run.mode == "push" for run in local):
+            raise
+        return [dataclasses.replace(run, error=run.error or str(error)) for run in local]
+    # The latest push speaks for its source only until a daemon, or another machine, has stored something newer.
+    served = [run for run in local if run.mode != "push"]
+    pushed = [run for run in local if run.not_stored and run.newest_good == on_hub.newest_good]
+    return [run.as_of(on_hub) for run in served or sorted(pushed, key=lambda run: run.updated_at)[-1:]] or [on_hub]
 
 
 def _plain(run: RunStatus) -> dict[str, object]:
@@ -49,9 +59,9 @@ def _plain(run: RunStatus) -> dict[str, object]:
 
 
 def _lines(run: RunStatus) -> Iterator[str]:
-    word = run.trouble or ("safe" if run.newest_good else "no good checkpoint yet")
+    word = run.trouble or "safe"
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        word = f"\x1b[1;{31 if run.trouble else 32 if run.newest_good else 33}m{word}\x1b[0m"
+        word = f"\x1b[1;{33 if run.trouble and run.transfer else 31 if run.trouble else 32}m{word}\x1b[0m"
     yield f"{text.printable(run.dest)}: {word}"
     for label, value in _rows(run):
         yield f"  {label:<12} {text.printable(value)}"
@@ -77,6 +87,9 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
         )
     if run.rejected:
         yield "rejected", run.rejected
+    if run.suspect:
+        yield "suspect", run.suspect
+    yield from (("damaged", words) for words in run.damaged[:5])
     if transfer := run.transfer:
         amount = f", {text.size(transfer['done'])} of {text.size(transfer['total'])}" if transfer["total"] else ""
         yield "now", f"{transfer['action']} {transfer['name']}{amount}"

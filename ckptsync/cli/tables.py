@@ -13,7 +13,7 @@ from rich.text import Text
 from ckptsync.results import Checkpoint, Planned, Pruned, Pulled, Pushed, Verified
 from ckptsync.util import text
 
-_COLOURS = {"verified": "green", "intact": "cyan", "pending": "yellow", "rejected": "red"}
+_COLOURS = {"verified": "green", "intact": "cyan", "pending": "yellow", "suspect": "magenta", "rejected": "red"}
 
 
 def console() -> Console:
@@ -31,6 +31,12 @@ def show(result: object) -> None:
 
 
 @show.register(list)
+def _listed(checkpoints: Sequence[Checkpoint]) -> None:
+    _checkpoints(checkpoints)
+    if (count := len({checkpoint.group for checkpoint in checkpoints})) > 1:
+        say(f"Note: these are {count} groups, from different folders or models, and the rules apply to each by itself.")
+
+
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     # The run's own metric is stored first, and after it those whose names are like one.
     firsts = [name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1]]
@@ -94,6 +100,8 @@ def _pushed(pushed: Pushed) -> None:
 @show.register
 def _pruned(pruned: Pruned) -> None:
     _checkpoints(pruned.checkpoints)
+    for note in pruned.notes:
+        say(f"Note: {note}.")
     removed = f"{text.count(pruned.paths_removed, 'path')} ({text.size(pruned.bytes_removed)})"
     if pruned.dry_run:
         caveat = f" {_freed(0, pruned.history_kept)}" if pruned.history_kept else ""
@@ -117,6 +125,9 @@ def _verified(verified: Verified) -> None:
     say(f"{verified.checkpoint.name} is {verified.checkpoint.status}.")
     say(f"  read-back  matched, {text.size(verified.verdict['read_back']['bytes'])}")
     say(f"  scan       {scan['outcome']}, {scan.get('reason') or text.count(scan['tensors'], 'tensor')}")
+    if health := verified.verdict.get("health"):
+        detail = health.get("reason") or (health.get("compared_with") and f"beside {health['compared_with']}")
+        say(f"  health     {', '.join(filter(None, [health['outcome'], detail]))}")
     where = f"{forward.get('model')} on {forward.get('device_name') or forward.get('device')}"
     say(f"  forward    {forward['outcome']}, {forward.get('reason') or where}")
     for parity in forward["parity"]:

@@ -11,4 +11,4 @@ def list_checkpoints(run: Run) -> list[Checkpoint]:
     entries = newest_first([*run.refresh().listed(), *joining.unjoined(run)])
     if not run.store.exists:
         run.store.check_visible()
-    return [rows.checkpoint(run.dest, entry) for entry in entries]
+    return [rows.checkpoint(run.dest, entry, run.rules) for entry in entries]

@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptsync.commands import selection
 from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint, Unreachable, UsageError
 from ckptsync.model import retention
+from ckptsync.model.groups import groups
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import fingerprint
@@ -53,11 +54,15 @@ def pull(
     """Delivers the first of the choices that turns out to be good, into the folder that `folder_for` gives."""
     run.refresh()
     notes = selection.join_parts(run, task)
+    if name is None and (count := len(groups(run.ledger.listed(), run.rules))) > 1:
+        notes.append(f"the run has {count} groups, from different folders or models; --name chooses among them")
     passed_over: dict[str, str] = {}
     while left := [entry for entry in _choices(run, name, step, best, resumable) if entry.folder not in passed_over]:
         entry = left[0]
         try:
-            if objection := _objection(run, entry, resumable, named=name is not None or step is not None):
+            # One who asks for a suspect by name or step may want to see whether to accept it.
+            named = (name is not None or step is not None) and not (entry.suspect and any(e.good for e in left))
+            if objection := _objection(run, entry, resumable, named=named):
                 raise BadCheckpoint(objection)
             return _deliver(run, task, entry, folder_for(entry), resumable, [*notes, *passed_over.values()])
         except BadCheckpoint as error:
@@ -73,6 +78,8 @@ def resume(run: Run, task: Task, root: Path) -> str | None:
     hidden = root / ".ckptsync-resume"
 
     def folder_for(entry: Entry) -> Path:
+        if any(path.is_symlink() for path in (hidden, hidden / entry.folder)):
+            raise UsageError(f"{hidden} is or holds a link where ckptsync keeps what it pulls; delete that.")
         local = root / entry.name.rpartition("/")[2]
         return local if _holds(local, run.store.manifest(entry).payloads) else hidden / entry.folder
 
@@ -90,6 +97,8 @@ def _objection(run: Run, entry: Entry, resumable: bool, *, named: bool = False) 
     """Why this checkpoint will not do, if it will not."""
     if entry.bad and not (named and entry.mark == "keep"):
         return f"{entry.name} is marked bad" if entry.mark == "bad" else f"{entry.name} is rejected ({entry.reason})"
+    if entry.suspect and not (named and run.settings.require == "intact"):
+        return f"{entry.name} is suspect ({(entry.reason or '').rpartition(';')[0]})"
     if entry.status == "intact" and run.settings.require == "verified":
         return f"{entry.name} is only intact"
     if entry.good and resumable and entry.has_optimizer and not entry.resumable:
@@ -109,6 +118,8 @@ def _deliver(run: Run, task: Task, entry: Entry, folder: Path, resumable: bool, 
         fits = present <= payloads.keys() if others else present in (set(), set(payloads), moved)
         if not (fits and all(fetching.matches(folder / name, payloads[name]) for name in present)):
             raise UsageError(f"{folder} is not empty; choose an empty folder.")
+        if in_the_way := next((name for name in payloads if (folder / name).is_dir()), None):
+            raise UsageError(f"{folder / in_the_way} is a folder where a file must go; choose an empty folder.")
         if entry.status == "pending":
             entry = _finish_checks(run, task, entry, staging)
             if objection := _objection(run, entry, resumable) or (not entry.good and f"{entry.name} cannot be checked"):
@@ -124,7 +135,7 @@ def _deliver(run: Run, task: Task, entry: Entry, folder: Path, resumable: bool, 
 
 
 def _finish_checks(run: Run, task: Task, entry: Entry, staging: Path) -> Entry:
-    verdict = fetching.download_and_check(run, task, entry, staging)
+    verdict = verdicts.download_and_check(run, task, entry, staging)
     try:
         return verdicts.record(run, entry, verdict)
     except (NeedsPerson, Unreachable):
@@ -166,7 +177,7 @@ def _tally(
     """Counts what is in the folder. `others` has the files of other nodes, which do not count."""
     sizes = [(folder / name).stat().st_size for name in _names(folder).difference(others) if (folder / name).exists()]
     return Pulled(
-        checkpoint=rows.checkpoint(run.dest, entry),
+        checkpoint=rows.checkpoint(run.dest, entry, run.rules),
         folder=str(folder),
         expected_files=len(payloads),
         found_files=len(sizes),
@@ -177,7 +188,10 @@ def _tally(
 
 
 def _names(folder: Path) -> set[str]:
-    paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    """A link counts as a file, whatever it leads to, so that nothing is ever written through one."""
+    paths = (
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
+    )
     return {path for path in paths if not path.startswith((_STAGING, ".cache/"))}
 
 
@@ -188,6 +202,8 @@ def _staging(folder: Path, part: str) -> Iterator[Path]:
         raise UsageError(f"{folder} is a file; choose an empty or a new folder.")
     fixed = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
     home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name + part)}"
+    if link := next((path for path in (home, home / "lock", home / "files") if path.is_symlink()), None):
+        raise UsageError(f"{link} is a link where ckptsync keeps unfinished files; delete it.")
     for tries in itertools.count():
         with contextlib.ExitStack() as stack:
             try:

@@ -13,12 +13,12 @@ from ckptsync.engine.outlook import Outlook
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import Error, NoCheckpoint, UsageError
 from ckptsync.model import retention
+from ckptsync.model.groups import note_on
 from ckptsync.model.ledger import Entry, Unsent, newest_first
-from ckptsync.model.record import Damaged
 from ckptsync.report import rows
 from ckptsync.results import Progress, Pushed, Waiting
 from ckptsync.run import Run, rules
-from ckptsync.run.events import Changed, Event, Judged, Published, Removed, Sent
+from ckptsync.run.events import Changed, Event, Judged, Published, Removed, Sent, WentBack
 
 _ROUNDS = 4
 """How often a checkpoint that keeps changing is waited for."""
@@ -43,9 +43,8 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
             rules.check_metric([*outlook.plan.unsent, *run.ledger.checkpoints.values()], run.rules.metric)
         if dry_run:
             return _dry_run_result(run, _until_idle(engine))
-        if damaged := _damaged_newest(run, outlook):
-            engine.request_repair(damaged.folder)
         outlook = _send(run, engine, outlook, events)
+        # A push that has nothing to send still makes sure that the Hub has what it is said to have.
         if settings.attach or not _sent(events):
             engine.request_tidy()
             outlook = _until_idle(engine)
@@ -113,17 +112,6 @@ def _send(run: Run, engine: Engine, outlook: Outlook, events: list[Event]) -> Ou
     return outlook if outlook.situation.scope == frozenset(scope) else engine.look()
 
 
-def _damaged_newest(run: Run, outlook: Outlook) -> Entry | None:
-    """A push that has nothing to send still makes sure that the Hub has what it is said to have."""
-    newest = outlook.newest()
-    if not isinstance(newest, Entry) or not newest.good or newest.removed_at:
-        return None
-    with contextlib.suppress(Damaged):
-        if not run.store.lacks(newest.folder, run.store.manifest(newest).payloads):
-            return None
-    return newest
-
-
 def _sent(events: list[Event]) -> list[str]:
     """The names of the checkpoints that were sent, less those whose files changed before they were checked."""
     sent: dict[tuple[str, ...], str] = {}
@@ -142,8 +130,8 @@ def _dry_run_result(run: Run, outlook: Outlook) -> Pushed:
         sent=[d.entry.name for d in decisions if d.keep and isinstance(d.entry, Unsent)],
         removed=[d.entry.name for d in decisions if not d.keep and not isinstance(d.entry, Unsent)],
         waiting=[Waiting(local.name, local.reason) for local in outlook.held_back],
-        notes=list(outlook.notes),
-        plan=[rows.planned(run.dest, decision) for decision in decisions],
+        notes=[*outlook.notes, *filter(None, [note_on(entries, run.rules)])],
+        plan=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
     )
 
 
@@ -154,10 +142,12 @@ def _result(run: Run, outlook: Outlook, events: list[Event]) -> Pushed:
         folders.add(newest.folder)
     if isinstance(newest, Unsent) and newest.name not in {row.name for row in waiting}:
         notes.append(f"{newest.name} is not sent, since no rule would keep it")
+    notes += [event.words for event in events if isinstance(event, WentBack)]
+    notes += filter(None, [note_on(run.ledger.listed(), run.rules)])
     removed = [event.entry.name for event in events if isinstance(event, Removed)]
     entries = newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(
-        checkpoints=[rows.checkpoint(run.dest, entry) for entry in entries],
+        checkpoints=[rows.checkpoint(run.dest, entry, run.rules) for entry in entries],
         sent=_sent(events),
         removed=removed,
         waiting=waiting,

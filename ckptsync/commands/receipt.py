@@ -9,7 +9,7 @@ from typing import Any
 from ckptsync.commands import selection
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Manifest
-from ckptsync.model.record import FORMAT, Damaged
+from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
 from ckptsync.run import Run
@@ -24,7 +24,7 @@ def receipt(run: Run) -> dict[str, Any]:
     final, verified = ledger.newest_good(), ledger.newest_verified()
     revision = verified and run.store.revision(verified)
     return {
-        "format": FORMAT,
+        "format": ledger.format,
         "dest": str(run.dest),
         "revision": run.store.head(),
         "steps": sorted({entry.step for entry in listed if entry.good and entry.step is not None}),
@@ -45,7 +45,7 @@ def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
     payloads = {name: payload.as_json() for name, payload in run.store.manifest(entry).payloads.items()}
     verdict = None if entry.status == "pending" else run.store.document(Verdict, entry.verdict_path)
     tensors = verdict and verdict.scan.tensors
-    return asdict(rows.checkpoint(run.dest, entry)) | {
+    return asdict(rows.checkpoint(run.dest, entry, run.rules)) | {
         "tensors": tensors,
         "payloads": payloads,
         "verdict": verdict and verdict.as_json(),

@@ -40,6 +40,9 @@ class Settings(_Schema):
     keep_best: Count = _setting("Retention", "N", "Also keep the N best by --metric, or off.")
     metric: str | None = _setting("Retention", "NAME", "The metric's dotted name, such as eval_loss.")
     mode: Literal["min", "max"] | None = _setting("Retention", "min|max", "Which end of the metric is better.")
+    group_by: Annotated[str | None, BeforeValidator(values.grouping)] = _setting(
+        "Retention", "folder,model|none", "Apply the rules to each such group by itself. Default: folder,model."
+    )
     squash: bool | None = _setting("Retention", "", "Free storage by squashing. Default: only in a repo that was new.")
 
     device: Annotated[str, BeforeValidator(values.device)] = _setting(
@@ -51,6 +54,11 @@ class Settings(_Schema):
     trust_remote_code: bool = _setting("Checks", "", "Run the model code inside a checkpoint.", False)
     guard: Annotated[float | Literal["off"] | None, BeforeValidator(values.ratio)] = _setting(
         "Checks", "RATIO", "Reject a checkpoint whose metric is this much worse than the best, or off."
+    )
+    health: Literal["hold", "warn", "off"] | None = _setting(
+        "Checks",
+        "hold|warn|off",
+        "What to do with a checkpoint that does not follow from the last good one. Default: hold.",
     )
     require: Literal["intact", "verified"] = _setting("Checks", "verified", "Count intact as a failure.", "intact")
     read_back: Literal["full", "sampled"] = _setting("Checks", "full|sampled", "How much to fetch as proof.", "full")
@@ -84,7 +92,9 @@ class Settings(_Schema):
     )
     public: bool = _setting("Files", "", "Make a missing repo or bucket public.", False)
 
-    delete_local: bool = _setting("This machine", "", "Delete local checkpoints whose Hub copy is good.", False)
+    delete_local: bool = _setting(
+        "This machine", "", "Delete local checkpoints that are good, or replaced, on the Hub.", False
+    )
     spool: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
         "This machine", "FOLDER", "Where checkpoints are pinned until they are checked."
     )

@@ -58,6 +58,13 @@ def steps(value: object) -> tuple[int, ...] | str:
     return tuple(sorted(set(map(int, listed))))
 
 
+def grouping(value: object) -> str:
+    words = sorted(set(re.split(r"[,\s]+", ",".join(texts(value)).strip(", "))))
+    if words != ["none"] and not set(words) <= {"folder", "model"}:
+        raise ValueError(f"{value!r} is not a grouping; write folder,model, one of those two, or none")
+    return ",".join(words)
+
+
 def ratio(value: object) -> float | str:
     if value == "off":
         return "off"

@@ -14,6 +14,9 @@ _GAUGES: dict[str, tuple[str, Callable[[RunStatus], float]]] = {
     "last_good_timestamp_seconds": ("When the newest good checkpoint was saved.", lambda s: s.newest_good_at or 0),
     "backlog_checkpoints": ("Checkpoints that wait to be sent or checked.", lambda s: len(s.waiting)),
     "stored_bytes": ("The size of the listed checkpoints.", lambda s: s.stored_bytes),
+    "suspect_checkpoints": ("Listed checkpoints that do not follow from the last good one.", lambda s: s.suspects),
+    "damaged_checkpoints": ("Listed checkpoints that cannot be restored.", lambda s: len(s.damaged)),
+    "safe": ("1 if the newest checkpoint is good and can be restored.", lambda s: not s.trouble),
     "behind": ("1 if a checkpoint has waited for too long.", lambda s: s.behind),
     "failing": ("1 if the last attempt failed.", lambda s: bool(s.error)),
 }
@@ -38,7 +41,7 @@ class _Runs(Collector):
         for worker, status in runs:
             sent.add_metric([status.dest], worker.counts["bytes"])
             retries.add_metric([status.dest], worker.retries)
-            for verdict in ("verified", "intact", "rejected"):
+            for verdict in ("verified", "intact", "suspect", "rejected"):
                 verdicts.add_metric([status.dest, verdict], worker.counts[verdict])
         yield from (sent, retries, verdicts)
 

@@ -195,7 +195,7 @@ def _close(workers: Sequence[Worker]) -> None:
 def _summary(run: status.RunStatus) -> str:
     good = f"{run.newest_good['name']} {run.newest_good['status']}" if run.newest_good else "no good checkpoint yet"
     waiting = f"{len(run.waiting)} waiting" if run.waiting else None
-    return ", ".join(filter(None, [f"{run.dest}: {good}", waiting, run.trouble]))
+    return ", ".join(filter(None, [f"{run.dest}: {good}", waiting, None if run.trouble == good else run.trouble]))
 
 
 def _in_foreground() -> bool:

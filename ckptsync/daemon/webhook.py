@@ -12,15 +12,17 @@ from pydantic import SecretStr
 
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import NeedsPerson
+from ckptsync.model.ledger import Entry
 from ckptsync.model.record import fingerprint
+from ckptsync.model.verdict import Health, Verdict
 from ckptsync.report.status import RunStatus
-from ckptsync.run.events import Event, Judged
+from ckptsync.run.events import Event, Judged, WentBack
 from ckptsync.util import state, text
 from ckptsync.util.log import log
 
 
 class Webhook:
-    """Posts rejections as they happen, and a run's troubles when they begin and end."""
+    """Posts what is wrong with a checkpoint as it is found, and a run's troubles when they begin and end."""
 
     def __init__(self) -> None:
         self.url: SecretStr | None = None
@@ -30,8 +32,18 @@ class Webhook:
 
     def on_event(self, dest: str, event: Event) -> None:
         """Any thread may call this."""
-        if isinstance(event, Judged) and event.entry.status == "rejected":
-            self._post(dest, "rejected", f"{event.entry.name} was rejected: {event.entry.reason}")
+        name, reason = event.entry.name, event.entry.reason
+        match event:
+            case WentBack():
+                self._post(dest, "went back", f"at {name}, {event.words}")
+            case Judged(entry=Entry(status="rejected")):
+                self._post(dest, "rejected", f"{name} was rejected: {reason}")
+            case Judged(entry=Entry(status="suspect")):
+                self._post(dest, "suspect", f"{name} is suspect: {reason}")
+            case Judged(entry=Entry(damaged=True)):
+                self._post(dest, "damaged", f"{name} cannot be restored: {reason}")
+            case Judged(entry=Entry(accepted=False), verdict=Verdict(health=Health(outcome="ruined", reason=sign))):
+                self._post(dest, "unusual", f"{name} counts as good under --health warn, but {sign}")
 
     def observe(self, worker: Worker, status: RunStatus) -> None:
         """Posts what has changed since the last status. Only the main thread calls this."""

@@ -14,10 +14,12 @@ from ckptsync.config import Settings
 from ckptsync.daemon.file_events import Waker
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.situation import Phase
+from ckptsync.engine.writers import SHARED
 from ckptsync.errors import Error, Unreachable, UsageError, explained
 from ckptsync.hub import Movers
-from ckptsync.model.ledger import Segment
-from ckptsync.report.status import RunStatus
+from ckptsync.model.groups import groups, note_on
+from ckptsync.model.ledger import Ledger, Segment
+from ckptsync.report.status import RunStatus, read_all
 from ckptsync.results import Progress
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Event, Judged, Sent
@@ -52,6 +54,8 @@ class Worker:
         self._mode: Literal["watch", "wrapper"] = "wrapper" if segment else "watch"
         self._status = self._engine.outlook.status(settings, self._mode)
         self._errors: list[Error] = []
+        self._groups = 1
+        """The most that the log has told of."""
         self.has_tried = False
         """A job has ended, so the lack of an error means something."""
         self._ending: tuple[Phase, Training] | None = None
@@ -65,6 +69,9 @@ class Worker:
     def start(self) -> None:
         missing = None if os.path.lexists(self.settings.source or "") else "it does not exist yet"
         self._run.log.info("watching", source=str(self.settings.source), note=missing)
+        others = (s for s in read_all() if (s.dest, s.process) == (self._status.dest, "running"))
+        if not self.settings.node and any(other.source != self._status.source for other in others):
+            self._publisher.notes.add(SHARED, "shared destination")
         self._thread.start()
 
     @property
@@ -156,8 +163,15 @@ class Worker:
             self._turning_since = None
             _give_back_memory(0)
         self._report(list(outlook.errors))
+        self._log_new_groups(outlook.situation.ledger)
         self.has_tried = outlook.has_tried
         return outlook.is_idle and (outlook.uploads_fail or not outlook.quiet_until)
+
+    def _log_new_groups(self, ledger: Ledger) -> None:
+        judged = [entry for entry in ledger.listed() if entry.checked_at]
+        if (count := len(groups(judged, ledger.rules))) > self._groups:
+            self._groups = count
+            self._run.log.warning("several groups", reason=note_on(judged, ledger.rules))
 
     def _report(self, caught: list[Exception]) -> None:
         """Logs each failure when it begins, and the recovery when the last has ended."""

@@ -21,7 +21,8 @@ def show() -> None:
         def start(*command: str, **pipes: int) -> subprocess.Popen[str]:
             return subprocess.Popen([*_PYTHON, *command], env=env, cwd=scratch, text=True, **pipes)  # type: ignore[call-overload,no-any-return]
 
-        _say(f"A loopback Hub is at {hub.url}. Trainer saves four times and keeps one; the last save is NaN.\n")
+        _say(f"A loopback Hub is at {hub.url}. Trainer saves five times and keeps one.")
+        _say("The fourth save has a NaN. The fifth is finite and runs, but part of one matrix is zeros.\n")
         _say(f"$ ckptsync watch out {_REPO} --keep 2")
         daemon = start(
             "ckptsync", "watch", "out", _REPO, "--keep", "2", "--settle", "0.2", "--json", stderr=subprocess.PIPE
@@ -60,7 +61,7 @@ def _follow(trainer: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> in
                 freed += int(event["bytes"])
             if kind in ("published", "removed"):
                 _say(f"  ckptsync  {kind} {name}")
-            if kind in ("verified", "intact", "rejected"):
+            if kind in ("verified", "intact", "suspect", "rejected"):
                 detail = event.get("reason") or f"read back, scanned and run on {event['device']}"
                 _say(f"  ckptsync  {kind} {name}: {detail}")
                 break

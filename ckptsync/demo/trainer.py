@@ -9,19 +9,24 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-_STEPS, _EVERY = 40, 10
+_STEPS, _EVERY = 50, 10
 _stdout = sys.stdout
 
 
 class _Pace(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if state.global_step == _STEPS:
-            model.transformer.h[1].mlp.c_fc.weight.data[0, 0] = float("nan")
+        """Ruins the last two saves: one plainly, and one so that the model still loads and runs."""
+        weight = model.transformer.h[1].mlp.c_fc.weight.data
+        if state.global_step == _STEPS - _EVERY:
+            weight[0, 0] = float("nan")
+        elif state.global_step == _STEPS:
+            weight[:32] = 0
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         print(
             f"saved checkpoint-{state.global_step}, loss {state.log_history[-1]['loss']:.2f}", file=_stdout, flush=True
         )
+        model.transformer.h[1].mlp.c_fc.weight.data.nan_to_num_()
         sys.stdin.readline()
 
 

@@ -7,6 +7,8 @@ from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
 from ckptsync.model.ledger import Entry
 from ckptsync.run import Task
+from ckptsync.run.comparing import Backlog
+from ckptsync.source.candidate import Files
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,16 @@ class Assignment:
     def backlog(self, job: CheckpointJob) -> list[Entry]:
         """The other checkpoints that are ready here and not on the Hub, newest first."""
         return [entry for entry in self.plan.unsent if entry.folder != job.key]
+
+    def at_hand(self, job: CheckpointJob) -> Backlog:
+        """All that this machine has to compare the job's checkpoint with."""
+        situation, files = self.situation, {}
+        same = {key: match.entry for key, match in situation.matches.items() if match.relation == "same"}
+        for key, found in situation.snapshot.found.items():
+            if key in same:
+                files[same[key].folder] = Files(found.base, found.files)
+        for key, local in situation.local.items():
+            files[key] = local.files
+            if key in same:
+                files[same[key].folder] = local.files
+        return Backlog(self.backlog(job), files)

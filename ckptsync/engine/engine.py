@@ -25,7 +25,9 @@ from ckptsync.engine.publisher import Publisher
 from ckptsync.engine.schedule import Activity, schedule
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.engine.work import Report, Work
+from ckptsync.engine.writers import SHARED, shares_its_destination
 from ckptsync.errors import UsageError
+from ckptsync.model.ledger import Entry
 from ckptsync.model.record import fingerprint
 from ckptsync.results import Progress
 from ckptsync.run.checking import options_id
@@ -78,6 +80,8 @@ class Engine:
         self._started: Counter[Lane] = Counter()
         self._wake_at = math.inf
         self._has_read = self._has_tried = False
+        self._began_at, self._read_at = time.time(), 0.0
+        self._newest_stored: Entry | None = None
         self.outlook = Outlook(self._situation)
 
     def turn(self) -> Outlook:
@@ -130,19 +134,15 @@ class Engine:
         self._urgent.wait(seconds)
 
     def finish(self, phase: Phase, training: Training) -> None:
-        """Ends the watching. Each job that is wanted gets one more try."""
+        """Ends the watching. Each job that is wanted gets one more try, and what is stored is looked over once more."""
         if self._situation.phase is Phase.WATCHING:
             self._attempts = self._attempts.due_at_once()
-            must_tidy = self._chores.must_tidy or bool(self._run.settings.attach)
-            self._chores = dataclasses.replace(self._chores, must_tidy=must_tidy)
+            self.request_tidy()
         self._situation, self._training = dataclasses.replace(self._situation, phase=phase), training
 
     def limit_to(self, stat_hashes: Iterable[str]) -> None:
         """Sends no other checkpoints than these."""
         self._situation = dataclasses.replace(self._situation, scope=frozenset(stat_hashes))
-
-    def request_repair(self, folder: str) -> None:
-        self._situation = dataclasses.replace(self._situation, damaged=self._situation.damaged | {folder})
 
     def request_tidy(self) -> None:
         self._chores = dataclasses.replace(self._chores, must_tidy=True)
@@ -181,15 +181,13 @@ class Engine:
     def _learn_from(self, job: CheckpointJob, report: Report) -> None:
         """Moves the checkpoint to its next state, and remembers what its files turned out to be."""
         situation, present = self._situation, {*self._situation.snapshot.found, *self._situation.local}
-        identities, damaged = situation.identities, situation.damaged
+        identities = situation.identities
         if isinstance(job, Compare) and report.outcome is Outcome.PROGRESSED:
             identities = identities.with_compared(job.key, job.lookalikes, present)
         if report.match and job.key not in report.match.entry.stat_hashes:
             identities = identities.with_match(job.key, report.match, present)
             identities.save(self.state_folder / "identified.json")
-        if report.outcome is Outcome.FINISHED:
-            damaged -= {job.entry.folder}
-        self._situation = dataclasses.replace(situation, identities=identities, damaged=damaged)
+        self._situation = dataclasses.replace(situation, identities=identities)
         if report.pipeline:
             self._inventory.advance(
                 job.key, Trigger.BYTES_ARRIVED if report.outcome is Outcome.HALFWAY else Trigger.PUBLISHED
@@ -201,13 +199,15 @@ class Engine:
 
     def _survey(self) -> None:
         """Brings the situation, the plan and the pins up to date."""
-        before, inventory = self._situation, self._inventory
+        before, inventory, self._read_at = self._situation, self._inventory, self._run.read_at
         snapshot, ledger = scan(self._run.settings, before.snapshot, time.time()), self._run.ledger
         for note in sorted(snapshot.notes):
             self._publisher.notes.add(note)
         matches, retries = before.identities.matches(ledger), self._attempts.retries
         situation = dataclasses.replace(before, snapshot=snapshot, ledger=ledger, matches=matches, retries=retries)
         self._situation = situation = dataclasses.replace(situation, matches=self._publisher.recognised(situation))
+        if situation.matches != before.matches or ledger is not before.ledger:
+            self._take_note_of(situation)
         inventory.update(snapshot, ledger.checkpoints.values(), situation.done, ledger.rules.metric, self._training)
         self._replan()
         if situation.phase is not Phase.DRY_RUN:
@@ -216,6 +216,19 @@ class Engine:
         self._spool.heartbeat()
         running = (job for job in self._lanes.running().values() if isinstance(job, CheckpointJob))
         self._attempts = self._attempts.only({job.key for job in (*self._plan.jobs, *running)})
+
+    def _take_note_of(self, situation: Situation) -> None:
+        """Remembers the source's newest stored checkpoint, which the trainer may delete, and warns of other writers."""
+        ours = [
+            entry
+            for key, entry in situation.stored_as.items()
+            if key in situation.snapshot.found or key in situation.local
+        ]
+        self._newest_stored = max(
+            filter(None, [*ours, self._newest_stored]), key=lambda entry: entry.order, default=None
+        )
+        if not self._run.settings.node and shares_its_destination(situation, self._began_at):
+            self._publisher.notes.add(SHARED, "shared destination")
 
     def _replan(self) -> None:
         self._situation = dataclasses.replace(self._situation, local=self._inventory.records())
@@ -251,5 +264,7 @@ class Engine:
             is_idle=is_idle,
             has_read=self._has_read,
             has_tried=self._has_tried,
+            read_at=self._read_at,
+            newest_stored=self._newest_stored,
         )
         return self.outlook

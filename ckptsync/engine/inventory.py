@@ -145,6 +145,7 @@ class Inventory:
             snapshot,
             metric,
             named=self.is_named(snapshot),
+            is_part=self._readiness.may_be_part,
         )
         for key, local in due.items():
             if key not in saves:

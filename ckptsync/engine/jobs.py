@@ -47,7 +47,7 @@ class Chore(Enum):
     REFRESH = auto()
     """Read the ledger, so that the plan knows what other writers have done."""
     TIDY = auto()
-    """Store attached files and rules, and finish a prune that was cut short."""
+    """Store attached files and rules, look for damage, and finish a prune that was cut short."""
     DELETE_LOCAL = auto()
 
 

@@ -11,6 +11,7 @@ from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import BadCheckpoint, Error, Unreachable
+from ckptsync.model.groups import group_of, groups
 from ckptsync.model.ledger import Entry, Unsent
 from ckptsync.report import summary
 from ckptsync.report.status import RunStatus
@@ -38,6 +39,10 @@ class Outlook:
     """The ledger has been read, and its rules can be applied."""
     has_tried: bool = False
     """A job has ended, so the lack of an error means something."""
+    read_at: float = 0
+    """When the Hub was last seen to have the situation's ledger."""
+    newest_stored: Entry | None = None
+    """The newest of this source's checkpoints that the Hub has been seen to list."""
 
     @property
     def held_back(self) -> list[LocalCheckpoint]:
@@ -59,7 +64,7 @@ class Outlook:
         situation = self.situation
         rows = [Waiting(name, str(error).rstrip(".")) for name, error in self.problems.items()]
         rows += [*(Waiting(local.name, local.reason) for local in self.held_back), *self.waiting_parts]
-        for job in (job for job in self.plan.jobs if job.entry.status == "pending"):
+        for job in (job for job in self.plan.jobs if job.entry.status == "pending" or isinstance(job.entry, Unsent)):
             queued = "it is in the queue" if isinstance(job.entry, Unsent) else "it is stored, and waits for its checks"
             rows.append(Waiting(job.entry.name, "it is under way" if job.key in self.under_way else queued))
         if situation.scope is not None:
@@ -76,7 +81,8 @@ class Outlook:
         ready = {key: entry for key, entry in situation.stored_as.items() if key in found}
         ready |= {entry.folder: entry for entry in self.plan.unsent}
         if not ready:
-            return max(self.held_back, key=lambda h: (h.save.step or 0, found[h.stat_hash].saved_at), default=None)
+            held = max(self.held_back, key=lambda h: (h.save.step or 0, found[h.stat_hash].saved_at), default=None)
+            return held or (self.newest_stored and situation.ledger.checkpoints.get(self.newest_stored.folder))
         key = max(ready, key=lambda key: ready[key].order)
         entry = ready[key]
 
@@ -98,19 +104,52 @@ class Outlook:
             return BadCheckpoint(f"{newest.name} is not complete, as {newest.reason}; push again once it is.")
         if newest and (problem := self.problems.get(newest.name)):
             return problem
+        if not newest and self.newest_stored:
+            return BadCheckpoint(
+                f"{self.newest_stored.name} is gone from both the Hub and the source; look for another copy."
+            )
+        if suspect := next(iter(self._suspects()), None):
+            return BadCheckpoint(f"{suspect.name} is suspect: {suspect.reason}.")
         if not newest or (newest.removed_at and not newest.bad):
             return None
+        if newest.damaged:
+            return BadCheckpoint(
+                f"{newest.name} cannot be restored, as {(newest.reason or '').partition(';')[0]}; push it again."
+            )
         if newest.bad:
             why = "marked bad" if newest.mark == "bad" else f"rejected: {newest.reason}"
             return BadCheckpoint(f"{newest.name} is {why}; go back to a good one with `ckptsync pull`.")
         if newest.status == "intact" and require == "verified":
             return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
-        if newest.status == "pending" and any(job.entry.folder == newest.folder for job in self.plan.jobs):
+        if (newest.status == "pending" or isinstance(newest, Unsent)) and any(
+            job.entry.folder == newest.folder for job in self.plan.jobs
+        ):
             if not isinstance(newest, Unsent):
                 return BadCheckpoint(f"{newest.name} is stored, but its checks are not finished; push it again.")
             if newest.folder not in self.plan.delivered:
                 return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
         return None
+
+    def _suspects(self) -> list[Entry]:
+        """The newest of each of this source's groups, where that is suspect."""
+        situation, ledger = self.situation, self.situation.ledger
+        ours = [entry for key, entry in situation.stored_as.items() if key in situation.snapshot.found]
+        ours += filter(None, [self.newest_stored])
+        names = {group_of(entry, ledger.rules) for entry in ours}
+        by_group = groups(ledger.listed(), ledger.rules)
+        return [members[0] for name, members in by_group.items() if name in names and members[0].suspect]
+
+    def _not_on_the_hub(self) -> str | None:
+        """Why the ledger does not speak for the source's newest checkpoint, if it does not."""
+        newest = self.newest()
+        if isinstance(newest, LocalCheckpoint):
+            return f"{newest.name} is not {'complete' if newest.state is State.INCOMPLETE else 'on the Hub yet'}"
+        if isinstance(newest, Unsent):
+            is_wanted = any(job.key == newest.folder for job in self.plan.jobs) or newest.folder in self.plan.delivered
+            return f"{newest.name} is not {'on the Hub yet' if is_wanted else 'sent, since no rule would keep it'}"
+        if newest and newest.removed_at and newest.bad:
+            return f"{newest.name} is {'marked bad' if newest.mark == 'bad' else 'rejected'}"
+        return f"{self.newest_stored.name} is gone from the Hub" if self.newest_stored and not newest else None
 
     def status(
         self, settings: Settings, mode: Literal["watch", "wrapper", "push"], before: RunStatus | None = None
@@ -118,7 +157,7 @@ class Outlook:
         """Returns it as `status` shows it. `before` is the last that this process made."""
         assert settings.source
         ledger = self.situation.ledger
-        status, good = summary.of_ledger(settings, ledger, self.waiting_parts), ledger.newest_good()
+        status, good = summary.of_ledger(settings, ledger, self.waiting_parts, self.read_at), ledger.newest_good()
         ahead = [entry.found_at for entry in self.plan.unsent if not good or entry.order > good.order]
         ahead += [held.save.saved_at for held in self.held_back if not good or held.save.saved_at > good.saved_at]
         ahead += filter(None, [status.waiting_since])
@@ -132,5 +171,8 @@ class Outlook:
             process="running",
             waiting=[dataclasses.asdict(row) for row in self.waiting()],
             waiting_since=min(ahead, default=None),
-            notes=list(self.notes[:10]) if os.path.lexists(settings.source) else ["the source does not exist yet"],
+            not_stored=self._not_on_the_hub(),
+            notes=[*status.notes, *self.notes[:10]]
+            if os.path.lexists(settings.source)
+            else ["the source does not exist yet"],
         )

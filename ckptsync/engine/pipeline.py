@@ -107,7 +107,6 @@ class Pipeline:
                 raise BadCopy(self._name, bad[0])
         findings = self._checks.result()
         self.publication.ensure_unchanged()
-        self.task.progress(None)
         return self.publication.conclude(self._proof.record, findings, assignment)
 
     def _send(self, names: Collection[str], *, afresh: bool = False) -> None:

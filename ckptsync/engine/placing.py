@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ckptsync.engine.situation import Situation
 from ckptsync.model import order, retention
+from ckptsync.model.groups import likely_model
 from ckptsync.model.ledger import Entry, Unsent, newest_first
 from ckptsync.model.manifest import Save
 
@@ -25,14 +26,34 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
     placed += order.place(stored, fresh, _copied(fresh, situation))
     run_has_optimizer = any(entry.has_optimizer for entry in stored)
 
+    suspects = [entry for entry in stored if entry.status == "suspect"]
+    models: dict[tuple[str, str | None], str] = {}
+
+    def model_of(save: Save) -> str:
+        if (key := (save.subfolder, save.names_hash)) not in models:
+            models[key] = likely_model(save, stored)
+        return models[key]
+
     def unsent(save: Save) -> Entry:
         tombstone = situation.stored_as.get(save.stat_hashes[0])
         guess = retention.looks_resumable(save, run_has_optimizer)
-        return Unsent(
-            **save.save_fields(), folder=save.stat_hashes[0], resumable=tombstone.resumable if tombstone else guess
-        )
+        if tombstone:
+            known = {"resumable": tombstone.resumable, "scanned": tombstone.scanned, "model_id": tombstone.model_id}
+        else:
+            known = {"resumable": guess, "model_id": model_of(save)}
+        entry = Unsent(**save.save_fields() | known, folder=save.stat_hashes[0])
+        return entry.replace(status="suspect") if any(_lies_before(entry, suspect) for suspect in suspects) else entry
 
     return newest_first(map(unsent, placed))
+
+
+def _lies_before(entry: Entry, suspect: Entry) -> bool:
+    """Whether it came between a suspect and the last good one, where that suspect's checks found none to be good."""
+    if not suspect.last_good or (entry.subfolder, entry.model_id) != (suspect.subfolder, suspect.model_id):
+        return False
+    # Each node has its own times for one save.
+    is_the_last_good = entry.step is not None and entry.order[:2] == suspect.last_good[:2]
+    return suspect.last_good < entry.order < suspect.order and not is_the_last_good
 
 
 def _copied(fresh: Collection[Save], situation: Situation) -> set[str]:
@@ -41,7 +62,7 @@ def _copied(fresh: Collection[Save], situation: Situation) -> set[str]:
     copies = {
         bursts.get(key)
         for key, entry in situation.stored_as.items()
-        if key in found and key not in entry.stat_hashes and found[key].saved_at > entry.found_at
+        if key in found and key not in entry.stat_hashes and found[key].saved_at > entry.horizon
     } - {None}
     names = {entry.name for entry in situation.ledger.checkpoints.values()}
     return {s.stat_hashes[0] for s in fresh if s.name not in names and bursts.get(s.stat_hashes[0]) in copies}

@@ -52,7 +52,7 @@ class Publisher:
         return not pruning.is_done(ledger)
 
     def tidy(self, task: Task, snapshot: Snapshot) -> None:
-        """Stores attached files, late metrics and rules, and finishes a prune that was cut short."""
+        """Stores attached files, late metrics and rules, looks for damage, and finishes a prune that was cut short."""
         if not self.run.ledger.checkpoints:
             return
         attachments = Attachments(self.run, task, self.notes)
@@ -112,7 +112,8 @@ class CompletePublication(Publication):
         assert self.entry
         local = assignment.situation.local[self.job.key]
         entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
-        verdict = verdicts.verdict_on(entry, self._run.ledger, read_back, findings, assignment.backlog(self.job))
+        verdict = verdicts.verdict_on(self._run, self._task, entry, read_back, findings, assignment.at_hand(self.job))
+        self._task.progress(None)
         return record_and_prune(self._run, entry, verdict, assignment.situation.snapshot)
 
 

@@ -40,8 +40,6 @@ class Situation:
     daemon: bool = True
     check_options: str = ""
     """The hash of this process's settings for the forward pass."""
-    damaged: frozenset[str] = frozenset()
-    """The folders whose copy on the Hub was found to need repair."""
     scope: frozenset[str] | None = None
     """For a push that has begun, the stat hashes that it is about. Later saves are not."""
 
@@ -65,8 +63,8 @@ class Situation:
         )
 
     def needs_check(self, entry: Entry) -> bool:
-        """Whether it is pending or damaged, or other settings might raise the newest good one to verified."""
-        if entry.status == "pending" or entry.folder in self.damaged:
+        """Whether it is pending, or other settings might raise the newest good one to verified."""
+        if entry.status == "pending":
             return True
         return entry.status == "intact" and entry.checked_with != self.check_options and entry is self._newest_good
 

@@ -18,7 +18,7 @@ from ckptsync.hub import Vanished
 from ckptsync.model.ledger import Entry
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
-from ckptsync.run import fetching, pruning, publishing
+from ckptsync.run import fetching, pruning, publishing, verdicts
 from ckptsync.run.events import Changed
 from ckptsync.source import secrets
 from ckptsync.source.candidate import Files
@@ -62,7 +62,7 @@ class Work:
             case Chore.TIDY:
                 self._publisher.tidy(assignment.task, assignment.situation.snapshot)
             case Chore.DELETE_LOCAL:
-                delete_local(self._run, assignment.situation, self._notes)
+                delete_local(self._run, assignment.situation, assignment.plan, self._notes)
         return Report(Outcome.FINISHED)
 
     def _explaining_failures(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
@@ -160,7 +160,7 @@ class Work:
         at_hand = {name: found.base / name for found in pieces for name in found.files}
         while True:
             try:
-                return fetching.download_and_check(run, task, job.entry, scratch, assignment.backlog(job))
+                return verdicts.download_and_check(run, task, job.entry, scratch, assignment.at_hand(job))
             except fetching.BadCopy as bad:
                 file = at_hand.pop(bad.path, None)
                 if not (file and publishing.repair_file(run, task, job.entry, bad.path, file)):

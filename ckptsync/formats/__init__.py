@@ -3,5 +3,6 @@
 from ckptsync.formats.contents import Contents, inspect, values
 from ckptsync.formats.file import Torn
 from ckptsync.formats.json_file import read_json
+from ckptsync.formats.outline import outline
 
-__all__ = ["Contents", "Torn", "inspect", "read_json", "values"]
+__all__ = ["Contents", "Torn", "inspect", "outline", "read_json", "values"]

@@ -22,11 +22,19 @@ class Tensor(NamedTuple):
     length: int
     """The bytes from its first element to the end of its last."""
     strides: tuple[int, ...] | None = None
-    """Given only for a view with gaps, where some of those bytes are not the tensor's."""
+    """Given only if the elements do not lie side by side in row-major order."""
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it is a view, and some of its bytes are not its own."""
+        if self.strides is None:
+            return False
+        distinct = math.prod(count for count, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return self.length > distinct * ITEM_SIZES.get(self.dtype, 1)
 
 
 def is_count(value: object) -> TypeGuard[int]:

@@ -77,10 +77,12 @@ class TorchFile:
             return Tensor(name, dtype, shape, start, 0)
         size, axes = ITEM_SIZES.get(dtype, 1), list(zip(shape, strides, strict=True))
         span = 1 + sum((count - 1) * stride for count, stride in axes)
-        has_gaps = span > math.prod(count for count, stride in axes if stride)
+        is_row_major = all(
+            count == 1 or stride == math.prod(shape[at + 1 :]) for at, (count, stride) in enumerate(axes)
+        )
         if (offset + span) * size > available and not call.name.endswith("_qtensor"):
             raise Torn(f"has too short a storage for tensor {name}")
-        return Tensor(name, dtype, shape, start + offset * size, span * size, strides if has_gaps else None)
+        return Tensor(name, dtype, shape, start + offset * size, span * size, None if is_row_major else strides)
 
     def _number(self, tensor: Tensor) -> Any:
         if tensor.shape or not tensor.length:

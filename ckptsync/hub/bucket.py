@@ -1,13 +1,15 @@
 """A run in a Storage Bucket, which has no atomic write and no precondition.
 
 So nothing is overwritten to record a change. A writer adds a snapshot of the ledger under a new name and then deletes
-the snapshots that it had read, and a reader merges whatever snapshots it finds.
+the snapshots that it had read, and a reader merges whatever snapshots it finds. A long run's base is one of them, and
+stays until a writer makes a new one.
 """
 
 import contextlib
 import hashlib
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +22,7 @@ from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
 from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
 from ckptsync.hub.transfers import Control, Transfers
+from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import MANIFESTS, Ledger
 from ckptsync.model.manifest import Payload, SafePath
@@ -27,6 +30,7 @@ from ckptsync.model.record import Damaged, Document, fingerprint
 from ckptsync.util.log import log
 
 _SNAPSHOTS = ".ckptsync/run"
+_BASE = "-base-"
 
 
 class Intent(Document):
@@ -92,17 +96,19 @@ class BucketStore(Store):
             for path, row in rows.items()
         }
         self.was_interrupted = any(path.endswith(".intent") for path in rows)
-        paths = sorted(path for path in rows if path.endswith(".json"))
+        paths = sorted((path for path in rows if path.endswith(".json")), key=lambda path: (_BASE not in path, path))
         self._snapshots = {path: self._snapshots.get(path) or self._snapshot(path) for path in paths}
         sound = [snapshot for snapshot in self._snapshots.values() if snapshot]
-        ledger = sound[0] if sound and len(sound) == len(paths) else self._rebuilt()
+        lacks_its_base = any(snapshot.has_base for snapshot in sound) and _BASE not in paths[0]
+        ledger = sound[0] if sound and len(sound) == len(paths) and not lacks_its_base else self._rebuilt()
         for snapshot in sound:
             ledger = ledger.merged(snapshot)
-        return ledger
+        return ledger.with_entries()
 
     def _snapshot(self, path: str) -> Ledger | None:
         try:
-            return Ledger.decode(self.fetch(path, path.removesuffix(".json").rpartition("-")[2]), path)
+            decode = ledger_files.decode_base if _BASE in path else Ledger.decode
+            return decode(self.fetch(path, path.removesuffix(".json").rpartition("-")[2]), path)
         except Damaged as error:
             if isinstance(error.__cause__, Missing):
                 raise Conflict(f"The record of {self.dest} keeps changing while it is read; try again.") from error
@@ -125,9 +131,8 @@ class BucketStore(Store):
     def _write(
         self, ledger: Ledger, put: Mapping[str, Payload | bytes], seen: Callable[[Ledger], None] = lambda _: None
     ) -> None:
-        encoded = ledger.encode()
-        snapshot = f"{_SNAPSHOTS}/{time.time_ns()}-{hashlib.sha256(encoded).hexdigest()}.json"
-        contents = {**put, snapshot: encoded}
+        snapshots, encoded = self._snapshots_for(ledger)
+        contents = {**put, **encoded}
         sizes = {path: len(c) if isinstance(c, bytes) else c.bytes for path, c in put.items()}
         intent = []
         if any(isinstance(content, Payload) for content in put.values()):
@@ -137,13 +142,27 @@ class BucketStore(Store):
         small = {path: content for path, content in contents.items() if isinstance(content, bytes)}
         self.transfers.upload(small, payloads.__setitem__, Control(self.client.cancel))
         manifests = [path for path in put if path.startswith(MANIFESTS)]
-        for stage in (intent, put.keys() - manifests, manifests, [snapshot]):
+        for stage in (intent, put.keys() - manifests, manifests, *([path] for path in encoded)):
             self._add({path: payloads[path] for path in stage})
         seen(ledger)
         # One that could not be read stays for a while, in case only the downloads were bad.
         superseded = [path for path, read in self._snapshots.items() if read or self._is_old(self._written_at[path])]
-        self._snapshots, self._written_at[snapshot] = {snapshot: ledger}, self.client.now()
-        self._delete([*superseded, *intent])
+        self._snapshots = dict(snapshots)
+        self._written_at |= dict.fromkeys(encoded, self.client.now())
+        self._delete([*(path for path in superseded if path not in snapshots), *intent])
+
+    def _snapshots_for(self, ledger: Ledger) -> tuple[dict[str, Ledger], dict[str, bytes]]:
+        """The snapshots that hold this ledger, the base first, and the bytes of those that are new."""
+        bases = {path: read for path, read in self._snapshots.items() if read and _BASE in path}
+        # Of several, any may be about to be deleted by the writer of another.
+        old_base = next(iter(bases.values())) if len(bases) == 1 else None
+        changes, base = ledger_files.split(ledger, old_base)
+        new = [(_BASE, ledger_files.encode_base(base), base)] if base and base is not old_base else []
+        snapshots, encoded = ({} if new or not base else bases), {}
+        for kind, data, snapshot in [*new, ("-", changes.encode(), changes)]:
+            path = f"{_SNAPSHOTS}/{time.time_ns()}{kind}{hashlib.sha256(data).hexdigest()}.json"
+            snapshots[path], encoded[path] = snapshot, data
+        return snapshots, encoded
 
     def _reclaim(self, ledger: Ledger) -> Ledger:
         if not ledger.pending_deletes:
@@ -159,7 +178,8 @@ class BucketStore(Store):
 
     def _collect(self, ledger: Ledger) -> None:
         """Deletes what writers that died left behind."""
-        if sum(map(bool, self._snapshots.values())) > 1:
+        kinds = Counter(_BASE in path for path, read in self._snapshots.items() if read)
+        if max(kinds.values(), default=0) > 1:
             self._write(ledger, {})
         in_use = _in_use(ledger)
         for path in [path for path in self._written_at if path.endswith(".intent")]:
@@ -200,7 +220,8 @@ class BucketStore(Store):
 
     def _rows(self, folder: str) -> dict[str, Mapping[str, Any]]:
         # A bucket's prefix is a plain string, so without the slash `run` would list `run-2` as well.
-        rows = self.client.pages(f"{self._api}/tree/{quote(self.dest.path(folder) + '/', safe='')}?recursive=true")
+        prefix = self.dest.path(folder).rstrip("/")
+        rows = self.client.pages(f"{self._api}/tree/{quote(prefix and prefix + '/', safe='')}?recursive=true")
         return {self._relative(row): row for row in rows if row["type"] == "file"}
 
     def _relative(self, row: Mapping[str, Any]) -> str:
@@ -209,7 +230,7 @@ class BucketStore(Store):
 
 def _in_use(ledger: Ledger) -> Callable[[str], bool]:
     listed = ledger.listed()
-    files = {*ledger.attached, *(path for entry in listed for path in (entry.manifest_path, entry.verdict_path))}
+    files = {*ledger.attached, *(path for entry in listed for path in entry.record_paths)}
     files |= {part.manifest_path for part in ledger.parts.values()}
     folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in ledger.parts.values()))
     return lambda path: path in files or path.startswith(folders)

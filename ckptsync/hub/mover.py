@@ -121,7 +121,16 @@ def fetch(job: Job) -> None:
                 write.result()
         say(finished={file["name"]: digest.hexdigest()})
 
-    _in_parallel(get, sorted(job["files"], key=lambda file: -file["bytes"]), job["files_at_once"])
+    def get_unless_missing(file: Job) -> None:
+        try:
+            get(file)
+        except Exception as error:
+            # The other files are not to blame for one that the Hub lacks.
+            if type(error).__name__ != "XetObjectNotFoundError" and "404 Not Found" not in str(error):
+                raise
+            say(finished={file["name"]: ""})
+
+    _in_parallel(get_unless_missing, sorted(job["files"], key=lambda file: -file["bytes"]), job["files_at_once"])
 
 
 def _payload(info: Any) -> Job:
@@ -168,7 +177,7 @@ def _serve(job: Job) -> None:
         with contextlib.suppress(Exception):
             say(done=sum(meter() for meter in _meters), traffic=_traffic())
     if error := work.exception():
-        say(error=str(error), kind=type(error).__name__, errno=getattr(error, "errno", None))
+        say(error=str(error), errno=getattr(error, "errno", None))
     else:
         say(end=True)
 

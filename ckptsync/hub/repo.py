@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import ClassVar, cast
 
-from ckptsync.errors import Error, Unreachable
+from ckptsync.errors import Error, NeedsPerson, Unreachable
 from ckptsync.hub.branch import VerifiedBranch
-from ckptsync.hub.client import Client, Conflict, Missing
+from ckptsync.hub.client import Client, Conflict, Forbidden, Missing
 from ckptsync.hub.git import Commit, Git, InDoubt
 from ckptsync.hub.lease import Expiring, Lease
 from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, D, Edit, Store, Stored
 from ckptsync.hub.transfers import Transfers
+from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import Entry, Ledger, Rules
 from ckptsync.model.manifest import Payload, blob_payload
@@ -19,8 +21,10 @@ from ckptsync.model.record import Damaged, Document
 from ckptsync.util.log import log
 
 _LEDGER = ".ckptsync/run.json"
+_BASE = ".ckptsync/run-base.json"
 _RECORD = ".ckptsync/repo.json"
 _MAX_BLOB_BYTES = 64_000_000
+_MOST_PROBES = 50
 
 
 class RepoRecord(Document):
@@ -30,6 +34,9 @@ class RepoRecord(Document):
     keep_history: tuple[str, ...] = ()
     """The prefixes whose runs forbid a squash."""
     nonce: str = ""
+
+    # It is unchanged, and an earlier release must be able to go on with its own runs in the same repo.
+    written_as: ClassVar[int] = 1
 
 
 class RepoStore(Store):
@@ -42,6 +49,7 @@ class RepoStore(Store):
         self._branch = VerifiedBranch(self, self._git)
         self._history: list[Commit] = []
         self._record: RepoRecord | None = None
+        self._base: Ledger | None = None
         self._documents: dict[str, tuple[str | None, Document]] = {}
 
     def create(self, public: bool) -> None:
@@ -60,7 +68,7 @@ class RepoStore(Store):
 
     def list(self, folder: str) -> dict[str, Stored]:
         try:
-            return self._relative(self._git.tree("main", self.dest.path(folder)))
+            return self._relative(self._git.tree("main", self.dest.path(folder).rstrip("/")))
         except Missing:
             return {}
 
@@ -69,6 +77,19 @@ class RepoStore(Store):
 
     def id_of(self, data: bytes) -> str | None:
         return blob_payload(data).git_blob
+
+    def purged(self, files: Mapping[str, Stored]) -> set[str]:
+        by_size = sorted(files, key=lambda path: -files[path].bytes)
+        large = {sha256: path for path in by_size if (sha256 := files[path].sha256)}
+        try:
+            doubtful = list(large.keys() - self._git.objects()) if large else []
+        except (NeedsPerson, Missing):
+            # Not every token may list a repo's objects.
+            doubtful = list(large)[:_MOST_PROBES]
+        # That list may lag behind a commit, so the file itself has the last word.
+        gone = {sha256 for sha256 in doubtful[:_MOST_PROBES] if not self._resolves(large[sha256])}
+        gone.update(doubtful[_MOST_PROBES:] if gone else ())
+        return {path for path, stored in files.items() if stored.sha256 in gone}
 
     def head(self) -> str | None:
         return self._history[0].id
@@ -112,25 +133,35 @@ class RepoStore(Store):
             return self._absent(missing)
         self.exists = True
         try:
-            found = self._git.stat(self._history[0].id, [_RECORD, self.dest.path(_LEDGER)])
-            self._record = self._document(RepoRecord, _RECORD, found) or (RepoRecord() if _RECORD in found else None)
-            ledger = self._document(Ledger, self.dest.path(_LEDGER), found)
+            found = self._git.stat(self._history[0].id, [_RECORD, *map(self.dest.path, (_LEDGER, _BASE))])
+            self._record = self._document(RepoRecord.decode, _RECORD, found) or (
+                RepoRecord() if _RECORD in found else None
+            )
+            ledger = self._ledger(found)
         except Missing as missing:
             raise Conflict(f"{self.dest} keeps being squashed while it is read; try again.") from missing
         return ledger or self._rebuilt()
 
-    def _document(self, kind: type[D], path: str, found: Mapping[str, Stored]) -> D | None:
+    def _ledger(self, found: Mapping[str, Stored]) -> Ledger | None:
+        changes, self._base = self._document(Ledger.decode, self.dest.path(_LEDGER), found), None
+        if not (changes and changes.has_base):
+            return changes
+        self._base = self._document(ledger_files.decode_base, self.dest.path(_BASE), found)
+        # What the base had is rebuilt from the manifests if it is lost, and the rules are still known.
+        return ledger_files.joined(changes, self._base or self._rebuilt())
+
+    def _document(self, decode: Callable[[bytes, str], D], path: str, found: Mapping[str, Stored]) -> D | None:
         if path not in found:
             return None
         blob, known = self._documents.get(path, (None, None))
-        if blob == found[path].git_blob and isinstance(known, kind):
-            return known
+        if known and blob == found[path].git_blob:
+            return cast(D, known)
 
         def checked(data: bytes) -> D:
             # A record that only arrives wrong must be neither used nor replaced.
             if not found[path].is_copy_of(blob_payload(data)):
                 raise Conflict(f"{path} keeps arriving damaged from the Hub; try again later.")
-            return kind.decode(data, path)
+            return decode(data, path)
 
         try:
             document = self._read_file(self._git.url(self._history[0].id, path), path, checked)
@@ -138,6 +169,16 @@ class RepoStore(Store):
             return None
         self._documents[path] = found[path].git_blob, document
         return document
+
+    def _resolves(self, path: str) -> bool:
+        def attempt() -> bool:
+            with self.client.stream("GET", self.url(path), headers={"Range": "bytes=0-0"}):
+                return True
+
+        try:
+            return self.client.retrying(attempt)
+        except (Forbidden, Missing):
+            return False
 
     def _is_purged(self, payload: Payload) -> bool:
         return not payload.git_blob and payload.sha256 not in self._git.objects()
@@ -180,8 +221,13 @@ class RepoStore(Store):
         if not (change or lease):
             return before, None
         put = {self.dest.path(path): content for path, content in (change.put if change else {}).items()}
-        self._commit(title, record, put | {self.dest.path(_LEDGER): ledger.encode()}, removed)
-        self._documents[self.dest.path(_LEDGER)] = blob_payload(ledger.encode()).git_blob, ledger
+        changes, base = ledger_files.split(ledger, self._base)
+        files = {self.dest.path(_LEDGER): (changes.encode(), changes)}
+        if base and base is not self._base:
+            files[self.dest.path(_BASE)] = ledger_files.encode_base(base), base
+        self._commit(title, record, put | {path: data for path, (data, _) in files.items()}, removed)
+        self._documents |= {path: (blob_payload(data).git_blob, known) for path, (data, known) in files.items()}
+        self._base = base
         return ledger, lease
 
     def _commit(

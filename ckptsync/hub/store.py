@@ -24,6 +24,8 @@ D = TypeVar("D", bound=Document)
 T = TypeVar("T")
 
 _MAX_RECORD = 50_000_000
+_CACHED_FILES = 4_000
+"""Manifests are remembered for up to this many files, and each counts as twenty more."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Store(ABC):
     def stat(self, paths: Collection[str]) -> dict[str, Stored]: ...
 
     @abstractmethod
-    def list(self, folder: str) -> dict[str, Stored]: ...
+    def list(self, folder: str) -> dict[str, Stored]:
+        """All files below a folder, or below the prefix if that is `""`."""
 
     @abstractmethod
     def url(self, path: str) -> str: ...
@@ -120,6 +123,10 @@ class Store(ABC):
     def why_history_stays(self, rules: Rules) -> str | None:
         """Why removing a checkpoint frees no storage, if that is so."""
         return None
+
+    def purged(self, files: Mapping[str, Stored]) -> set[str]:
+        """Those of these listed paths whose objects have been deleted. In a bucket a path goes with its bytes."""
+        return set()
 
     def upload(
         self,
@@ -180,12 +187,17 @@ class Store(ABC):
         key = entry.folder, entry.digest, entry.manifest_id
         if afresh or not (manifest := self._manifests.get(key)):
             manifest = self._read_file(self.url(path), path, checked)
-            self._manifests = dict([*self._manifests.items()][-7:]) | {key: manifest}
+            kept = [*self._manifests.items(), (key, manifest)]
+            while len(kept) > 1 and sum(20 + len(other.payloads) for _, other in kept) > _CACHED_FILES:
+                del kept[0]
+            self._manifests = dict(kept)
         return manifest
 
     def lacks(self, folder: str, payloads: Mapping[str, Payload]) -> Sequence[str]:
-        """The files that the Hub does not list as the manifest has them."""
+        """The files that the Hub does not list as the manifest has them, or lists without having their objects."""
         found = self.stat([f"{folder}/{name}" for name in payloads])
+        for path in self.purged(found):
+            del found[path]
         return [n for n, p in payloads.items() if not ((there := found.get(f"{folder}/{n}")) and there.is_copy_of(p))]
 
     def carry(self, path: str, payload: Payload) -> Payload | bytes:

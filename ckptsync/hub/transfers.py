@@ -52,10 +52,6 @@ class Control:
     meter: Callable[[int], None] = lambda _: None
 
 
-class _Gone(Exception):
-    """The Hub has no such object."""
-
-
 class _GaveWay(Exception):
     """A transfer stood still while others waited for its memory."""
 
@@ -115,7 +111,7 @@ class Transfers:
         control: Control,
         is_purged: Callable[[Payload], bool],
     ) -> None:
-        """Reports each file's sha256. One that the Hub does not have is not reported.
+        """Reports each file's sha256. One that the Hub does not have gets none, or an empty one.
 
         With no `url`, only what can be fetched by its Xet hash is.
         """
@@ -149,8 +145,7 @@ class Transfers:
         pool = ThreadPoolExecutor(4)
         try:
             results = pool.map(get, plain if url else ())
-            with contextlib.suppress(_Gone):
-                self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)))
+            self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)))
             list(results)
         finally:
             pool.shutdown(cancel_futures=True)
@@ -236,8 +231,6 @@ class Transfers:
             return OSError(number, os.strerror(number))
         if is_quota(said):
             return QuotaFull("The Hub's storage quota is full; free some or raise it.")
-        if order["do"] == "fetch" and (message["kind"] == "XetObjectNotFoundError" or "404 Not Found" in said):
-            return _Gone()
         if order["do"] == "upload" and re.search(r"\b4(00|04|22) [A-Z]", said):
             # The cache may name chunks that the Hub has deleted since.
             self.forget()

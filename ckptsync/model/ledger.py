@@ -1,16 +1,17 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
+import time
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
-from ckptsync.model.manifest import Hash, Manifest, Payload, SafePath, Save
+from ckptsync.model.manifest import Hash, Manifest, Order, Payload, SafePath, Save
 from ckptsync.model.part import Part, Score
 from ckptsync.model.record import Document, Record, Time
-from ckptsync.model.verdict import Status, Verdict
+from ckptsync.model.verdict import Scanned, Status, Verdict
 
-# With these limits the ledger stays under the 10 MB that a repo takes as a plain file.
+# With these limits each of the ledger's files stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
 MAX_TOMBSTONES = 1_000
 MAX_PENDING_DELETES = 25_000
@@ -29,7 +30,14 @@ class Rules(Record):
     mode: Literal["min", "max"] | None = None
     guard: float | None = None
     squash: bool | None = None
+    group_by: str | None = None
+    health: Literal["hold", "warn", "off"] | None = None
     changed_at: Time = 0
+
+    @property
+    def holds(self) -> bool:
+        """Whether a sure sign of ruin makes a checkpoint suspect."""
+        return self.health in (None, "hold")
 
 
 class Entry(Save):
@@ -48,20 +56,54 @@ class Entry(Save):
     mark: Literal["keep", "bad"] | None = None
     marked_at: Time = 0
     removed_at: Time | None = None
+    scanned: Scanned | None = None
+    weights_hash: str | None = None
+    """From its summary, if one is stored."""
+    last_good: Order | None = None
+    """For a suspect, the place of the checkpoint that it does not follow from."""
+    accepted: bool = False
+    """A person has accepted it, or it was good before its copy was damaged. Either way it is never suspect again."""
+    damaged: bool = False
+    """It is pending because the Hub's copy cannot be restored."""
 
     @classmethod
     def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
         return cls(**manifest.save_fields(), folder=manifest.folder, digest=manifest.digest, manifest_id=manifest_id)
 
     def with_verdict(self, verdict: Verdict) -> Self:
-        has_optimizer = self.has_optimizer or verdict.scan.has_optimizer
+        has_optimizer, health, summary = (
+            self.has_optimizer or verdict.scan.has_optimizer,
+            verdict.health,
+            verdict.scan.summary,
+        )
         return self.replace(
             status=verdict.status,
+            scanned=verdict.scan.extent,
+            weights_hash=summary.weights_hash if summary else self.weights_hash,
+            model_id=self.model_id if not health or health.model_id is None else health.model_id,
+            last_good=((health and health.last_good) or self.last_good) if verdict.status == "suspect" else None,
+            damaged=False,
             reason=verdict.reason or verdict.scan.bad_state,
             has_optimizer=has_optimizer,
             resumable=has_optimizer and not verdict.scan.bad_state,
             checked_at=verdict.checked_at,
         )
+
+    def as_damaged(self, reason: str) -> Self:
+        """A bad copy is not a bad checkpoint. It is pending until a node that has the files sends them again."""
+        return self.replace(
+            status="pending", reason=reason, damaged=True, accepted=self.is_trusted, checked_at=self.next_check_time()
+        )
+
+    def as_tombstone(self, metric: str | None) -> Self:
+        """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
+        metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
+        needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
+        return self.replace(removed_at=time.time(), metrics=metrics, manifest_id=None, checked_with=None, **needless)
+
+    def next_check_time(self) -> float:
+        """Now, or just after its last check if another machine's clock put that later. The later verdict wins."""
+        return max(time.time(), self.checked_at + 0.001)
 
     @property
     def good(self) -> bool:
@@ -72,12 +114,36 @@ class Entry(Save):
         return self.status == "rejected" or self.mark == "bad"
 
     @property
+    def suspect(self) -> bool:
+        return self.status == "suspect" and self.mark != "bad"
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether later checkpoints can be judged by it."""
+        return self.good or (self.accepted and not self.bad)
+
+    @property
+    def was_scanned(self) -> bool:
+        """Whether any of its weights were. Format 1 says so only in the reason."""
+        if self.scanned is None:
+            return self.checked_at > 0 and "cannot be scanned" not in (self.reason or "")
+        return self.scanned != "none"
+
+    @property
     def manifest_path(self) -> str:
         return f"{MANIFESTS}/{self.folder}.json"
 
     @property
     def verdict_path(self) -> str:
         return f".ckptsync/verdicts/{self.folder}.json"
+
+    @property
+    def summary_path(self) -> str:
+        return f".ckptsync/summaries/{self.folder}.json"
+
+    @property
+    def record_paths(self) -> tuple[str, ...]:
+        return self.manifest_path, self.verdict_path, self.summary_path
 
 
 class Unsent(Entry):
@@ -105,7 +171,7 @@ class Segment(Record):
 
 
 class Ledger(Document):
-    """All that is known about a run, in one file."""
+    """All that is known about a run. `ledger_files.py` says how it is stored."""
 
     rules: Rules = Field(default_factory=Rules)
     checkpoints: dict[str, Entry] = Field(default_factory=dict)
@@ -122,6 +188,10 @@ class Ledger(Document):
     segments: dict[str, Segment] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
     started_from: dict[str, str | int | None] | None = None
+    has_base: bool = False
+    """As a file, it has only the changes since its base."""
+
+    compact: ClassVar[bool] = True
 
     def listed(self) -> list[Entry]:
         """Newest first."""
@@ -162,7 +232,7 @@ class Ledger(Document):
         checkpoints = dict(self.checkpoints)
         for folder, theirs in later.checkpoints.items():
             both = (theirs, checkpoints.get(folder, theirs))
-            entry = max(both, key=lambda e: (e.removed_at is not None, e.status != "pending", e.checked_at))
+            entry = max(both, key=lambda e: (e.removed_at is not None, e.checked_at))
             marked = max(both, key=lambda e: e.marked_at)
             checkpoints[folder] = entry.replace(mark=marked.mark, marked_at=marked.marked_at)
         closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -65,6 +66,40 @@ class Save(Record):
     """`None` stands for NaN or infinity."""
     replaces: str | None = None
     """The folder of the same checkpoint, as it was before more files arrived."""
+
+    is_own_folder: bool = False
+    """It is a folder with no number, such as a sweep's run that has only its final model."""
+    names_hash: str | None = None
+    """Of its tensors' names or, where the headers do not give those, of its files' types. A node's part has none."""
+    model_id: str = ""
+    """Which of its folder's models it is of. That is a guess from `names_hash` until it is checked."""
+    writer: str | None = None
+    """A hash that tells one source folder from another."""
+    written_at: Time | None = None
+    """Its files' own time, where that lay in the future and `saved_at` is the time when it was found."""
+    seen_until: Time | None = None
+    """The latest file time in its source when it was found, where that lay in the future."""
+
+    @property
+    def subfolder(self) -> str:
+        """The folder inside the source whose run it belongs to."""
+        if self.is_own_folder:
+            return self.name
+        folder, _, last = self.name.rpartition("/")
+        above, _, inner = folder.rpartition("/")
+        # The step may be in the folder's name: `500/ckpt.pt`, or Lightning's `epoch=1-val/loss=0.5.ckpt`.
+        is_the_step = inner.isdecimal() and int(inner) == self.step and not re.search(r"\d", last)
+        return above if is_the_step or ("=" in last and re.search(r"(epoch|step)=\d", inner)) else folder
+
+    @property
+    def file_time(self) -> float:
+        """When it was saved, by the clock of its disk."""
+        return self.written_at or self.saved_at
+
+    @property
+    def horizon(self) -> float:
+        """When it was found, by the clock of its disk. A file with an earlier time may have been there already."""
+        return self.seen_until or self.found_at
 
     def save_fields(self) -> dict[str, Any]:
         """Returns the fields of `Save` alone, from which to build a manifest, an entry or a part."""

@@ -1,7 +1,8 @@
 """Where new checkpoints fall in a run's order.
 
 File times alone mislead after `cp -r`, and steps alone after a rollback. So a new generation begins only with new
-bytes, at a step no higher than the latest, that were saved after the latest had been found.
+bytes, at a step no higher than the latest, that were saved after the latest had been found. Both times are by
+the disk's clock, which may be ahead of ours.
 """
 
 from bisect import bisect_left
@@ -13,31 +14,35 @@ from ckptsync.model.manifest import Order, Save
 
 S = TypeVar("S", bound=Save)
 
-_found_at = attrgetter("found_at")
+_horizon = attrgetter("horizon")
+_SKEW = 0.001
+"""A time that is later than the horizon all the same is too far ahead to mean anything."""
 
 
 def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ()) -> list[S]:
     """Gives each new save its order. `copied` has the stat hashes of those whose file times come from a copy."""
     everything = list(known)
-    by_found = sorted(everything, key=_found_at)
+    by_found = sorted(everything, key=_horizon)
     began = {save.order.generation: save.generation_began_at for save in everything}
-    placed = []
-    for save in sorted(new, key=lambda save: (save.saved_at, save.step or 0)):
-        before = by_found[: bisect_left(by_found, save.saved_at, key=_found_at)]
+    stored_ahead, placed = [save for save in everything if save.written_at], []
+    for save in sorted(new, key=lambda save: (save.file_time, save.step or 0)):
+        before = by_found[: bisect_left(by_found, save.file_time, key=_horizon)]
         latest = max(before, key=attrgetter("order"), default=None)
-        generation = max((g for g, time in began.items() if time <= save.saved_at), default=min(began, default=0))
-        if not set(save.stat_hashes).isdisjoint(copied):
+        generation = max((g for g, time in began.items() if time <= save.file_time), default=min(began, default=0))
+        if not set(save.stat_hashes).isdisjoint(copied) or save.file_time > save.horizon + _SKEW:
             generation = min(began, default=0) if latest is None else latest.order.generation
         elif latest:
             rolled_back = save.step is not None and latest.step is not None and save.step <= latest.step
             generation = max(generation, latest.order.generation + rolled_back)
-        step = save.step
+        # An overwritten name is newer than it was, even if the disk's clock has been put back since.
+        ahead = (s.order.sequence + 1 for s in stored_ahead if s.name == save.name)
+        step, sequence = save.step, max([save.order.sequence, *ahead])
         if step is None:
-            earlier = (s for s in everything if s.order.generation == generation and s.order[2] <= save.order[2])
+            earlier = (s for s in everything if s.order.generation == generation and s.order.sequence <= sequence)
             step = max((s.order.step for s in earlier), default=0)
-        began.setdefault(generation, save.saved_at)
-        order = Order(generation, step, save.order.sequence)
+        began.setdefault(generation, min(save.file_time, save.horizon))
+        order = Order(generation, step, sequence)
         placed.append(save.replace(order=order, generation_began_at=began[generation]))
         everything.append(placed[-1])
-        by_found.insert(bisect_left(by_found, save.found_at, key=_found_at), placed[-1])
+        by_found.insert(bisect_left(by_found, save.horizon, key=_horizon), placed[-1])
     return placed

@@ -1,12 +1,13 @@
 """What is stored about a checkpoint from several nodes, until its parts are joined."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from pydantic import Field
 
 from ckptsync.model.manifest import Order, Payload, SafePath, Save
 from ckptsync.model.record import Document, Record, Time
-from ckptsync.model.verdict import Forward, Scan
+from ckptsync.model.verdict import Forward, Health, Scan
 
 PARTS = ".ckptsync/parts"
 
@@ -43,6 +44,8 @@ class Part(Save):
 class PartManifest(Document):
     """A part's files, and what its node's checks found in them."""
 
+    compact: ClassVar[bool] = True
+
     payloads: dict[SafePath, Payload]
     held: tuple[str, ...]
     """What `pull --node` gives this node."""
@@ -57,6 +60,8 @@ class PartManifest(Document):
     forward: Forward | None = None
     """Over all that the node sees. Whether that was enough is known only once every part is there."""
     by_loader: bool = False
+    ruin: Health | None = None
+    """A sure sign that the node found beside its own earlier parts, which the Hub has not seen."""
 
 
 class Score(Record):

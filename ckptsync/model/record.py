@@ -3,13 +3,15 @@
 import hashlib
 import json
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic_core import to_json
 
 from ckptsync.errors import BadCheckpoint, NewerFormat
 
-FORMAT = 1
+FORMAT = 2
+"""What is written. Every earlier format is read as it is: all that format 2 added has a default."""
 
 
 def iso(time: float) -> str:
@@ -63,17 +65,28 @@ class Document(Record):
     """A record that is a file of its own."""
 
     format: int = FORMAT
+    """The format that it was read in."""
+
+    written_as: ClassVar[int] = FORMAT
+    compact: ClassVar[bool] = False
+    """It is written often or is large, so it is stored without spaces and defaults."""
 
     def encode(self) -> bytes:
-        return self.model_dump_json(indent=1, by_alias=True, exclude_none=True).encode() + b"\n"
+        fields = self.model_dump(
+            mode="json", by_alias=True, exclude_none=True, exclude_defaults=self.compact, exclude={"format"}
+        )
+        return (
+            to_json({"format": self.written_as} | fields, indent=None if self.compact else 1, inf_nan_mode="null")
+            + b"\n"
+        )
 
     @classmethod
     def decode(cls, data: bytes, path: str) -> Self:
         try:
             fields = json.loads(data)
-            if fields["format"] != FORMAT:
+            if fields["format"] not in range(1, FORMAT + 1):
                 raise NewerFormat(
-                    f"{path} has format {fields['format']!r} and this ckptsync reads format {FORMAT}; upgrade ckptsync."
+                    f"{path} has format {fields['format']!r} and this ckptsync reads up to {FORMAT}; upgrade ckptsync."
                 )
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,11 +1,19 @@
-"""Which checkpoints to keep, and why. Nothing here touches storage, and a rule can only protect."""
+"""Which checkpoints to keep, and why. Nothing here touches storage, and a rule can only protect.
+
+A newer checkpoint counts against an older one only if it is of the same group, was checked as thoroughly, follows from
+it, and can be restored. The last is known from the ledger too, where a damaged checkpoint is pending again.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ckptsync.model.groups import group_of, groups
 from ckptsync.model.ledger import Entry, Rules, Unsent, newest_first
 from ckptsync.model.manifest import Save
+
+LASTING = frozenset({"milestone", "marked keep", "all are kept"})
+"""The reasons for which any number of checkpoints may be kept."""
 
 
 @dataclass(frozen=True)
@@ -19,20 +27,22 @@ class Decision:
 
 @dataclass(frozen=True)
 class _Rule:
-    """Protects the first `count` good checkpoints of each group, by `rank` and then from the newest."""
+    """Protects the first `count` checkpoints of each `kind`, by `rank` and then from the newest."""
 
     reason: str
     count: float = 1
     applies: Callable[[Entry], bool] = lambda _: True
     rank: Callable[[Entry], float] = lambda _: 0
-    group: Callable[[Entry], Hashable] = lambda _: None
+    kind: Callable[[Entry], Hashable] = lambda _: None
+    yields_to_suspects: bool = False
+    """A suspect takes a good one's place. Under any other rule, it is kept beside that one."""
 
     def protects(self, entries: Sequence[Entry]) -> Iterator[Entry]:
         taken: Counter[Hashable] = Counter()
         for entry in sorted(filter(self.applies, entries), key=self.rank):
-            if taken[self.group(entry)] < self.count:
+            if taken[self.kind(entry)] < self.count:
                 # A pending checkpoint holds a place without taking it from anyone: it may yet be rejected.
-                taken[self.group(entry)] += entry.good
+                taken[self.kind(entry)] += entry.status != "pending"
                 yield entry
 
 
@@ -40,8 +50,8 @@ def _rules(rules: Rules) -> Iterator[_Rule]:
     if rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps):
         yield _Rule("all are kept", float("inf"))
     elif rules.keep:
-        yield _Rule(f"last {rules.keep}", rules.keep)
-    yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), group=lambda e: e.step)
+        yield _Rule(f"last {rules.keep}", rules.keep, yields_to_suspects=True)
+    yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), kind=lambda e: e.step)
     if rules.keep_best:
         yield _Rule(
             f"best {rules.keep_best} by {rules.metric}",
@@ -56,6 +66,8 @@ def _always(entries: Sequence[Entry]) -> Iterator[_Rule]:
     run_has_optimizer = any(entry.has_optimizer for entry in entries)
     yield _Rule("newest good")
     yield _Rule("newest verified", applies=lambda e: e.status == "verified")
+    yield _Rule("newest scanned", applies=lambda e: _may_be_scanned(e) and e.scanned != "some")
+    yield _Rule("newest partly scanned", applies=_may_be_scanned)
     yield _Rule("highest step", applies=lambda e: e.step is not None, rank=lambda e: -(e.step or 0))
     yield _Rule("newest to resume from", applies=lambda e: _may_be_resumable(e, run_has_optimizer))
 
@@ -64,20 +76,41 @@ def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
     """A decision for each checkpoint, newest first."""
     entries = newest_first(entries)
     replaced = {entry.replaces for entry in entries if entry.good}
+    decided = {d.entry.folder: d for group in groups(entries, rules).values() for d in _plan(group, rules, replaced)}
+    return [decided[entry.folder] for entry in entries]
+
+
+def _plan(entries: Sequence[Entry], rules: Rules, replaced: set[str | None]) -> list[Decision]:
+    """For one group, newest first."""
     reasons: dict[str, list[str]] = {entry.folder: [] for entry in entries}
     candidates = [entry for entry in entries if not entry.bad]
     for rule in _rules(rules):
-        for entry in rule.protects([entry for entry in candidates if entry.folder not in replaced]):
-            reasons[entry.folder].append(rule.reason if entry.good else f"{rule.reason}, if found good")
+        for entry in _protected(rule, [entry for entry in candidates if entry.folder not in replaced]):
+            reasons[entry.folder].append(_reason(rule, entry, "if found good"))
     for rule in _always(entries):
-        for entry in rule.protects(candidates):
-            reasons[entry.folder] = reasons[entry.folder] or [rule.reason if entry.good else f"{rule.reason}, if good"]
+        for entry in _protected(rule, candidates):
+            reasons[entry.folder] = reasons[entry.folder] or [_reason(rule, entry, "if good")]
     for entry, reason in _evidence(entries, rules):
         reasons[entry.folder].append(reason)
     return [
         Decision(entry, bool(why := reasons[entry.folder]), tuple(why or [_why_not(entry, replaced)]))
         for entry in entries
     ]
+
+
+def _protected(rule: _Rule, entries: Sequence[Entry]) -> Iterable[Entry]:
+    """A suspect may be the real thing, so the rule is applied as if it were good, and then as if it were not there."""
+    protected = {entry.folder: entry for entry in rule.protects(entries)}
+    suspects, others = [e for e in entries if e.suspect], [e for e in entries if not e.suspect]
+    # A run that has started again, and with other weights, must not eat into the one before it.
+    has_restarted = any(e.last_good and e.last_good.generation < e.order.generation for e in suspects)
+    if suspects and (has_restarted or not rule.yields_to_suspects):
+        protected |= {entry.folder: entry for entry in rule.protects(others)}
+    return protected.values()
+
+
+def _reason(rule: _Rule, entry: Entry, condition: str) -> str:
+    return rule.reason if entry.good else f"{rule.reason}, {'if accepted' if entry.suspect else condition}"
 
 
 def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
@@ -93,6 +126,10 @@ def presumed_good(entries: Iterable[Entry]) -> list[Entry]:
         e.replace(status="intact", resumable=_may_be_resumable(e, run_has_optimizer)) if e.status == "pending" else e
         for e in entries
     ]
+
+
+def _may_be_scanned(entry: Entry) -> bool:
+    return entry.was_scanned or (entry.scanned is None and not entry.checked_at)
 
 
 def _may_be_resumable(entry: Entry, run_has_optimizer: bool) -> bool:
@@ -158,7 +195,8 @@ def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
     if value is None:
         return f"its {rules.metric} is not a finite number"
     # Only earlier steps count: an early checkpoint is not ruined because training went on to improve.
-    earlier = ranked((e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step), rules)
+    before = (e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step)
+    earlier = ranked((e for e in before if group_of(e, rules) == group_of(save, rules)), rules)
     if not earlier:
         return None
     reference = earlier[0].metrics[rules.metric] or 0

@@ -1,10 +1,16 @@
 """What the checks found, and the status that follows from it."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from pydantic import Field
+
+from ckptsync.model.manifest import Order
 from ckptsync.model.record import Document, Record, Time
+from ckptsync.model.summary import Summary, Values
 
-Status = Literal["pending", "intact", "verified", "rejected"]
+Status = Literal["pending", "intact", "verified", "suspect", "rejected"]
+Scanned = Literal["none", "some", "all"]
+"""How many of a checkpoint's weights the scan could read."""
 
 
 class ReadBack(Record):
@@ -23,11 +29,32 @@ class Unnamed(Record):
     found: Literal["nan", "inf", "zero"]
 
 
+class Piece(NamedTuple):
+    """What was measured in a tensor of such a shard."""
+
+    file: str
+    offset: int
+    shape: tuple[int, ...]
+    values: Values
+
+
+class FileCounts(NamedTuple):
+    """What one file holds. Format 1 stored the first two counts alone."""
+
+    tensors: int
+    weights: int
+    elements: int = 1
+    """Of weights and of optimizer and EMA state."""
+    weight_elements: int = 1
+    hollow: str | None = None
+    """How a file that `from_pretrained` would load lacks its weights, if it does."""
+
+
 class Scan(Record):
     """What the tensor scan found."""
 
-    outcome: Literal["passed", "failed", "skipped"]
-    """`skipped` means that the scan itself broke down, and says nothing about the checkpoint."""
+    outcome: Literal["passed", "failed", "unread", "skipped"]
+    """`unread` means that it found no weights that it could read, and `skipped` that the scan itself broke down."""
     reason: str | None = None
     tensors: int = 0
     weights: int = 0
@@ -38,9 +65,21 @@ class Scan(Record):
     """Why training cannot resume from here, although the weights are sound."""
     unread: tuple[str, ...] = ()
     """Files that seem to hold tensors, in a format that the scan cannot read."""
+    unread_why: str | None = None
+    hollow: str | None = None
+    """How the model's own file lacks its weights, where DeepSpeed's or FSDP's shards have them."""
     unnamed: tuple[Unnamed, ...] = ()
-    counts: dict[str, tuple[int, int]] | None = None
-    """For one node's part, `tensors` and `weights` by file, so that a file which several nodes have counts once."""
+    pieces: tuple[Piece, ...] = ()
+    files: dict[str, FileCounts] | None = Field(None, alias="counts")
+    """For one node's part, so that a file which several nodes have counts once."""
+    summary: Summary | None = None
+    """A verdict is stored without it, and it is stored beside the verdict."""
+
+    @property
+    def extent(self) -> Scanned:
+        if self.outcome in ("unread", "skipped"):
+            return "none"
+        return "some" if self.unread else "all"
 
 
 class Parity(Record):
@@ -79,6 +118,19 @@ class Forward(Record):
     parity: tuple[Parity, ...] = ()
 
 
+class Health(Record):
+    """What the comparison with the last good checkpoint found."""
+
+    outcome: Literal["follows", "unusual", "ruined", "not compared"]
+    """`unusual` means a sign that healthy training can show too, and `ruined` one that it cannot."""
+    reason: str | None = None
+    compared_with: str | None = None
+    last_good: Order | None = None
+    """That one's place in the run."""
+    model_id: str | None = None
+    """The model that this checkpoint turned out to be of."""
+
+
 class Verdict(Document):
     """A checkpoint's status, and the findings that it rests on."""
 
@@ -89,20 +141,28 @@ class Verdict(Document):
     read_back: ReadBack
     scan: Scan
     forward: Forward
+    health: Health | None = None
+
+    def without_summary(self) -> "Verdict":
+        return self.replace(scan=self.scan.replace(summary=None))
 
 
 def judge(scan: Scan, forward: Forward, diverged: str | None = None) -> tuple[Status, str | None]:
-    """The status of a checkpoint whose read-back matched, and the reason if it is not `verified`."""
+    """The status of a checkpoint by itself, once its read-back has matched, and the reason if it is not `verified`."""
     if scan.outcome == "failed":
         return "rejected", scan.reason
     if diverged:
         return "rejected", diverged
+    if scan.hollow:
+        return "intact", f"{scan.hollow}, so its weights are only in the sharded training state"
     if forward.outcome == "failed":
         return "rejected", forward.reason
     if scan.outcome == "skipped":
         return "pending", scan.reason
+    if scan.outcome == "unread":
+        return "intact", f"not scanned: {scan.reason}"
     if forward.outcome == "passed":
         return "verified", None
     if scan.unread:
-        return "intact", f"{scan.unread[0]} is in a format that cannot be scanned, and {forward.reason}"
+        return "intact", f"partly not scanned: {scan.unread_why or scan.unread[0]}; {forward.reason}"
     return "intact", forward.reason

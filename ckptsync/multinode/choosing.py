@@ -41,7 +41,7 @@ def recognised(situation: Situation) -> Mapping[str, Match]:
         if not found or match.relation != "piece" or key in match.entry.stat_hashes:
             return False
         others_have_begun = any(part.name == found.name for part in situation.ledger.parts.values())
-        return found.saved_at > match.entry.found_at and (situation.is_named or others_have_begun)
+        return found.saved_at > match.entry.horizon and (situation.is_named or others_have_begun)
 
     return {key: match for key, match in situation.matches.items() if not is_part_of_a_new_save(key, match)}
 

@@ -5,18 +5,19 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from ckptsync.checks.scan import merge
+from ckptsync.checks.scan import is_needed_for_merge, merge
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
 from ckptsync.model.ledger import Entry, Ledger, Segment, Unsent, newest_first
-from ckptsync.model.manifest import Payload, digest
+from ckptsync.model.manifest import Payload, Save, digest
 from ckptsync.model.part import PARTS, Part, PartManifest
 from ckptsync.model.record import Damaged
-from ckptsync.model.verdict import ReadBack, Scan
+from ckptsync.model.verdict import ReadBack, Scan, Verdict
 from ckptsync.multinode import leftovers
 from ckptsync.multinode.parts import abandoned, combined, complete_saves, forward_pass, union
 from ckptsync.run import Run, Task, publishing, verdicts
 from ckptsync.run.checking import Findings, options_id
+from ckptsync.run.comparing import Backlog
 from ckptsync.run.fetching import BadCopy
 from ckptsync.run.readback import Proof
 
@@ -69,6 +70,7 @@ def _join(
     contents = {path: run.store.carry(origins[path], payload) for path, payload in payloads.items()}
     forward = forward_pass(parts, manifests)
     findings = Findings(_merged_scan(run, manifests, payloads, origins), forward)
+    verdict = _verdict(run, task, save, digest(payloads), read_back, findings, manifests)
 
     def edit(ledger: Ledger) -> Change | None:
         if any(part.id not in ledger.parts for part in parts):
@@ -82,13 +84,27 @@ def _join(
         manifest = publishing.new_manifest(run, ledger, save, payloads).replace(parts=tuple(m.held for m in manifests))
         change = publishing.listing(run, ledger, manifest, contents, segment)
         entry = change.ledger.checkpoints[manifest.folder]
-        backlog = [entry.replace(name=n, order=s.order, metrics=s.metrics, mark=None) for n, s in ledger.scores.items()]
-        verdict = verdicts.verdict_on(entry, ledger, read_back, findings, backlog)
+        put = {**change.put, **verdicts.files_of(entry, verdict)}
         entry = entry.with_verdict(verdict).replace(checked_with=options if forward and not forward.retry else None)
-        put = {**change.put, entry.verdict_path: verdict.encode()}
         return Change(change.title, change.ledger.with_entries(entry), put, removal.remove)
 
     run.update(edit)
+
+
+def _verdict(
+    run: Run,
+    task: Task,
+    save: Save,
+    identity: str,
+    read_back: ReadBack,
+    findings: Findings,
+    manifests: Sequence[PartManifest],
+) -> Verdict:
+    entry = Unsent(**save.save_fields(), folder="joined", digest=identity)
+    scored = [entry.replace(name=name, order=s.order, metrics=s.metrics) for name, s in run.ledger.scores.items()]
+    # The one that goes furthest back names the last checkpoint whose parts were all good.
+    ruin = min((m.ruin for m in manifests if m.ruin), key=lambda health: health.last_good or (), default=None)
+    return verdicts.verdict_on(run, task, entry, read_back, findings, Backlog(scored), ruin)
 
 
 def _manifests(run: Run, parts: Sequence[Part]) -> list[PartManifest]:
@@ -112,9 +128,9 @@ def _read_back(
 def _merged_scan(
     run: Run, manifests: Sequence[PartManifest], payloads: Mapping[str, Payload], origins: Mapping[str, str]
 ) -> Scan:
-    """Fetches DCP's `.metadata`, which names the tensors that other nodes found bad."""
+    """Fetches DCP's `.metadata` and any index, which name the tensors that other nodes have scanned."""
     with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
-        for path in filter(lambda path: path.endswith(".metadata"), payloads):
+        for path in filter(is_needed_for_merge, payloads):
             Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, path).write_bytes(run.store.fetch(origins[path], payloads[path].sha256, 2 * 10**9))
         return merge([manifest.scan for manifest in manifests], Path(scratch))

@@ -14,11 +14,13 @@ from ckptsync.hub import Change
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload
 from ckptsync.model.part import Part, PartManifest
-from ckptsync.model.verdict import ReadBack
+from ckptsync.model.summary import Summary
+from ckptsync.model.verdict import Health, ReadBack
 from ckptsync.multinode import leftovers, scores
 from ckptsync.multinode.parts import MAX_BACKLOG, complete_saves, is_namesake, part_id
 from ckptsync.run import Task
 from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.run.comparing import Backlog, Predecessors
 from ckptsync.run.readback import Proof
 from ckptsync.source.candidate import Files
 
@@ -40,6 +42,7 @@ class PartPublication(Publication):
         self._run, self._notes, self._task, self._join = publisher.run, publisher.notes, assignment.task, join
         local, settings = assignment.situation.local[job.key], publisher.run.settings
         self._node, self._facts, self._backlog = node, local.candidate.part, assignment.backlog(job)
+        self._at_hand = assignment.at_hand(job)
         sent_all = len(names) == len(files.stats)
         # On a shared disk one pass is enough. A loader is not started on what is plainly a piece.
         tries_forward = (sent_all or settings.leads) and not (self._facts.is_piece and settings.loader)
@@ -107,7 +110,26 @@ class PartPublication(Publication):
             scan=findings.scan,
             forward=findings.forward,
             by_loader=bool(self._run.settings.loader),
+            ruin=self._ruin(findings.scan.summary),
         )
+
+    def _ruin(self, summary: Summary | None) -> Health | None:
+        """Compares the node's files with its unsent ones since the last good checkpoint. The join compares the rest."""
+        last_good = self._run.ledger.newest_good()
+        unsent = [e for e in self._at_hand.unsent if not last_good or e.order[:2] > last_good.order[:2]]
+        if not (summary and summary.rows and unsent) or self._task.hurry.is_set():
+            return None
+        files = {e.folder: self._like_ours(self._at_hand.files[e.folder]) for e in unsent}
+        # Another node's verdict may have made them suspects, which says nothing about this node's files.
+        backlog = Backlog([entry.replace(status="pending") for entry in unsent], files)
+        health = Predecessors(self._run, self._task, self.job.entry, (), backlog).assess(summary).health
+        return health if health.outcome == "ruined" else None
+
+    def _like_ours(self, files: Files) -> Files:
+        """Of an earlier checkpoint, a node that sends a share compares the same share."""
+        if self._part.sent_all:
+            return files
+        return Files(files.folder, {name: file for name, file in files.stats.items() if name in self.subject.scanned})
 
     def _replaces(self, old: Part) -> bool:
         part = self._part

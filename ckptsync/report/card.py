@@ -10,7 +10,7 @@ from ckptsync.model.ledger import Entry, Ledger
 from ckptsync.util import text
 
 _PLOT = ".ckptsync/plot.svg"
-_ROWS = 50
+_ROWS, _POINTS = 50, 25
 
 
 def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
@@ -31,7 +31,8 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     lines += [
         "",
         "A `verified` checkpoint was read back, has sound weights and ran a forward pass. "
-        "An `intact` one lacks only the forward pass.",
+        "An `intact` one lacks the forward pass, and its note says if it was not scanned either. "
+        "A `suspect` one does not follow from the last good one, and is passed over below.",
         "",
         "## Load or resume",
         "",
@@ -81,6 +82,9 @@ def _plot(ledger: Ledger, metric: str) -> str | None:
     ]
     if len(points) < 2:
         return None
+    # The plot is part of every commit, so it must not grow with the run.
+    chosen = {*range(0, len(points), -(-len(points) // _POINTS)), *range(len(points) - 5, len(points))}
+    points = [point for number, point in enumerate(points) if number in chosen]
     (first, last), (low, high) = [(min(axis), max(axis)) for axis in ([p[0] for p in points], [p[1] for p in points])]
 
     def x(step: float) -> float:
@@ -92,7 +96,7 @@ def _plot(ledger: Ledger, metric: str) -> str | None:
     def label(left: float, top: float, words: str, anchor: str = "start") -> str:
         return f'<text x="{left}" y="{top}" text-anchor="{anchor}">{html.escape(text.printable(words))}</text>'
 
-    styles = {"kept": 'r="5" fill="#2563eb"', "removed": 'r="3" fill="#9ca3af"', "rejected": 'r="4" fill="#dc2626"'}
+    styles = {"kept": 'r="5" fill="#2563eb"', "removed": 'r="3" fill="#9ca3af"', "not good": 'r="4" fill="#dc2626"'}
     shapes = ['<rect width="640" height="256" rx="6" fill="white"/>', label(70, 26, f"{metric[-45:]} by step")]
     for value in {low, (low + high) / 2, high}:
         shapes += [f'<path d="M70 {y(value)}H610" stroke="#e5e7eb"/>', label(60, y(value) + 4, f"{value:.4g}", "end")]
@@ -101,7 +105,7 @@ def _plot(ledger: Ledger, metric: str) -> str | None:
         line = " ".join(f"{x(step)},{y(value)}" for step, value, e in points if e.order.generation == generation)
         shapes.append(f'<polyline points="{line}" fill="none" stroke="#9ca3af"/>')
     for step, value, entry in points:
-        kind = "rejected" if entry.bad else "removed" if entry.removed_at else "kept"
+        kind = "not good" if entry.bad or entry.suspect else "removed" if entry.removed_at else "kept"
         shapes.append(f'<circle cx="{x(step)}" cy="{y(value)}" {styles[kind]}/>')
     for left, (kind, style) in zip((400, 460, 548), styles.items(), strict=True):
         shapes += [f'<circle cx="{left}" cy="22" {style}/>', label(left + 10, 26, kind)]

@@ -1,13 +1,14 @@
 """The ledger's entries as the API's results."""
 
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import Entry, Unsent
+from ckptsync.model.groups import group_of
+from ckptsync.model.ledger import Entry, Rules, Unsent
 from ckptsync.model.record import iso
 from ckptsync.model.retention import Decision
 from ckptsync.results import Checkpoint, Planned
 
 
-def checkpoint(dest: Destination, entry: Entry) -> Checkpoint:
+def checkpoint(dest: Destination, entry: Entry, rules: Rules) -> Checkpoint:
     is_stored = not isinstance(entry, Unsent)
     return Checkpoint(
         name=entry.name,
@@ -23,8 +24,9 @@ def checkpoint(dest: Destination, entry: Entry) -> Checkpoint:
         resumable=entry.resumable and entry.good,
         metrics=entry.metrics,
         saved_at=iso(entry.saved_at),
+        group=group_of(entry, rules),
     )
 
 
-def planned(dest: Destination, decision: Decision) -> Planned:
-    return Planned(**vars(checkpoint(dest, decision.entry)), keep=decision.keep, reasons=list(decision.reasons))
+def planned(dest: Destination, decision: Decision, rules: Rules) -> Planned:
+    return Planned(**vars(checkpoint(dest, decision.entry, rules)), keep=decision.keep, reasons=list(decision.reasons))

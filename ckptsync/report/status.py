@@ -1,6 +1,8 @@
 """How each run on this machine stands. A daemon writes it, and `status` reads it without a request."""
 
 import contextlib
+import dataclasses
+import hashlib
 import os
 import time
 from dataclasses import asdict, dataclass, field, fields
@@ -11,6 +13,10 @@ from ckptsync.util import state, text
 
 HEARTBEAT = 30
 _FORGOTTEN_AFTER = 7 * 86400
+_FROM_THE_LEDGER = (
+    *("newest_good", "newest_good_at", "rejected", "suspect", "suspects", "damaged", "not_good", "read_at"),
+    *("checkpoints", "stored_bytes"),
+)
 
 
 def _process_id(pid: int | str = "self") -> str | None:
@@ -34,6 +40,17 @@ class RunStatus:
     newest_good_at: float | None = None
     rejected: str | None = None
     """The newest checkpoint and the reason, if it was rejected."""
+    suspect: str | None = None
+    """The newest checkpoint of a group and the reason, if it is suspect."""
+    suspects: int = 0
+    damaged: list[str] = field(default_factory=list)
+    """Each checkpoint whose copy cannot be restored, and why."""
+    not_good: str | None = None
+    """Why the newest checkpoint on the Hub is not good."""
+    not_stored: str | None = None
+    """Why the source's newest checkpoint is not on the Hub."""
+    read_at: float = 0
+    """When the Hub was last asked."""
     waiting: list[dict[str, str]] = field(default_factory=list)
     waiting_since: float | None = None
     behind_after: float = 3600
@@ -53,19 +70,46 @@ class RunStatus:
 
     @property
     def trouble(self) -> str | None:
-        """Why the run is not safe, if it is not."""
+        """Why the run is not safe, if it is not. Safe means that its newest checkpoint is good and can be restored."""
         if self.process == "dead":
             return "the daemon is dead"
         if self.process == "stopped" and self.mode == "watch":
             return "the daemon is stopped"
         if self.rejected:
             return "the newest checkpoint was rejected"
+        if self.suspect:
+            return "the newest checkpoint is suspect"
+        if self.damaged:
+            return f"{text.count(len(self.damaged), 'checkpoint')} cannot be restored"
         if self.behind:
             return f"behind by {text.duration(time.time() - (self.waiting_since or 0))}"
-        return "failing" if self.error else None
+        if self.error:
+            return "failing"
+        return self.not_stored or self.not_good or (None if self.newest_good else "no good checkpoint yet")
+
+    def as_of(self, hub: "RunStatus") -> "RunStatus":
+        """Returns it with what the ledger says taken from `hub`, if that was read later."""
+        if hub.read_at <= self.read_at:
+            return self
+        changes = {name: getattr(hub, name) for name in _FROM_THE_LEDGER}
+        # A push that has ended says only how its checkpoints stood then.
+        return dataclasses.replace(self, **changes, error=None if self.mode == "push" else self.error)
 
     def save(self, folder: Path) -> None:
         state.save(folder / "status.json", asdict(self) | {"updated_at": time.time()})
+
+    def save_for_all(self) -> None:
+        """For one that comes from the Hub alone. It brings the status of an idle daemon of that run up to date."""
+        self.save(_hub_folder(self.dest))
+
+
+def _hub_folder(dest: str) -> Path:
+    return state.home() / "hub" / hashlib.sha256(dest.encode()).hexdigest()[:20]
+
+
+def _read(path: Path) -> RunStatus:
+    stored = state.load(path)
+    return RunStatus(**{f.name: stored[f.name] for f in fields(RunStatus) if f.name in stored})
 
 
 def read_all() -> list[RunStatus]:
@@ -73,8 +117,9 @@ def read_all() -> list[RunStatus]:
     found = []
     for path in (state.home() / "runs").glob("*/status.json"):
         with contextlib.suppress(TypeError):
-            stored = state.load(path)
-            status = RunStatus(**{f.name: stored[f.name] for f in fields(RunStatus) if f.name in stored})
+            status = _read(path)
+            with contextlib.suppress(TypeError, AttributeError):
+                status = status.as_of(_read(_hub_folder(status.dest) / "status.json"))
             silent_for = time.time() - status.updated_at
             # A home folder may be shared, and another host's processes can be judged only by their heartbeat.
             here = status.host == state.host()

@@ -88,12 +88,14 @@ class Checks:
     def _check(self) -> Findings:
         subject, task = self._subject, self._task
         self._wait_until_due_or_a_core_is_free()
-        scanned = scan(subject.folder, list(subject.scanned), task.cancel, part=subject.is_part)
-        if scanned.outcome != "passed" and not subject.is_part:
+        scanned = scan(subject.folder, list(subject.scanned), task.cancel, subject.is_part, python=self._options.python)
+        if scanned.hollow:
+            return Findings(scanned, Forward(outcome="skipped", reason=scanned.hollow))
+        if scanned.outcome in ("failed", "skipped") and not subject.is_part:
             return Findings(scanned, Forward(outcome="skipped", reason="the tensor scan did not pass"))
         stop = task.cancel if self._is_due.is_set() and not subject.is_part else task.hurry
         with contextlib.suppress(Cancelled):
-            if subject.model and scanned.outcome == "passed":
+            if subject.model and scanned.outcome in ("passed", "unread"):
                 return Findings(scanned, self._forward(stop))
         if task.cancel.is_set():
             raise Cancelled

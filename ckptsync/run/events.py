@@ -22,6 +22,19 @@ class Published:
 
 
 @dataclass(frozen=True)
+class WentBack:
+    """A checkpoint has a lower step than the one saved before it, as after a rollback or a resume that failed."""
+
+    entry: Entry
+    before: Entry
+
+    @property
+    def words(self) -> str:
+        steps = f"from {self.before.step} to {self.entry.step}"
+        return f"the step went back {steps}; if that was no rollback, a resume has failed"
+
+
+@dataclass(frozen=True)
 class Judged:
     """A checkpoint's status was recorded."""
 
@@ -52,7 +65,7 @@ class Changed:
     entry: Entry
 
 
-Event = Published | Judged | Removed | Sent | Changed
+Event = Published | WentBack | Judged | Removed | Sent | Changed
 
 
 def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:
@@ -61,7 +74,7 @@ def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -
     Other writers announce their own changes. Verdicts come last, since one ends a checkpoint's story.
     """
     events = [event for folder, verdict in ours.items() for event in _changes(before, after, folder, verdict)]
-    return sorted(events, key=lambda event: (Published, Removed, Judged).index(type(event)))
+    return sorted(events, key=lambda event: (Published, WentBack, Removed, Judged).index(type(event)))
 
 
 def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None) -> Iterator[Event]:
@@ -70,10 +83,24 @@ def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None
         return
     if not old:
         yield Published(new)
+        yield from _went_back(before, new)
     if new.removed_at and not (old and old.removed_at):
         yield Removed(new)
     if new.checked_at != (old.checked_at if old else 0):
         yield Judged(new, verdict)
+
+
+def _went_back(ledger: Ledger, new: Entry) -> Iterator[WentBack]:
+    """Only the first of a generation that is listed has gone back. Another folder's or model's steps do not count."""
+    alike = (e for e in ledger.checkpoints.values() if (e.subfolder, e.model_id) == (new.subfolder, new.model_id))
+    latest = max((e for e in alike if e.step is not None), key=lambda e: e.order, default=None)
+    if (
+        latest
+        and latest.order.generation < new.order.generation
+        and new.step is not None
+        and new.step < latest.order.step
+    ):
+        yield WentBack(new, latest)
 
 
 def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept: str | None) -> None:
@@ -81,10 +108,20 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
     match event:
         case Published():
             log.info("published", checkpoint=entry.name, path=dest.path(entry.folder))
+        case WentBack():
+            log.warning("went back", checkpoint=entry.name, reason=event.words)
         case Removed():
             log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
         case Changed():
             log.warning("changed while it was being sent", checkpoint=entry.name)
         case Judged(verdict=verdict):
-            write = log.info if entry.good else log.error if entry.bad else log.warning
+            if entry.good and verdict and verdict.health and verdict.health.reason and not entry.accepted:
+                log.warning("unusual", checkpoint=entry.name, reason=verdict.health.reason)
+            write = (
+                log.info
+                if entry.good
+                else log.warning
+                if entry.status == "pending" and not entry.damaged
+                else log.error
+            )
             write(entry.status, checkpoint=entry.name, device=verdict and verdict.forward.device, reason=entry.reason)

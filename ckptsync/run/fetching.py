@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ckptsync.errors import NeedsPerson
@@ -10,9 +10,6 @@ from ckptsync.hub import Wanted
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
-from ckptsync.model.verdict import ReadBack, Verdict
-from ckptsync.run import verdicts
-from ckptsync.run.checking import Checks, Subject
 from ckptsync.run.run import Run
 from ckptsync.run.task import Task
 from ckptsync.util import text
@@ -21,8 +18,9 @@ from ckptsync.util import text
 class BadCopy(Damaged):
     """One file on the Hub is not what its manifest says."""
 
-    def __init__(self, entry_name: str, path: str) -> None:
-        self.path = path
+    def __init__(self, entry_name: str, path: str, sha256: str | None = None) -> None:
+        """`sha256` is given if the Hub lists the file, and its bytes are what is wrong."""
+        self.path, self.sha256 = path, sha256
         self.reason = f"the Hub's copy of {path} is missing or differs from the manifest"
         super().__init__(f"In {entry_name}, {self.reason}; push it again from a machine that has it.")
 
@@ -31,7 +29,9 @@ def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], f
     """Leaves exactly these files in `folder`. Those that an earlier try finished are not fetched again."""
     for path in sorted(folder.rglob("*"), reverse=True):
         name = path.relative_to(folder).as_posix()
-        if path.is_dir() and not any(path.iterdir()):
+        if path.is_symlink():
+            path.unlink()
+        elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()
         elif not path.is_dir() and not (name in payloads and matches(path, payloads[name])):
             path.unlink()
@@ -50,7 +50,8 @@ def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], f
         if left:
             run.store.hash(entry.folder, dict(left), arrived, task.begin("fetching", entry.name, total))
     if left:
-        raise BadCopy(entry.name, next(iter(left)))
+        name = next(iter(left))
+        raise BadCopy(entry.name, name, payloads[name].sha256)
 
 
 def matches(path: Path, payload: Payload) -> bool:
@@ -59,13 +60,3 @@ def matches(path: Path, payload: Payload) -> bool:
         return False
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest() == payload.sha256
-
-
-def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, unsent: Iterable[Entry] = ()) -> Verdict:
-    """Runs all the checks on the Hub's own bytes, which are left in `folder`. The download is the read-back."""
-    payloads = run.store.manifest(entry).payloads
-    if lacking := run.store.lacks(entry.folder, payloads):
-        raise BadCopy(entry.name, lacking[0])
-    fetch(run, task, entry, payloads, folder)
-    findings = Checks(entry.name, Subject(folder, payloads, payloads), run.settings, task).result()
-    return verdicts.verdict_on(entry, run.ledger, ReadBack(method="full", bytes=entry.bytes), findings, unsent)

@@ -1,17 +1,18 @@
 """Carries out retention's plan. A dry run is the same plan, not carried out."""
 
-import time
 from dataclasses import dataclass
 
 from ckptsync.errors import NewerFormat
 from ckptsync.hub import Change, Store
 from ckptsync.model import retention
-from ckptsync.model.ledger import Ledger, newest_first
+from ckptsync.model.groups import group_of, note_on
+from ckptsync.model.ledger import Entry, Ledger, newest_first
 from ckptsync.model.manifest import MAX_FILES, Payload
 from ckptsync.model.record import Damaged
 from ckptsync.model.retention import Decision
 from ckptsync.report import rows
 from ckptsync.results import Pruned
+from ckptsync.run import auditing
 from ckptsync.run.run import Run
 from ckptsync.util import text
 
@@ -22,8 +23,9 @@ class _Removal:
 
     decisions: list[Decision]
     ledger: Ledger
-    """With the tombstones."""
+    """With the tombstones, and with the damage that was found."""
     paths: dict[str, Payload | None]
+    found_damage: bool
 
     @property
     def leaves_more(self) -> bool:
@@ -31,7 +33,7 @@ class _Removal:
 
     def change(self) -> Change | None:
         if not self.paths:
-            return None
+            return Change("Record damage", self.ledger) if self.found_damage else None
         doomed = [d.entry.folder for d in self.decisions if not d.keep]
         what = doomed[0][:80] if len(doomed) == 1 else text.count(len(doomed), "checkpoint")
         return Change(f"Remove {what}", self.ledger, remove=self.paths)
@@ -49,7 +51,7 @@ def with_removals(run: Run, change: Change) -> Change:
 
 
 def _removal(store: Store, ledger: Ledger) -> _Removal:
-    decisions = _safe_plan(store, ledger)
+    decisions, audited = _safe_plan(store, ledger)
     paths: dict[str, Payload | None] = {}
     tombstones = []
     for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
@@ -63,44 +65,48 @@ def _removal(store: Store, ledger: Ledger) -> _Removal:
                 kept = Decision(entry, True, ("its manifest cannot be read; prune again, or mark it bad",))
                 decisions = [kept if decision.entry is entry else decision for decision in decisions]
                 continue
-        paths |= dict.fromkeys([entry.manifest_path, entry.verdict_path])
-        metrics = {k: v for k, v in entry.metrics.items() if k == ledger.rules.metric or "loss" in k}
-        tombstones.append(entry.replace(removed_at=time.time(), metrics=metrics))
-    return _Removal(decisions, ledger.with_entries(*tombstones), paths)
+        paths |= dict.fromkeys(entry.record_paths)
+        tombstones.append(entry.as_tombstone(ledger.rules.metric))
+    return _Removal(decisions, audited.with_entries(*tombstones), paths, audited != ledger)
 
 
-def _safe_plan(store: Store, ledger: Ledger) -> list[Decision]:
-    """The plan, once the Hub has shown that what displaces a checkpoint is still there. Raises `NewerFormat`."""
-    listed = ledger.listed()
-    decisions = retention.plan(listed, ledger.rules)
-    if all(decision.keep for decision in decisions):
-        return decisions
-    if ledger.rules.keep_best and not any(ledger.rules.metric in entry.metrics for entry in listed):
-        return [Decision(entry, True, (f"no checkpoint has the metric {ledger.rules.metric} yet",)) for entry in listed]
-    there = store.stat([entry.manifest_path for entry in listed])
-    damaged: dict[str, str] = {}
-    for entry in listed:
-        if not (stored := there.get(entry.manifest_path)) or stored.id != entry.manifest_id:
-            try:
-                store.manifest(entry, afresh=True)
-            except Damaged:
-                damaged[entry.folder] = "its manifest is damaged; push it again, or mark it bad"
-    incomplete = set()
-    for entry in (entry for entry in listed if entry.good and entry.folder not in damaged):
-        if not store.lacks(entry.folder, store.manifest(entry).payloads):
-            break
-        incomplete.add(entry.folder)
-    if not (damaged or incomplete):
-        return decisions
-    trusted = [
-        entry.replace(status="pending") if entry.folder in {*damaged, *incomplete} else entry for entry in listed
-    ]
-    return [
-        Decision(d.entry, True, (damaged[d.entry.folder],))
-        if d.entry.folder in damaged and d.entry.mark != "bad"
-        else d
-        for d in retention.plan(trusted, ledger.rules)
-    ]
+def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
+    """The plan, once the Hub has shown that what stays can be restored, and the ledger with any damage in it.
+
+    Nothing is removed from a group in which damage has just been found. Raises `NewerFormat`.
+    """
+    listed, rules = ledger.listed(), ledger.rules
+    decisions = retention.plan(listed, rules)
+    lacks_the_metric = rules.keep_best and not any(rules.metric in entry.metrics for entry in listed)
+    if lacks_the_metric and not all(decision.keep for decision in decisions):
+        decisions = [Decision(entry, True, (f"no checkpoint has the metric {rules.metric} yet",)) for entry in listed]
+    damage = auditing.find_damage(store, [d.entry for d in decisions if d.keep], _displacing(decisions))
+    audited = auditing.with_damage(ledger, damage)
+    damaged = {
+        group_of(e, rules): e for e in audited.listed() if e.damaged and not ledger.checkpoints[e.folder].damaged
+    }
+
+    def after_the_audit(decision: Decision) -> Decision:
+        entry, culprit = audited.checkpoints[decision.entry.folder], damaged.get(group_of(decision.entry, rules))
+        if entry.folder in damage:
+            return Decision(entry, True, (*decision.reasons, damage[entry.folder]))
+        return (
+            Decision(entry, True, (f"{culprit.name} cannot be restored",))
+            if culprit and not decision.keep
+            else decision
+        )
+
+    return list(map(after_the_audit, decisions)), audited
+
+
+def _displacing(decisions: list[Decision]) -> list[Entry]:
+    """The newest good one, and all that something may be removed for. A milestone replaces only its own step."""
+    kept, doomed_steps = (
+        [d for d in decisions if d.keep and d.entry.good],
+        {d.entry.step for d in decisions if not d.keep},
+    )
+    rivals = (d for d in kept if d.entry.step in doomed_steps or set(d.reasons) - retention.LASTING)
+    return [decision.entry for decision in (*kept[:1], *(rivals if doomed_steps else ()))]
 
 
 def prune(run: Run, *, dry_run: bool = False) -> Pruned:
@@ -123,12 +129,13 @@ def prune(run: Run, *, dry_run: bool = False) -> Pruned:
     decisions = [latest[entry.folder] for entry in newest_first(decision.entry for decision in latest.values())]
     doomed = [decision.entry for decision in decisions if not decision.keep]
     return Pruned(
-        checkpoints=[rows.planned(run.dest, decision) for decision in decisions],
+        checkpoints=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
         dry_run=dry_run,
         paths_removed=sum(entry.files for entry in doomed),
         bytes_removed=sum(entry.bytes for entry in doomed),
         bytes_reclaimed=run.store.reclaimed - reclaimed_before,
         history_kept=run.store.why_history_stays(run.rules) if doomed else None,
+        notes=list(filter(None, [note_on((d.entry for d in decisions if d.keep), run.rules)])),
     )
 
 

@@ -14,7 +14,11 @@ _LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(ppl|nll|ce|bpb|wer|cer
 def with_flags(rules: Rules, settings: Settings) -> Rules:
     """Returns the rules as the flags change them. Each flag changes its own rule and no other."""
     given = {key: value for key in Rules.model_fields if (value := getattr(settings, key, None)) is not None}
-    lifted = {key: None for key, value in given.items() if value == "off" or (value == "all" and key != "keep")}
+    lifted = {
+        key: None
+        for key, value in given.items()
+        if key != "health" and (value == "off" or (value == "all" and key != "keep"))
+    }
     if settings.metric and settings.metric != rules.metric and not settings.mode:
         given["mode"] = "min" if _LOWER_IS_BETTER.search(settings.metric) else None
     return rules.replace(**given | lifted)

@@ -43,7 +43,7 @@ class Run:
         cache = state.home() / "xet" / f"{fingerprint([hub.endpoint(), self.dest.id])}.{state.host()}"
         movers = movers or Movers(settings.transfer_memory)
         self.store = hub.open_store(self.dest, cache, settings.transfer_memory, movers, self._closed)
-        self._ledger = Ledger()
+        self._ledger, self.read_at = Ledger(), 0.0
         self._turns = Limit(1)
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
         self._sets_rules, self._flags_are_stored = sets_rules, False
@@ -112,7 +112,7 @@ class Run:
     def _see(self, ledger: Ledger) -> None:
         """Takes a ledger that was read or written, and turns what is new in it into events."""
         news = events.between(self._ledger, ledger, self._edited)
-        self._ledger = ledger
+        self._ledger, self.read_at = ledger, time.time()
         for event in news:
             history_kept = self.store.why_history_stays(self.rules) if isinstance(event, Removed) else None
             self._unannounced.append((event, history_kept))

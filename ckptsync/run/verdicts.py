@@ -1,36 +1,73 @@
 """Turns a checkpoint's findings into a verdict, and records it."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterable
+import shlex
+from collections.abc import Callable
+from pathlib import Path
 
 from ckptsync.hub import Change
-from ckptsync.model import retention
 from ckptsync.model.ledger import Entry, Ledger
 from ckptsync.model.record import Damaged
-from ckptsync.model.verdict import Forward, ReadBack, Verdict, judge
-from ckptsync.run.checking import Findings, options_id
+from ckptsync.model.verdict import Forward, Health, ReadBack, Status, Verdict, judge
+from ckptsync.run import fetching
+from ckptsync.run.checking import Checks, Findings, Subject, options_id
+from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run
+from ckptsync.run.task import Task
 
 _NO_PASS = Forward(outcome="skipped", reason="no node ran it on all of its files; `ckptsync verify` does")
 
 
 def verdict_on(
-    entry: Entry, ledger: Ledger, read_back: ReadBack, findings: Findings, unsent: Iterable[Entry] = ()
+    run: Run,
+    task: Task,
+    entry: Entry,
+    read_back: ReadBack,
+    findings: Findings,
+    backlog: Backlog = NO_BACKLOG,
+    found_by_a_node: Health | None = None,
 ) -> Verdict:
-    """The guard's reference may be a checkpoint that is not judged yet, or one of the `unsent`."""
-    others = retention.presumed_good([*ledger.checkpoints.values(), *unsent])
-    forward = findings.forward or _NO_PASS
-    status, reason = judge(findings.scan, forward, retention.diverged(entry, others, ledger.rules))
+    """Judges a checkpoint by itself, and then beside those before it, whether they are stored or in the `backlog`."""
+    scan, forward, health = findings.scan, findings.forward or _NO_PASS, None
+    before = Predecessors(run, task, entry, run.ledger.listed(), backlog)
+    status, reason = judge(scan, forward, before.diverged(scan.summary))
+    if scan.summary:
+        health, summary = before.assess(scan.summary)
+        scan = scan.replace(summary=summary if summary.rows else None)
+        # A node's own backlog may lie between the Hub's last good checkpoint and this one.
+        if found_by_a_node and (
+            health.outcome != "ruined" or (found_by_a_node.last_good or ()) > (health.last_good or ())
+        ):
+            health = found_by_a_node.replace(model_id=health.model_id)
+        if status in ("intact", "verified"):
+            status, reason = _with_health(run, entry, status, reason, health)
     return Verdict(
         digest=entry.digest,
         status=status,
         reason=reason,
-        checked_at=time.time(),
+        checked_at=entry.next_check_time(),
         read_back=read_back,
-        scan=findings.scan,
+        scan=scan,
         forward=forward,
+        health=health,
     )
+
+
+def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, backlog: Backlog = NO_BACKLOG) -> Verdict:
+    """Runs all the checks on the Hub's own bytes, which are left in `folder`. The download is the read-back."""
+    payloads = run.store.manifest(entry).payloads
+    if lacking := run.store.lacks(entry.folder, payloads):
+        raise fetching.BadCopy(entry.name, lacking[0])
+    fetching.fetch(run, task, entry, payloads, folder)
+    findings = Checks(entry.name, Subject(folder, payloads, payloads), run.settings, task).result()
+    return verdict_on(run, task, entry, ReadBack(method="full", bytes=entry.bytes), findings, backlog)
+
+
+def files_of(entry: Entry, verdict: Verdict) -> dict[str, bytes]:
+    """What is stored for a verdict. A summary that is there stays, since it may have more history."""
+    summary = None if entry.weights_hash and entry.is_trusted else verdict.scan.summary
+    files = {entry.verdict_path: verdict.without_summary().encode()}
+    return files | ({entry.summary_path: summary.encode()} if summary else {})
 
 
 def record(
@@ -51,23 +88,23 @@ def record(
         metrics = entry.metrics | current.metrics
         judged = current.with_verdict(verdict).replace(checked_with=checked_with, metrics=metrics)
         title = f"Mark {entry.folder[:80]} {verdict.status}"
-        return extend(Change(title, ledger.with_entries(judged), {entry.verdict_path: verdict.encode()}))
+        return extend(Change(title, ledger.with_entries(judged), files_of(current, verdict)))
 
     return run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
 
 
-def record_bad_copy(run: Run, entry: Entry, reason: str) -> None:
-    """Makes it pending until a node that has the files sends them again. A bad copy is not a bad checkpoint."""
-
-    def edit(ledger: Ledger) -> Change | None:
-        current = ledger.still_listed(entry)
-        if not current or current.bad or (current.status, current.reason) == ("pending", reason):
-            return None
-        pending = current.replace(status="pending", reason=reason, checked_at=time.time())
-        title = f"Mark {entry.folder[:80]} pending"
-        return Change(title, ledger.with_entries(pending), remove={entry.verdict_path: None})
-
-    run.update(edit, tidy=True)
+def _with_health(
+    run: Run, entry: Entry, status: Status, reason: str | None, health: Health
+) -> tuple[Status, str | None]:
+    # A comparison that can no longer be made does not clear a suspect.
+    stays_suspect = health.outcome == "not compared" and entry.last_good is not None and not entry.accepted
+    if run.rules.holds and (health.outcome == "ruined" or stays_suspect):
+        sign = health.reason or "it did not follow from the last good checkpoint"
+        return (
+            "suspect",
+            f"{sign}; to accept it, run `{shlex.join(['ckptsync', 'mark', str(run.dest), entry.name, 'ok'])}`",
+        )
+    return status, "; ".join(filter(None, [health.reason and f"warning: {health.reason}", reason])) or None
 
 
 def _is_no_news(verdict: Verdict, current: Entry, checked_with: str | None) -> bool:
@@ -76,8 +113,12 @@ def _is_no_news(verdict: Verdict, current: Entry, checked_with: str | None) -> b
 
 def _says_less(run: Run, verdict: Verdict, current: Entry) -> bool:
     """A check that could not run overturns nothing that one which did run has found."""
+    if verdict.status == "suspect":
+        return current.is_trusted
     if verdict.status != "intact":
         return verdict.status == "pending"
+    if verdict.scan.unread and current.status != "pending" and current.scanned == "all":
+        return True
     if current.status == "rejected":
         with contextlib.suppress(Damaged):
             return run.store.document(Verdict, current.verdict_path).forward.outcome == "failed"

@@ -84,6 +84,9 @@ class Candidate:
     """A marker or a format vouches for all of it."""
     marker_hash: str | None = None
     part: PartFacts = NO_PART_FACTS
+    is_own_folder: bool = False
+    written_at: float | None = None
+    """As in `Save`."""
 
     def outline(self) -> Save:
         """Returns what its names, sizes and times say. `describe` adds what must be read from inside."""
@@ -97,4 +100,6 @@ class Candidate:
             found_at=self.found_at,
             stat_hashes=(self.stat_hash,),
             marker_hash=self.marker_hash,
+            is_own_folder=self.is_own_folder,
+            written_at=self.written_at,
         )

@@ -1,33 +1,54 @@
-"""Reads what a complete checkpoint says about itself: its step, its metrics and a sample of its bytes."""
+"""Reads what a complete checkpoint says about itself: its step, metrics and tensors, and a sample of its bytes."""
 
 from collections.abc import Collection, Sequence
 
+from ckptsync import formats
 from ckptsync.model.manifest import Order, Save
-from ckptsync.source import metrics
+from ckptsync.model.record import fingerprint
+from ckptsync.source import metrics, names, times
 from ckptsync.source.candidate import Candidate
 from ckptsync.source.scanner import Snapshot
 
 
 def describe(
-    candidates: Sequence[Candidate], numbered: Collection[Save], snapshot: Snapshot, metric: str | None, *, named: bool
+    candidates: Sequence[Candidate],
+    numbered: Collection[Save],
+    snapshot: Snapshot,
+    metric: str | None,
+    *,
+    named: bool,
+    is_part: bool,
 ) -> dict[str, Save]:
     """Returns a `Save` for each that can be read, by stat hash. `numbered` has those that were described before."""
     logs = snapshot.logs_of({candidate.name for candidate in candidates})
     stated = metrics.of(candidates, logs, metric, alone=len(snapshot.found) == 1)
     originals, saves = list(numbered), {}
+    file_times = (found.saved_at for found in snapshot.found.values())
+    horizon = max(
+        (time for time in file_times if snapshot.taken_at < time < snapshot.taken_at + times.MOST_SKEW), default=0
+    )
     for candidate in sorted(candidates, key=lambda candidate: not candidate.number):
         try:
             sample_hash = candidate.files.sample_hash(with_names=not candidate.one_file)
         except OSError:
             continue
-        (step, scores), saved_at = stated[candidate.stat_hash], candidate.saved_at
+        (step, scores), saved_at, written_at = stated[candidate.stat_hash], candidate.saved_at, candidate.written_at
         alike = (save for save in originals if save.sample_hash == sample_hash and step in (save.step, None))
         if not candidate.number and (original := next(alike, None)):
             # A copy named `best` goes behind its original, which is then sent first, and is no sign of a rollback.
             step, saved_at = original.step, original.saved_at - 0.002
+            written_at = original.written_at and original.written_at - 0.002
         # What a person pushes by name is the newest, however old its files are.
-        placed_at = candidate.found_at if named else saved_at
-        saves[candidate.stat_hash] = candidate.outline().replace(
+        seen_until = horizon if horizon > candidate.found_at else None
+        placed_at = (seen_until or candidate.found_at) if named else written_at or saved_at
+        outline, files = candidate.outline(), candidate.files
+        headers = formats.outline(files.folder, list(filter(_may_name_tensors, files.stats)))
+        saves[candidate.stat_hash] = outline.replace(
+            has_optimizer=outline.has_optimizer or headers.has_optimizer,
+            names_hash=None if is_part else headers.names_hash or _file_types(files.stats),
+            writer=None if is_part else snapshot.writer,
+            written_at=written_at,
+            seen_until=seen_until,
             step=step,
             saved_at=saved_at,
             order=Order(0, 0, int(placed_at * 1000)),
@@ -37,3 +58,11 @@ def describe(
         if candidate.number:
             originals.append(saves[candidate.stat_hash])
     return saves
+
+
+def _may_name_tensors(path: str) -> bool:
+    return names.is_model(path) or path.endswith(".metadata")
+
+
+def _file_types(paths: Collection[str]) -> str:
+    return fingerprint(sorted({path.rpartition(".")[2] for path in paths if names.is_model(path)}))[:12]

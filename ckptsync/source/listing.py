@@ -97,6 +97,8 @@ class Listing:
                     found.folder_changed_at = max(found.folder_changed_at, folder.path.stat().st_mtime)
             for name in folder.unread:
                 self._leave_out(found, prefix + name, "is left out, as it leads to no file inside the source")
+                if self._has_lost_its_file(folder.path / name) and not self.is_excluded(prefix + name):
+                    found.problem = f"{prefix}{name} links to a file that is gone; restore that, or --exclude the link"
             for name, entry in folder.files.items():
                 if entry.path in self._attached and (names.is_log(name) or not numbered):
                     found.left_out.append(prefix + name)
@@ -122,6 +124,13 @@ class Listing:
         if not (self.is_excluded(name) or names.is_log(link.name)):
             self.notes.add(f"{name} is a link that leads outside the source")
         return False
+
+    def _has_lost_its_file(self, link: Path) -> bool:
+        """Whether it leads to nothing, and led to a file that the source had."""
+        is_inside = Path(os.path.realpath(link)).is_relative_to(self._root) and not self.is_excluded(
+            self.relative(link)
+        )
+        return is_inside and link.is_symlink() and not os.path.exists(link) and not names.is_log(link.name)  # noqa: PTH110
 
     def _file(self, found: Found, entry: os.DirEntry[str]) -> File | None:
         try:

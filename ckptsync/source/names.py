@@ -8,7 +8,7 @@ _TENSORS = (
     r"\.(safetensors|bin|pth?(\.tar)?|ckpt|distcp|keras|(weights\.)?h5|hdf5|npz|nemo|msgpack|gguf|onnx|pdparams|eqx"
     r"|data-\d+-of-\d+)"
 )
-_ANYTHING = r"\.(pkl|pickle|npy|joblib|tar)"
+_ANYTHING = r"\.(pkl|pickle|npy|joblib|tar|zip)"
 """These hold weights only when the rest of the name says so."""
 _MODEL = r"(?<![a-z])(model|weights|params|policy|network|snapshot|ckpt|checkpoint|train_state)(?![a-z]|_args|_config)"
 _SMALL_STATE = (
@@ -55,6 +55,12 @@ def number(name: str) -> Number | None:
 def is_plain(name: str) -> bool:
     """`checkpoint-500`, as opposed to `sft-from-checkpoint-500`, which may be a run."""
     return bool(re.fullmatch(rf"(global_?)?({_STEP}|{_CHECKPOINT}|epoch)[-_= ]?\d+", name, re.I))
+
+
+def is_label(name: str) -> bool:
+    """Whether a name with no number still says that it is one of a run's saves, as `best_model` or a date does."""
+    kind = rf"(?:{_CHECKPOINT}|model)"
+    return bool(re.fullmatch(rf"({kind}[-_])?(last|latest|best|final)([-_]{kind})?|({kind}[-_])?{_DATE}", name))
 
 
 def pattern(name: str) -> str:

@@ -13,12 +13,12 @@ class Notes:
         self._lock = threading.Lock()
         self._notes: set[str] = set()
 
-    def add(self, note: str) -> None:
+    def add(self, note: str, event: str = "passed over") -> None:
         with self._lock:
             is_new = note not in self._notes
             self._notes.add(note)
         if is_new:
-            self._log.warning("passed over", reason=note)
+            self._log.warning(event, reason=note)
 
     def all(self) -> list[str]:
         with self._lock:

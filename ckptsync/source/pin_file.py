@@ -32,6 +32,8 @@ class PinFile(BaseModel):
     facts: Mapping[str, Mapping[str, int]] = Field(default_factory=dict)
     began_at: float = 0
     ended_at: float = 0
+    is_own_folder: bool = False
+    written_at: float | None = None
     save: Save | None = None
     """Absent if the quiet time was not over."""
 
@@ -54,6 +56,8 @@ class PinFile(BaseModel):
             facts=part.facts,
             began_at=part.began_at,
             ended_at=part.ended_at,
+            is_own_folder=candidate.is_own_folder,
+            written_at=candidate.written_at,
             save=save,
         )
 
@@ -69,4 +73,6 @@ class PinFile(BaseModel):
             marked=self.marked,
             marker_hash=self.marker_hash,
             part=PartFacts(not self.stands_alone, self.needs, self.facts, self.began_at, self.ended_at),
+            is_own_folder=self.is_own_folder,
+            written_at=self.written_at,
         )

@@ -1,13 +1,14 @@
 """Whether a checkpoint in a snapshot may be sent: it must be complete, and then stay unchanged for the quiet time."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ckptsync.config import Settings, tuning
 from ckptsync.model.manifest import Save
-from ckptsync.source import times
+from ckptsync.source import names, times
 from ckptsync.source.candidate import NO_PART_FACTS, Candidate, Files, PartFacts
 from ckptsync.source.completeness import CompletenessCheck, Evidence, Incomplete
 from ckptsync.source.found import File, Found
@@ -62,7 +63,7 @@ class Readiness:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._may_be_part = settings.node is not None
+        self.may_be_part = settings.node is not None
         self._last_complete: dict[str, dict[str, File]] = {}
         self._marker_hashes: dict[str, float] = {}
 
@@ -79,8 +80,8 @@ class Readiness:
 
         `named` means that a person has pointed `push` at this one checkpoint, so it needs no quiet time.
         """
-        names = {found.name for found in snapshot.found.values()}
-        self._last_complete = {name: files for name, files in self._last_complete.items() if name in names}
+        present = {found.name for found in snapshot.found.values()}
+        self._last_complete = {name: files for name, files in self._last_complete.items() if name in present}
         self._last_complete |= {f.name: f.files for key, f in snapshot.found.items() if key in known_complete}
         used_markers = self._marker_hashes | {save.marker_hash: save.saved_at for save in stored if save.marker_hash}
         check = CompletenessCheck(self._settings.ready_when, used_markers, snapshot.bursts, leads=self._settings.leads)
@@ -89,19 +90,23 @@ class Readiness:
                 yield self._assess(found, snapshot, check, training, named)
             except Incomplete as reason:
                 if named or not _is_being_deleted(found, stored):
-                    yield Unfinished(_candidate(found, snapshot.taken_at), str(reason))
+                    yield Unfinished(_candidate(found, snapshot), str(reason))
 
     def _assess(
         self, found: Found, snapshot: Snapshot, check: CompletenessCheck, training: Training, named: bool
     ) -> Unfinished | Complete:
-        now, candidate = snapshot.taken_at, _candidate(found, snapshot.taken_at)
-        evidence, part = self._check_part(found, check) if self._may_be_part else (check(found), NO_PART_FACTS)
+        now, candidate = snapshot.taken_at, _candidate(found, snapshot)
+        evidence, part = self._check_part(found, check) if self.may_be_part else (check(found), NO_PART_FACTS)
         changed_at = snapshot.changed_at[found.stat_hash]
         if found.changed_at <= now:
             changed_at = max(changed_at, found.changed_at)
         needs_no_marker = (named and not evidence.may_be_mixed) or training is Training.SUCCEEDED
         if evidence.doubt and not needs_no_marker and now < changed_at + tuning.seconds("doubt"):
             return Unfinished(candidate, evidence.doubt)
+        if training is Training.FAILED and not (evidence.trainers or evidence.vouches) and _lacks_usual_weights(found):
+            return Unfinished(
+                candidate, "the trainer failed before it had written all the files that the save before has"
+            )
         self._last_complete[found.name] = found.files
         if evidence.marker_hash:
             recent = dict([*self._marker_hashes.items()][-100:])
@@ -136,9 +141,27 @@ class Readiness:
 def _is_being_deleted(found: Found, stored: Collection[Save]) -> bool:
     """Whether nothing was written to an incomplete checkpoint since its name was stored."""
     last_write = max((file.modified_at for file in found.files.values()), default=0)
-    return any(save.name == found.name and save.found_at >= last_write for save in stored)
+    return any(save.name == found.name and save.horizon >= last_write for save in stored)
 
 
-def _candidate(found: Found, now: float) -> Candidate:
-    files = Files(found.base, found.files)
-    return Candidate(found.stat_hash, found.name, files, found.number, found.is_one_file, min(found.saved_at, now), now)
+def _candidate(found: Found, snapshot: Snapshot) -> Candidate:
+    now, is_folder = snapshot.taken_at, found.base == snapshot.root / found.name
+    return Candidate(
+        found.stat_hash,
+        found.name,
+        Files(found.base, found.files),
+        found.number,
+        found.is_one_file,
+        saved_at=min(found.saved_at, now),
+        found_at=now,
+        is_own_folder=is_folder and not found.number and (found.loose or not names.is_label(found.basename)),
+        written_at=min(found.saved_at, now + times.MOST_SKEW * 2) if found.saved_at > now else None,
+    )
+
+
+def _lacks_usual_weights(found: Found) -> bool:
+    """Whether the save before it has more files of weights that are named like its own."""
+    ours, usual = (
+        Counter(map(names.pattern, filter(names.is_weights, f.files))) for f in (found, found.sibling or found)
+    )
+    return any(count < usual[pattern] for pattern, count in ours.items())

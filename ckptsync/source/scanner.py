@@ -1,11 +1,13 @@
 """Looks at a source, and returns what is there as a snapshot."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 
 from ckptsync.config import Settings
+from ckptsync.model.record import fingerprint
 from ckptsync.source import aliases, attachments, times
 from ckptsync.source.discovery import Discovery
 from ckptsync.source.found import Found
@@ -27,6 +29,8 @@ class Snapshot:
     attached: tuple[Path, ...] = ()
     notes: frozenset[str] = frozenset()
     root_is_file: bool = False
+    writer: str | None = None
+    """Tells this run folder from any other, though not from itself on another node of a shared disk."""
 
     def is_root(self, found: Found) -> bool:
         """Whether the source itself is this checkpoint."""
@@ -60,7 +64,7 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
 
     changed_at = {key: previous.changed_at.get(key, first_seen(one)) for key, one in found.items()}
     is_same = found.keys() == previous.found.keys()
-    return Snapshot(
+    snapshot = Snapshot(
         root=settings.source.resolve(),
         taken_at=now,
         found=MappingProxyType(found),
@@ -70,3 +74,12 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         notes=frozenset(discovery.notes),
         root_is_file=settings.source.is_file(),
     )
+    return dataclasses.replace(snapshot, writer=_writer(snapshot))
+
+
+def _writer(snapshot: Snapshot) -> str | None:
+    folder = snapshot.root.parent if snapshot.is_one_checkpoint else snapshot.root
+    try:
+        return fingerprint([folder.stat().st_ino, times.born_at(folder)])[:8]
+    except OSError:
+        return None

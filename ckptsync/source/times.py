@@ -15,6 +15,9 @@ PAUSE = 0.5
 LONG_PAUSE = 60
 """The longest that a save makes."""
 
+MOST_SKEW = 2 * 86400
+"""How far a disk's clock may be ahead of ours. A time beyond that is no time at all."""
+
 _SLOW, _FAST = 20e6, 200e6
 """A disk's speed in bytes per second, for where the time of a file's birth is not known."""
 

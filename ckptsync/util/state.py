@@ -46,6 +46,13 @@ def save(path: Path, value: dict[str, Any]) -> None:
             draft.unlink()
 
 
+def keep_latest(folder: Path, count: int) -> None:
+    """Deletes all but the files that were written last."""
+    with contextlib.suppress(OSError):
+        for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)[:-count]:
+            path.unlink()
+
+
 class Slot:
     """A folder that one process has to itself. The next process of the same run on this host inherits it."""
 

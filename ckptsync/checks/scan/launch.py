@@ -21,17 +21,31 @@ _scans = Limit(2)
 
 
 def scan(
-    folder: Path, names: Sequence[str], cancel: threading.Event, part: bool = False, *, timeout: float | None = None
+    folder: Path,
+    names: Sequence[str],
+    cancel: threading.Event,
+    part: bool = False,
+    *,
+    python: str | None = None,
+    timeout: float | None = None,
 ) -> Scan:
     """Scans these files of the folder. Raises only `Cancelled`.
 
-    With `part`, they are one node's share of a checkpoint, and `merge` has the last word.
+    With `part`, they are one node's share of a checkpoint, and `merge` has the last word. `python` reads HDF5
+    and Orbax, if it is not to be this one.
     """
     try:
         if timeout is None:
             timeout = _BASE_SECONDS + sum((folder / name).stat().st_size for name in names) / _SLOWEST_BYTES_PER_SECOND
         with _scans.turn(cancel), _scanners.child(_environment(), cancel) as child:
-            child.send({"folder": str(folder.absolute()), "names": list(names), "part": part})
+            child.send(
+                {
+                    "folder": str(folder.absolute()),
+                    "names": list(names),
+                    "part": part,
+                    "python": python or sys.executable,
+                }
+            )
             return Scan.model_validate(child.receive(timeout))
     except TimeoutError:
         reason = "ran out of time"

@@ -1,5 +1,6 @@
-"""Turns what was found in each tensor into the scan's outcome."""
+"""Turns what was found in each tensor into the scan's outcome and its summary."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,13 +8,19 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ckptsync.checks.scan.floats import FLOATS, Found
-from ckptsync.checks.scan.roles import MODEL_ROLES, Role, role_of, second_guess
-from ckptsync.formats import dcp
+from ckptsync.formats import dcp, json_file
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.model.verdict import Scan, Unnamed
+from ckptsync.formats.roles import MODEL_ROLES, Role, is_named_as_weights, role_of, second_guess
+from ckptsync.model.summary import Kind, Row, Summary, Values, summarise
+from ckptsync.model.verdict import FileCounts, Piece, Scan, Unnamed
 
 _WORDS = {"nan": "NaN", "inf": "infinity"}
 _WHOLE_MODEL = re.compile(r"(.*/)?(diffusion_)?(pytorch_)?model\.(safetensors|bin)")
+_MODEL_OR_ADAPTER = re.compile(rf"{_WHOLE_MODEL.pattern}|(.*/)?adapter_model\.(safetensors|bin)")
+_SHARDED_STATE = ("_states.pt", dcp.SHARD_SUFFIX)
+"""DeepSpeed and FSDP keep the weights here, and may leave only placeholders in the model's own file."""
+_MOST_PIECES = 4_000
+"""Of a node's DCP pieces, how many go into its part for the summary."""
 
 
 class Entry(NamedTuple):
@@ -22,14 +29,20 @@ class Entry(NamedTuple):
     file: str
     name: str
     role: Role
+    dtype: str
+    shape: tuple[int, ...]
     found: Found
-    telling: bool
-    """It can show whether the model is all zeros. Counters, masks and lone scalars cannot."""
+    values: Values
+    may_be_data: bool = False
 
-    @classmethod
-    def of(cls, file: str, name: str, dtype: str, shape: tuple[int, ...], found: Found) -> "Entry":
-        telling = dtype in FLOATS and max(shape, default=0) > 1 and found != "mask"
-        return cls(file, name, role_of(file, name, shape), found, telling)
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def telling(self) -> bool:
+        """It can show whether the model is all zeros. Counters, masks and lone scalars cannot."""
+        return self.dtype in FLOATS and self.elements > 1 and self.found != "mask"
 
     @property
     def damage(self) -> str | None:
@@ -37,62 +50,143 @@ class Entry(NamedTuple):
             return _storable(f"tensor {self.name or '(unnamed)'} in {self.file} holds {_WORDS[self.found]}")
         return None
 
+    @property
+    def row(self) -> Row:
+        kind: Kind = "other"
+        if self.telling and self.role is Role.WEIGHT:
+            kind = "matrix" if sum(count > 1 for count in self.shape) > 1 else "vector"
+        values = self.values._replace(samples="") if kind == "other" else self.values
+        return Row.of(_storable(self.name), kind, _storable(self.dtype), self.shape, values)
+
 
 class Tally:
+    """Collects the findings of one checkpoint, or of one node's part of it."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.unnamed: list[Unnamed] = []
-        self.unread: list[str] = []
+        self.pieces: list[Piece] = []
+        self.unread: dict[str, str] = {}
+        """By file, why not."""
+        self.garbled: list[str] = []
+        self.without_tensors: list[str] = []
         self.has_optimizer = False
-        self._pieces: list[Entry] = []
+        self.counts: dict[str, FileCounts] = {}
+        """What other nodes found."""
+        self._named_pieces: list[Entry] = []
         self._named: set[tuple[str, int]] = set()
+        self._broken_index: str | None = None
 
     def name_pieces(self, metadata: File, name: str) -> None:
         """Gives names to what was found in DCP shards, all of which must have been scanned by now."""
         try:
             items = dcp.items(metadata)
         except Unsupported:
-            self.unread.append(name)
+            self.unread[name] = "it is past the limits, or DCP did not write it"
             return
         found = {(mark.file, mark.offset): mark.found for mark in self.unnamed}
+        measured = {(piece.file, piece.offset): (piece.shape, piece.values) for piece in self.pieces}
         for item in items:
             place = str(PurePosixPath(name).parent / item.shard), item.offset
-            piece = Entry.of(place[0], item.name, item.dtype or "", item.shape, found.get(place, "finite"))
+            role, (shape, values) = (
+                role_of(place[0], item.name, item.shape),
+                measured.get(place, (item.shape, Values())),
+            )
             self._named.add(place)
-            self.has_optimizer |= piece.role is Role.OPTIMIZER
+            self.has_optimizer |= role is Role.OPTIMIZER
             if item.dtype:
-                self._pieces.append(piece)
+                piece = Entry(place[0], item.name, role, item.dtype, shape, found.get(place, "finite"), values)
+                self._named_pieces.append(piece)
+
+    def check_index(self, index: File, name: str) -> None:
+        """Looks for what a sharded model's index names. Of a shard on another node, only the count is known."""
+        match json_file.parse(index):
+            case {"weight_map": dict(shards)}:
+                places = {tensor: str(PurePosixPath(name).parent / str(shard)) for tensor, shard in shards.items()}
+            case _:
+                return
+        here = {*self.without_tensors, *(entry.file for entry in self.entries)}
+        shards_here = here.intersection(places.values())
+        present = {entry.name for entry in self.entries if entry.file in shards_here}
+        lacking = [
+            f"tensor {tensor}, which {shard} lacks"
+            for tensor, shard in places.items()
+            if shard in here and tensor not in present
+        ]
+        for shard, count in Counter(places.values()).items():
+            if shard in self.counts and self.counts[shard].tensors < count:
+                lacking.append(f"{count} tensors in {shard}, which has {self.counts[shard].tensors}")
+        self._broken_index = self._broken_index or next((f"{name} names {what}" for what in lacking), None)
 
     def as_part(self) -> Scan:
+        entries = _with_final_roles(self.entries, has_weights=True)
         # DCP tensors are left for `merge` to count and to test for zeros, since it alone sees all their pieces.
-        pieces = self._judge(self._pieces).replace(tensors=0, weights=0)
-        tensors = Counter(entry.file for entry in self.entries)
-        weights = Counter(entry.file for entry in self.entries if entry.role in MODEL_ROLES)
-        counts = {file: (count, weights[file]) for file, count in tensors.items()}
-        return _combine([self._judge(self.entries), pieces]).replace(unnamed=tuple(self.unnamed), counts=counts)
+        pieces = self._judge(self._named_pieces).replace(tensors=0, weights=0)
+        return _combine([self._judge(entries), pieces]).replace(
+            unnamed=tuple(self.unnamed),
+            pieces=tuple(self.pieces[:_MOST_PIECES]),
+            files=self._by_file(entries),
+            summary=summarise(_rows(entries), garbled=map(_storable, self.garbled)),
+        )
 
     def as_checkpoint(self, parts: Sequence[Scan] = ()) -> Scan:
-        entries = self.entries + self._pieces
-        if not any(part.weights for part in parts) and not any(entry.role in MODEL_ROLES for entry in entries):
-            entries = [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
+        entries = _with_final_roles(self.entries + self._named_pieces, has_weights=any(part.weights for part in parts))
         scan = _combine([*parts, self._judge(entries)])
         for mark in self.unnamed:
             if mark.found != "zero" and (mark.file, mark.offset) not in self._named:
                 # It may be in the weights or be harmless, so the checkpoint is neither rejected nor vouched for.
                 doubt = _storable(f"a tensor in {mark.file} that no metadata names holds {_WORDS[mark.found]}")
-                scan = _combine([scan, Scan(outcome="passed", bad_state=doubt, unread=(mark.file,))])
+                scan = _combine([scan, Scan(outcome="passed", bad_state=doubt, unread=(mark.file,), unread_why=doubt)])
         if scan.outcome != "passed":
             return scan
+        files = self.counts | self._by_file(entries)
+        hollow = next((file.hollow for _, file in sorted(files.items()) if file.hollow), None)
+        has_sharded_weights = any(file.weight_elements for name, file in files.items() if name.endswith(_SHARDED_STATE))
+        if hollow and not has_sharded_weights:
+            return scan.replace(outcome="failed", reason=hollow)
         for file in sorted({entry.file for entry in entries if _WHOLE_MODEL.fullmatch(entry.file)}):
             if _all_zero(entry for entry in entries if entry.file == file):
                 return scan.replace(
                     outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True
                 )
-        return scan.replace(outcome="failed", reason="all weights are zero") if scan.all_zero else scan
+        if scan.all_zero:
+            return scan.replace(outcome="failed", reason="all weights are zero")
+        return self._summarised(scan.replace(hollow=hollow), entries, parts, files)
+
+    def _summarised(
+        self, scan: Scan, entries: list[Entry], parts: Sequence[Scan], files: dict[str, FileCounts]
+    ) -> Scan:
+        has_weights = scan.weights > 0 and (not files or any(file.weight_elements for file in files.values()))
+        garbled = [*self.garbled, *(() if has_weights else (name for name, file in files.items() if not file.elements))]
+        if not has_weights:
+            # Another format may keep its weights in what is no tensor, and DeepSpeed in files that were left out.
+            empty = [name for name, file in files.items() if not file.elements and not name.endswith(_SHARDED_STATE)]
+            empty = [name for name in empty if files[name].weights or name.endswith(".safetensors")]
+            if empty and not scan.unread:
+                return scan.replace(outcome="failed", reason=_storable(f"{empty[0]} holds no weights"))
+            scan = scan.replace(
+                outcome="unread", reason=scan.unread_why or "none of its files holds weights in a known format"
+            )
+        # A part that format 1 stored has no summary, and one of the other parts alone would seem to lack tensors.
+        if not all(part.summary for part in parts):
+            return scan
+        elements = [
+            (_storable(name), file.elements)
+            for name, file in files.items()
+            if file.elements and not name.endswith(dcp.SHARD_SUFFIX)
+        ]
+        summaries: list[Summary] = [part.summary for part in parts if part.summary]
+        return scan.replace(summary=summarise(_rows(entries), summaries, elements, map(_storable, garbled)))
+
+    def _by_file(self, entries: Sequence[Entry]) -> dict[str, FileCounts]:
+        by_file: dict[str, list[Entry]] = {name: [] for name in self.without_tensors}
+        for entry in entries:
+            by_file.setdefault(entry.file, []).append(entry)
+        return {name: _file_counts(name, inside) for name, inside in by_file.items()}
 
     def _judge(self, entries: list[Entry]) -> Scan:
         weights = [entry for entry in entries if entry.role in MODEL_ROLES]
-        reason = _first_damage(weights)
+        reason = _first_damage(weights) or (self._broken_index and _storable(self._broken_index))
         return Scan(
             outcome="failed" if reason else "passed",
             reason=reason,
@@ -102,39 +196,89 @@ class Tally:
             has_optimizer=self.has_optimizer or any(entry.role is Role.OPTIMIZER for entry in entries),
             bad_state=_first_damage([entry for entry in entries if entry.role in (Role.OPTIMIZER, Role.AVERAGE)]),
             unread=tuple(self.unread),
+            unread_why=next((_storable(f"{name} was not read, as {why}") for name, why in self.unread.items()), None),
         )
 
 
 def merge(parts: Sequence[Scan], folder: Path) -> Scan:
-    """The outcome for a checkpoint whose parts were scanned apart. The folder holds its DCP metadata, if any."""
+    """The outcome for a checkpoint whose parts were scanned apart. The folder holds its DCP metadata and indexes."""
     tally, parts = Tally(), list(_counted_once(parts))
-    tally.unnamed = [mark for part in parts for mark in part.unnamed]
-    for path in sorted(folder.rglob("*.metadata")):
-        if dcp.METADATA.fullmatch(path.name):
-            name = path.relative_to(folder).as_posix()
-            try:
-                with File(path) as file:
-                    tally.name_pieces(file, name)
-            except (Torn, OSError) as error:
-                return _combine([*parts, unreadable(name, error)])
+    for part in parts:
+        tally.unnamed += part.unnamed
+        tally.pieces += part.pieces
+        tally.counts |= part.files or {}
+    for path in sorted(path for path in folder.rglob("*") if is_needed_for_merge(path.name)):
+        name = path.relative_to(folder).as_posix()
+        try:
+            with File(path) as file:
+                (tally.check_index if name.endswith(".json") else tally.name_pieces)(file, name)
+        except Unsupported:
+            continue
+        except (Torn, OSError) as error:
+            return _combine([*parts, unreadable(name, error)])
     return tally.as_checkpoint(parts)
 
 
-def _counted_once(parts: Iterable[Scan]) -> Iterator[Scan]:
-    seen: set[str] = set()
-    for part in parts:
-        repeats = [counts for file, counts in (part.counts or {}).items() if file in seen]
-        seen.update(part.counts or ())
-        yield part.replace(
-            tensors=part.tensors - sum(tensors for tensors, _ in repeats),
-            weights=part.weights - sum(weights for _, weights in repeats),
-        )
+def is_needed_for_merge(path: str) -> bool:
+    """Whether the file says something about tensors that may be on other nodes."""
+    return bool(dcp.METADATA.fullmatch(path.rpartition("/")[2])) or path.endswith(".index.json")
 
 
 def unreadable(name: str, error: Torn | OSError) -> Scan:
     if isinstance(error, Torn):
         return Scan(outcome="failed", reason=_storable(f"{name} {error}"))
     return Scan(outcome="skipped", reason=_storable(f"the tensor scan could not read {name}: {error.strerror}"))
+
+
+def _with_final_roles(entries: list[Entry], *, has_weights: bool) -> list[Entry]:
+    """Some roles depend on what else the checkpoint holds. `has_weights` means that other nodes may have those."""
+    surely_has_weights = any(
+        entry.role is Role.WEIGHT and (not entry.may_be_data or is_named_as_weights(entry.file)) for entry in entries
+    )
+    if surely_has_weights:
+        return [
+            entry._replace(role=Role.OTHER)
+            if entry.may_be_data and entry.role in MODEL_ROLES and not is_named_as_weights(entry.file)
+            else entry
+            for entry in entries
+        ]
+    if has_weights or any(entry.role in MODEL_ROLES for entry in entries):
+        return entries
+    return [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
+
+
+def _rows(entries: Iterable[Entry]) -> Iterator[Row]:
+    return (entry.row for entry in entries if entry.role in MODEL_ROLES and entry.elements)
+
+
+def _file_counts(name: str, entries: Sequence[Entry]) -> FileCounts:
+    weights = [entry for entry in entries if entry.role in MODEL_ROLES]
+    hollow = None
+    # Other files may be one rank's, which rightly has none of a tensor.
+    if _MODEL_OR_ADAPTER.fullmatch(name) or re.search(r"-\d+-of-\d+\.(safetensors|bin)$", name):
+        empty = [e.name for e in weights if e.shape == (0,) and e.dtype in FLOATS and e.name.endswith("weight")]
+        if empty:
+            hollow = _storable(f"tensor {empty[0]} in {name} has length zero")
+        elif not entries and _MODEL_OR_ADAPTER.fullmatch(name):
+            hollow = _storable(f"{name} holds no tensors")
+    return FileCounts(
+        tensors=len(entries),
+        weights=len(weights),
+        elements=sum(entry.elements for entry in entries if entry.role is not Role.OTHER),
+        weight_elements=sum(entry.elements for entry in weights),
+        hollow=hollow,
+    )
+
+
+def _counted_once(parts: Iterable[Scan]) -> Iterator[Scan]:
+    seen: set[str] = set()
+    for part in parts:
+        repeats = [counts for file, counts in (part.files or {}).items() if file in seen]
+        seen.update(part.files or ())
+        yield part.replace(
+            tensors=part.tensors - sum(counts.tensors for counts in repeats),
+            weights=part.weights - sum(counts.weights for counts in repeats),
+        )
 
 
 def _combine(scans: Sequence[Scan]) -> Scan:
@@ -149,6 +293,7 @@ def _combine(scans: Sequence[Scan]) -> Scan:
         has_optimizer=any(scan.has_optimizer for scan in scans),
         bad_state=next((scan.bad_state for scan in scans if scan.bad_state), None),
         unread=tuple(sorted({name for scan in scans for name in scan.unread})),
+        unread_why=next((scan.unread_why for scan in scans if scan.unread_why), None),
     )
 
 
@@ -172,4 +317,5 @@ def _count(entries: list[Entry]) -> int:
 
 def _storable(text: str) -> str:
     """A name inside a file may hold control characters or half of a surrogate pair."""
-    return "".join(character if character.isprintable() else "?" for character in text[:1000])
+    text = text[:1000]
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

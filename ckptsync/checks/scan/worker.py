@@ -4,78 +4,114 @@ import contextlib
 import json
 import os
 import re
+import sys
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
 
-from ckptsync.checks.scan import bits
-from ckptsync.checks.scan.floats import FLOATS, Found
+from ckptsync.checks.scan import bits, containers
+from ckptsync.checks.scan.containers import Stored, Unreadable
+from ckptsync.checks.scan.floats import FLOATS
 from ckptsync.checks.scan.tally import Entry, Tally, unreadable
 from ckptsync.formats import contents, dcp
 from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.roles import MODEL_ROLES, role_of, second_guess
 from ckptsync.formats.tensor import Tensor
-from ckptsync.model.verdict import Scan, Unnamed
+from ckptsync.model.verdict import Piece, Scan, Unnamed
 
-# Orbax and TensorFlow are known by one file each, so that a thousand chunks are not listed.
-_OTHER_FORMATS = re.compile(
-    r"(\.(npy|msgpack|gguf|onnx|pdparams|nemo|distcp|data-00000-of-\d+)|(^|/)(manifest\.ocdbt|\.zarray|zarr\.json))$"
-)
+_OTHER_FORMATS = re.compile(r"\.(npy|msgpack|gguf|onnx|pdparams|nemo|eqx|joblib|distcp|data-00000-of-\d+)$")
+_ORBAX = re.compile(r"(?!.*ocdbt\.process_)(?:(.*)/)?(?:manifest\.ocdbt|[^/]+/(?:\.zarray|zarr\.json))")
 _SMALL_PICKLE = 1 << 20
+_SAMPLED_SHARDS = re.compile(r"(?!__([89]|\d\d+)_)")
+"""Those of the first eight ranks. Every node's samples together would be too many for whoever joins the parts."""
 
 
-def scan_here(folder: Path, names: Sequence[str], part: bool) -> Scan:
+def scan_here(folder: Path, names: Sequence[str], part: bool, python: str = sys.executable) -> Scan:
     tally = Tally()
-    # Metadata comes last, to name what was found in the shards.
-    for name in sorted(names, key=lambda name: (name.endswith(".metadata"), name)):
+    # Metadata and indexes come last, since they speak of what was found in the shards.
+    for name in sorted(names, key=lambda name: (name.endswith((".metadata", ".index.json")), name)):
         if Path(name).name.startswith("ckptsync-reference"):
             continue
         try:
-            with File(folder / name) as file:
-                _scan_file(file, name, tally)
+            with File(folder / name) as file, _noting_unread(tally, name, _seems_to_hold_tensors(name, file.size)):
+                _scan_file(file, name, tally, python)
         except (Torn, OSError) as error:
             return unreadable(name, error)
+    for root in sorted({match[1] or "" for name in names if (match := _ORBAX.fullmatch(name))}):
+        label = str(PurePosixPath(root, "arrays"))
+        with _noting_unread(tally, label, True):
+            if part:
+                raise Unreadable("its chunks may be on other nodes")
+            _scan_tensors(containers.in_orbax(folder / root, label, python), tally)
     return tally.as_part() if part else tally.as_checkpoint()
 
 
-def _scan_file(file: File, name: str, tally: Tally) -> None:
+@contextlib.contextmanager
+def _noting_unread(tally: Tally, name: str, matters: bool) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as why:
+        if matters:
+            tally.unread[name] = str(why)
+    except Unsupported:
+        if matters:
+            tally.unread[name] = "no tensors in a known format were found in it"
+            tally.garbled.append(name)
+
+
+def _scan_file(file: File, name: str, tally: Tally, python: str) -> None:
     # The pages are not dropped afterwards, since the upload wants them too. They are only kept from counting as
     # recently used, which would push out the trainer's data.
     with contextlib.suppress(OSError):
         os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_NOREUSE)
-    try:
-        if name.endswith(dcp.SHARD_SUFFIX):
-            _scan_shard(file, name, tally)
-        elif dcp.METADATA.fullmatch(file.path.name):
-            tally.name_pieces(file, name)
-        else:
-            _scan_named(file, name, tally)
-    except Unsupported:
-        if _seems_to_hold_tensors(name, file.size):
-            tally.unread.append(name)
+    if name.endswith(dcp.SHARD_SUFFIX):
+        _scan_shard(file, name, tally)
+    elif dcp.METADATA.fullmatch(file.path.name):
+        tally.name_pieces(file, name)
+    elif name.endswith(".index.json"):
+        tally.check_index(file, name)
+    else:
+        if not _scan_tensors(containers.in_file(file, name, python), tally):
+            tally.without_tensors.append(name)
+        # SGD without momentum has no tensors to be known by.
+        if not tally.has_optimizer:
+            tally.has_optimizer = any("param_groups." in key for key in contents.values(file.path))
 
 
-def _scan_named(file: File, name: str, tally: Tally) -> None:
-    found: dict[Tensor, Found] = {}
-    for tensor in sorted(contents.tensors(file), key=lambda tensor: tensor.start):
-        # Tied weights are the same bytes under two names.
-        if (place := tensor._replace(name="")) not in found:
-            found[place] = bits.examine(file, tensor)
-        tally.entries.append(Entry.of(name, tensor.name, tensor.dtype, tensor.shape, found[place]))
-    # SGD without momentum has no tensors to be known by.
-    if not tally.has_optimizer:
-        tally.has_optimizer = any("param_groups." in key for key in contents.values(file.path))
+def _scan_tensors(found: Iterable[Stored], tally: Tally) -> int:
+    """Returns how many there were."""
+    measured: dict[tuple[str, Tensor, bool], bits.Measured] = {}
+    count = 0
+    for file, tensor, read, may_be_data in found:
+        role = role_of(file, tensor.name, tensor.shape)
+        measure = second_guess(role, tensor.name) in MODEL_ROLES
+        # Tied weights are the same bytes under two names. Those in a stream have no place, and are each read.
+        place = file, tensor._replace(name="") if tensor.start else tensor, measure
+        if place not in measured or not tensor.start:
+            measured[place] = bits.examine(read, tensor, measure=measure)
+        shape = tensor.shape if tensor.length or tensor.dtype not in FLOATS or 0 in tensor.shape else (0,)
+        tally.entries.append(Entry(file, tensor.name, role, tensor.dtype, shape, *measured[place], may_be_data))
+        count += 1
+    return count
 
 
 def _scan_shard(file: File, name: str, tally: Tally) -> None:
     # The items are found from the end, and read from the start so that read-ahead works.
     for offset, tensors in reversed(list(dcp.shard_tensors(file))):
-        found = {bits.examine(file, tensor) for tensor in tensors if tensor.dtype in FLOATS}
+        floats = [tensor for tensor in tensors if tensor.dtype in FLOATS and tensor.length]
+        measured = [bits.examine(file.read_into, tensor, measure=True) for tensor in floats]
+        found = {one.found for one in measured}
         if "nan" in found or "inf" in found:
             tally.unnamed.append(Unnamed(file=name, offset=offset, found="nan" if "nan" in found else "inf"))
         elif found == {"zero"}:
             tally.unnamed.append(Unnamed(file=name, offset=offset, found="zero"))
+        if len(floats) == 1:
+            values = (
+                measured[0].values if _SAMPLED_SHARDS.match(file.path.name) else measured[0].values._replace(samples="")
+            )
+            tally.pieces.append(Piece(name, offset, floats[0].shape, values))
 
 
 def _seems_to_hold_tensors(name: str, size: int) -> bool:
@@ -95,7 +131,7 @@ def main() -> None:
     requests: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_read_until_orphaned, args=[requests], daemon=True).start()
     while request := json.loads(requests.get()):
-        result = scan_here(Path(request["folder"]), request["names"], request["part"])
+        result = scan_here(Path(request["folder"]), request["names"], request["part"], request["python"])
         print(json.dumps(result.model_dump()), flush=True)
 
 

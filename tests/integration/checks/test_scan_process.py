@@ -36,14 +36,15 @@ def break_numpy(tmp_path, monkeypatch):
 
 def test_the_child_answers(folder):
     result = scan(folder, ["zeros.safetensors", "öne s.safetensors"], threading.Event())
-    assert result == Scan(outcome="passed", tensors=2, weights=2)
+    assert result.replace(summary=None) == Scan(outcome="passed", tensors=2, weights=2)
+    assert [(row.name, row.values.peak) for row in result.summary.rows] == [("a", 0), ("b", 1)]
 
 
 def test_zeros_in_a_part_are_judged_by_the_merge(folder):
     zeros = scan(folder, ["zeros.safetensors"], threading.Event(), part=True)
     ones, nothing = scan_here(folder, ["öne s.safetensors"], part=True), scan_here(folder, [], part=True)
     assert (zeros.outcome, zeros.all_zero) == ("passed", True)
-    assert merge([zeros, ones], folder) == Scan(outcome="passed", tensors=2, weights=2)
+    assert merge([zeros, ones], folder) == scan_here(folder, ["zeros.safetensors", "öne s.safetensors"], part=False)
     assert merge([zeros, nothing], folder).reason == "all weights are zero"
 
 
@@ -82,7 +83,7 @@ def test_the_child_stops_when_its_input_closes(folder):
     with (folder / "sparse.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)
-    request = json.dumps({"folder": str(folder), "names": ["sparse.safetensors"], "part": False})
+    request = json.dumps({"folder": str(folder), "names": ["sparse.safetensors"], "part": False, "python": ""})
     command = [sys.executable, "-m", "ckptsync.checks.scan.worker"]
     child = subprocess.run(command, input=request + "\n", text=True, capture_output=True, timeout=30)
     (folder / "sparse.safetensors").unlink()

@@ -147,7 +147,7 @@ def test_dcp_gets_the_same_outcome_whole_and_in_parts(saves, tmp_path, metadata_
 
 def test_a_nan_that_no_metadata_names_is_neither_rejected_nor_vouched_for(saves):
     result = scan_here(saves / "nan", ["dcp/__1_0.distcp"], part=False)
-    assert (result.outcome, result.unread) == ("passed", ("dcp/__1_0.distcp",))
+    assert (result.outcome, result.unread) == ("unread", ("dcp/__1_0.distcp",))
     assert "no metadata names" in result.bad_state
 
 

@@ -259,7 +259,7 @@ def test_a_manifest_from_a_newer_version_stops_all_pruning(dest, out):
     for step in (1, 2, 3):
         save(out, step)
     push(out, dest)
-    overwrite(dest, f".ckptsync/manifests/{folder_of(dest, 1)}.json", b'{"format": 2}')
+    overwrite(dest, f".ckptsync/manifests/{folder_of(dest, 1)}.json", b'{"format": 99}')
     with pytest.raises(ckptsync.UsageError, match="upgrade ckptsync"):
         ckptsync.prune(dest, keep=1)
     with pytest.raises(ckptsync.UsageError, match="upgrade ckptsync"):

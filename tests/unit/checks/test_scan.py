@@ -186,15 +186,15 @@ def test_zeros_in_one_file(scanned):
 
 
 def test_what_is_ignored_and_what_is_unread(scanned, tmp_path):
-    np.savez(tmp_path / "arrays.npz", w=np.ones(2))
+    np.savez(tmp_path / "arrays.npz", w=np.array({"a": "dict"}))
     unread = {
         "arrays.npz": (tmp_path / "arrays.npz").read_bytes(),
-        "default/manifest.ocdbt": b"an Orbax manifest",
+        "model.gguf": b"GGUF and more",
         "model.weights.h5": b"\x89HDF\r\n\x1a\n" + bytes(99),
     }
     ignored = {"ckptsync-reference.safetensors": {"logits": holding(NAN)}, "config.json": b"{}", "notes.txt": b""}
     result = scanned(unread | ignored)
-    assert (result.outcome, result.tensors, result.unread) == ("passed", 0, tuple(unread))
+    assert (result.outcome, result.tensors, result.unread) == ("unread", 0, tuple(unread))
 
 
 def test_a_torn_file_fails(scanned, tmp_path):

@@ -80,7 +80,7 @@ def test_files_that_look_like_a_stored_checkpoint_are_compared_once():
         ([local(1)], stored(1, checked_with="other settings"), {}, ["Check 1"]),
         ([], stored(1, checked_with="other settings"), {}, []),
         ([local(1)], stored(1, "verified", checked_with="other settings"), {}, []),
-        ([local(1)], stored(1), {"damaged": frozenset({"hub-c1"})}, ["Check 1"]),
+        ([local(1)], stored(1).as_damaged("a file is gone"), {}, ["Check 1"]),
     ],
 )
 def test_which_stored_checkpoints_are_checked(on_disk, entry, fields, jobs):
@@ -109,9 +109,11 @@ def test_a_full_spool_gives_up_spares_then_what_the_hub_has_and_milestones_last(
     assert plan(situation(on_disk, [stored(5, "pending")], rules=rules)).expendable == ["c2", "c3", "c5", "c4", "c1"]
 
 
-def test_local_copies_may_go_only_if_they_are_good_on_the_hub_and_not_the_newest():
-    on_hub = [stored(1), stored(2, "rejected"), stored(3, "pending"), stored(4, removed_at=9), stored(5), stored(6)]
-    assert [found.name for found, _ in deletable(situation(BACKLOG[:7], on_hub))] == ["c5"]
+def test_local_copies_may_go_only_if_they_are_good_or_replaced_on_the_hub_and_not_the_newest():
+    on_hub = [stored(2, "rejected"), stored(3, "pending"), stored(4, removed_at=9), stored(5), stored(6)]
+    on_hub += [stored(7, "suspect", removed_at=9), stored(8, "suspect"), stored(9, "suspect")]
+    now = situation(BACKLOG[:9], on_hub, rules={"keep": 2})
+    assert [(d.found.name, d.stand_in.name) for d in deletable(now, plan(now))] == [("c4", "c6"), ("c5", "c5")]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

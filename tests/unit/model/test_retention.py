@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from ckptsync.model import order, retention
 from ckptsync.model.ledger import Entry, Ledger, Rules
 from ckptsync.model.manifest import Order
+from ckptsync.run.auditing import with_damage
 
 _clock = itertools.count(1)
 
@@ -87,32 +88,74 @@ def test_the_guard(mode, best, value, rejected):
     )
 
 
+def test_a_suspect_takes_a_place_and_the_newest_good_one_stays_beside_it():
+    entries = [entry(1), entry(2), *(entry(step, "suspect") for step in (3, 4, 5))]
+    assert kept(entries, keep=2) == {5: "last 2, if accepted", 4: "last 2, if accepted", 2: "newest good"}
+
+
+def test_a_suspect_wins_no_best_or_milestone_from_a_good_one():
+    entries = [entry(10, loss=2.0), entry(11), entry(10, "suspect", 1, loss=0.1), entry(12, generation=1, loss=3.0)]
+    plan = retention.plan(entries, Rules(keep_best=1, keep_every=10, metric="loss", mode="min"))
+    assert all(decision.keep for decision in plan)
+
+
+def test_the_newest_that_was_scanned_stays():
+    entries = [entry(step, scanned=extent) for step, extent in enumerate(["all", "all", "some", "some", "none", "none"])]
+    assert kept(entries, keep=1) == {5: "last 1", 3: "newest partly scanned", 1: "newest scanned"}
+
+
+@pytest.mark.parametrize(
+    ("group_by", "survivors"), [(None, {2, 3, 4}), ("folder", {3, 4}), ("model", {2, 4}), ("none", {4})]
+)
+def test_the_rules_apply_to_each_group_by_itself(group_by, survivors):
+    places = [("a", "actor"), ("a", "actor"), ("a", "critic"), ("b", "critic")]
+    entries = [entry(n, name=f"{folder}/c{n}", model_id=model) for n, (folder, model) in enumerate(places, 1)]
+    assert kept(entries, keep=1, group_by=group_by).keys() == survivors
+
+
 class Run(RuleBasedStateMachine):
-    """Saves, rollbacks, bad saves, verdicts, marks and prunes, in any order."""
+    """Saves of several runs, rollbacks, bad and ruined saves, verdicts, marks, purges and prunes, in any order."""
 
     def __init__(self):
         super().__init__()
         self.ledger, self.step, self.history = Ledger(), 0, []
-        self.last_good = None
 
-    @rule(jump=st.integers(-6, 3), loss=st.none() | st.floats(0, 2), resumable=st.booleans())
-    def save(self, jump, loss, resumable):
+    @rule(
+        jump=st.integers(-6, 3),
+        loss=st.none() | st.floats(0, 2),
+        resumable=st.booleans(),
+        group=st.sampled_from([("a", "actor")] * 4 + [("a", "critic"), ("b", "actor")]),
+    )
+    def save(self, jump, loss, resumable, group):
         self.step = max(0, self.step + jump)
-        new = entry(self.step, "pending", loss=loss, resumable=resumable)
+        place = {"name": f"{group[0]}/c{self.step}", "model_id": group[1]}
+        new = entry(self.step, "pending", loss=loss, resumable=resumable, **place)
         [placed] = order.place(self.ledger.checkpoints.values(), [new])
         self.ledger = self.ledger.with_entries(placed)
         self.history.append(placed.folder)
 
     @precondition(lambda self: any(e.status == "pending" for e in self.ledger.listed()))
-    @rule(data=st.data(), status=st.sampled_from(["verified", "intact", "rejected"]))
-    def judge(self, data, status):
+    @rule(
+        data=st.data(),
+        status=st.sampled_from(["verified", "intact", "suspect", "rejected"]),
+        scanned=st.sampled_from(["all", "some", "none"]),
+    )
+    def judge(self, data, status, scanned):
         pending = data.draw(st.sampled_from([e for e in self.ledger.listed() if e.status == "pending"]))
-        self.ledger = self.ledger.with_entries(pending.replace(status=status))
+        earlier = (e.order for e in self.ledger.listed() if e.good and e.order < pending.order)
+        last_good = next(earlier, None) if status == "suspect" else None
+        judged = pending.replace(status=status, scanned=scanned, last_good=last_good, damaged=False, checked_at=1)
+        self.ledger = self.ledger.with_entries(judged)
 
     @precondition(lambda self: self.ledger.listed())
     @rule(data=st.data(), mark=st.sampled_from(["keep", "bad", None]))
     def mark(self, data, mark):
         self.ledger = self.ledger.with_entries(data.draw(st.sampled_from(self.ledger.listed())).replace(mark=mark))
+
+    @precondition(lambda self: self.ledger.listed())
+    @rule(data=st.data())
+    def find_objects_purged(self, data):
+        self.ledger = with_damage(self.ledger, {data.draw(st.sampled_from(self.ledger.listed())).folder: "purged"})
 
     @rule(keep=st.none() | st.integers(1, 3), every=st.none() | st.integers(2, 5), best=st.none() | st.integers(1, 2))
     def prune(self, keep, every, best):
@@ -121,21 +164,32 @@ class Run(RuleBasedStateMachine):
         plan = retention.plan(before, rules)
         self.ledger = self.ledger.with_entries(*(d.entry.replace(removed_at=1) for d in plan if not d.keep))
         after = self.ledger.listed()
+        for group in {(e.name[0], e.model_id) for e in before}:
+            ours = ([e for e in entries if (e.name[0], e.model_id) == group] for entries in (before, after))
+            self.check_promises(*ours, rules)
+        assert all(decision.reasons for decision in plan)
+        assert all(decision.keep for decision in retention.plan(after, rules)), "a second prune would remove more"
+
+    @staticmethod
+    def check_promises(before, after, rules):
         good = [e for e in before if e.good]
-        losses = sorted(e.metrics["loss"] for e in good if e.metrics["loss"] is not None)
         promised = [
-            *good[: keep or 1],
+            *[e for e in before if e.good or e.suspect][: rules.keep or 1],
+            *good[:1],
             *[e for e in good if e.status == "verified"][:1],
+            *[e for e in good if e.scanned == "all"][:1],
+            *[e for e in good if e.scanned != "none"][:1],
             *[e for e in good if e.resumable][:1],
             *[e for e in before if e.mark == "keep"],
-            *{e.step: e for e in reversed(good) if every and e.step % every == 0}.values(),
+            *{e.step: e for e in reversed(good) if rules.keep_every and e.step % rules.keep_every == 0}.values(),
         ]
         assert all(e in after for e in promised)
         assert max((e.step for e in good), default=0) == max((e.step for e in after if e.good), default=0)
-        left = sorted(e.metrics["loss"] for e in after if e.good and e.metrics["loss"] is not None)
-        assert left[: best or 0] == losses[: best or 0]
-        assert all(decision.reasons for decision in plan)
-        assert all(decision.keep for decision in retention.plan(after, rules)), "a second prune would remove more"
+        losses, left = (
+            sorted(e.metrics["loss"] for e in entries if e.good and e.metrics["loss"] is not None)
+            for entries in (before, after)
+        )
+        assert left[: rules.keep_best or 0] == losses[: rules.keep_best or 0]
 
     @invariant()
     def the_order_is_the_order_of_saving(self):

@@ -43,6 +43,7 @@ _OTHER_FILE = _any_of(
     r"training_args|custom_checkpoint_\d+|state_rank_?\d+|data|metrics|history|losses",
 )
 
+_WEIGHTS_FILE = _any_of(r"model|weights|params|policy|network|ckpt|checkpoint|\.keras$")
 _LAYER_KEYS = ("weight", "bias")
 
 # These are looked for in a tensor's whole name.
@@ -80,6 +81,11 @@ def second_guess(role: Role, name: str) -> Role:
     """A tensor's role in a checkpoint that seems to have no weights, as `ema.pt` or `with_optimizer.pt` alone does."""
     is_model = role is Role.OPTIMIZER and _MODEL.fullmatch(name.partition(".")[0]) and not _MOMENT.search(name)
     return Role.WEIGHT if is_model or role is Role.AVERAGE else role
+
+
+@lru_cache(maxsize=64)
+def is_named_as_weights(file: str) -> bool:
+    return bool(_WEIGHTS_FILE.search(file.rpartition("/")[2]))
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,46 @@
+"""Unrelated runs that share a destination do not remove one another."""
+
+from ruins import save
+from support import cli, push, steps, until
+from writers import tick
+
+import ckptsync
+
+
+def names(dest):
+    return sorted(checkpoint.name for checkpoint in ckptsync.list_checkpoints(dest))
+
+
+def test_each_run_of_a_sweep_keeps_its_own_and_loses_no_only_copy(hub, out):
+    for seed, run in enumerate(("lr-1", "lr-2", "wide")):
+        for step in (1, 2):
+            save(out / run, step, seed=seed)
+    notes = push(out, "me/sweep", keep=1, delete_local=True).notes
+    assert any("there are 3 groups" in note for note in notes)
+    assert names("me/sweep") == ["lr-1/checkpoint-2", "lr-2/checkpoint-2", "wide/checkpoint-2"]
+    assert len(list(out.glob("*/checkpoint-2/model.safetensors"))) == 3
+    assert "3 groups" in cli("list", "me/sweep").stdout
+    assert len(ckptsync.prune("me/sweep", group_by="none").checkpoints) == 3
+    assert len(names("me/sweep")) == 1
+
+
+def test_a_second_model_does_not_purge_a_finished_run(hub, out, tmp_path):
+    for step in (1, 2):
+        save(out, step)
+    push(out, "me/run", keep=2)
+    tick()
+    for step in (1, 3, 4):
+        push(save(tmp_path / "other", step, prefix="critic.").parent, "me/run")
+    assert steps("me/run") == [4, 3, 2, 1]
+    assert len({checkpoint.group for checkpoint in ckptsync.list_checkpoints("me/run")}) == 2
+
+
+def test_two_live_writers_are_warned_of(hub, out, tmp_path, watch):
+    save(out, 1)
+    daemon = watch(out, "me/run", "--settle", 0)
+    daemon.wait_for("intact")
+    assert not daemon.seen("shared destination")
+    push(save(tmp_path / "other", 2).parent, "me/run")
+    save(tmp_path, 3).rename(out / "checkpoint-3")
+    daemon.wait_for("shared destination")
+    until(lambda: "another source is sending" in cli("status").stdout)
