@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One more worker than cores, since many tests wait for a timer or for another process.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$(($$(nproc) + 1))
 
-.PHONY: demo test lint test-old-hub test-gpu bench soak
+.PHONY: demo test lint test-old-hub test-gpu bench soak calibrate
 
 demo: .venv/.made
 	$(BIN)/ckptsync demo
@@ -34,6 +34,9 @@ bench: .venv/.made
 soak: .venv/.made
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.soak --bucket
+
+calibrate: .venv/.made
+	$(BIN)/python -m benchmarks.health
 
 # pip installs torch, so that its own settings choose the build; uv is much quicker for the rest. The tests start
 # thousands of processes, which would each compile what they import where Python may not write bytecode.

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "latency": footprint.latency,
     "startup": footprint.startup,
     "scaling": footprint.scaling,
+    "ledger": footprint.ledger,
     "training": footprint.training,
     "nodes": nodes.four_links,
     "nodes-small": lambda bench: nodes.four_links(bench, shards=24),

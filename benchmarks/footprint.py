@@ -149,6 +149,20 @@ def scaling(bench):
     }
 
 
+def ledger(bench):
+    """What a save of next to nothing sends, in a run that keeps two."""
+    with bench.scratch() as run:
+        bench.fresh()
+        sent = {}
+        for step in range(1, 101):
+            state = {"global_step": step, "log_history": [{"step": step, "loss": 1 / step}]}
+            (checkpoint(run, step, 100) / "trainer_state.json").write_text(json.dumps(state))
+            bench.hub.reset()
+            bench.run("ckptsync", "push", run / f"checkpoint-{step}", "me/run", "--keep", 2)
+            sent[step] = bench.hub.stats()["bytes_up"] / 1e3
+    return {"kB for save 10": sent[10], "kB for save 100": sent[100], "kB at most": max(sent.values())}
+
+
 def training(bench):
     """Steps a second of a loop that uses every core. The Hub stands for another machine, so it gets what is left."""
     for child in psutil.Process().children():

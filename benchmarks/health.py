@@ -33,7 +33,8 @@ def saved(weights, step, loss=None, generation=0):
     """The checkpoint as the comparison sees it, or `None` if the scan rejects it."""
     with tempfile.TemporaryDirectory() as folder:
         save_file(
-            {name: tensor.detach().clone() for name, tensor in weights.items()}, Path(folder, "model.safetensors")
+            {name: tensor.detach().contiguous().clone() for name, tensor in weights.items()},
+            Path(folder, "model.safetensors"),
         )
         summary = scan_here(Path(folder), ["model.safetensors"], part=False).summary
     facts = {"name": f"step-{step}", "folder": f"step-{step}", "digest": "0" * 64, "bytes": 0, "files": 1}

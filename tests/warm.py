@@ -101,7 +101,13 @@ def _start(client):
 def _report_on(pid, client):
     """Sends the process's id and then its exit code, and kills it if the client goes away."""
     client.send(b"%d" % pid)
-    threading.Thread(target=lambda: client.recv(1) or os.kill(pid, signal.SIGKILL), daemon=True).start()
+
+    def kill_when_abandoned():
+        with contextlib.suppress(OSError):
+            client.recv(1)
+            os.kill(pid, signal.SIGKILL)
+
+    threading.Thread(target=kill_when_abandoned, daemon=True).start()
     with contextlib.suppress(OSError):
         client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     os._exit(0)

@@ -25,7 +25,6 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
         placed.append(save.replace(order=place, generation_began_at=earlier.generation_began_at, replaces=replaces))
     placed += order.place(stored, fresh, _copied(fresh, situation))
     run_has_optimizer = any(entry.has_optimizer for entry in stored)
-
     suspects = [entry for entry in stored if entry.status == "suspect"]
     models: dict[tuple[str, str | None], str] = {}
 
@@ -42,18 +41,10 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
         else:
             known = {"resumable": guess, "model_id": model_of(save)}
         entry = Unsent(**save.save_fields() | known, folder=save.stat_hashes[0])
-        return entry.replace(status="suspect") if any(_lies_before(entry, suspect) for suspect in suspects) else entry
+        later = next((suspect for suspect in suspects if suspect.was_compared_across(entry)), None)
+        return entry.replace(status="suspect", last_good=later.last_good) if later else entry
 
     return newest_first(map(unsent, placed))
-
-
-def _lies_before(entry: Entry, suspect: Entry) -> bool:
-    """Whether it came between a suspect and the last good one, where that suspect's checks found none to be good."""
-    if not suspect.last_good or (entry.subfolder, entry.model_id) != (suspect.subfolder, suspect.model_id):
-        return False
-    # Each node has its own times for one save.
-    is_the_last_good = entry.step is not None and entry.order[:2] == suspect.last_good[:2]
-    return suspect.last_good < entry.order < suspect.order and not is_the_last_good
 
 
 def _copied(fresh: Collection[Save], situation: Situation) -> set[str]:

@@ -19,19 +19,20 @@ class Assessment(NamedTuple):
 
 
 def follow(
-    good: Sequence[Summarised], later: Iterable[Summarised], *, hold: bool = True, held: Iterable[Entry] = ()
+    good: Sequence[Summarised], later: Iterable[Summarised], *, hold: bool = True, held: Sequence[Entry] = ()
 ) -> Iterator[Assessment]:
     """Assesses each of `later` in turn. `good` has the last good checkpoint of each model, the newest first.
 
-    With `hold`, one that is ruined does not become the last good one. `held` has the suspects that came before.
+    With `hold`, one that is ruined does not become the last good one. `held` has the suspects among them all.
     """
     last_good = {point.entry.model_id: point for point in good}
-    last_step = {entry.model_id: entry.step for entry in (*(point.entry for point in good), *held)}
+    seen = [*(point.entry for point in good), *held]
     for point in later:
-        assessment = _assess(point, last_good, last_step)
+        before = sorted((entry for entry in seen if entry.order <= point.entry.order), key=lambda entry: entry.order)
+        assessment = _assess(point, last_good, {entry.model_id: entry.step for entry in before})
         yield assessment
         model_id = assessment.health.model_id or ""
-        last_step[model_id] = point.entry.step
+        seen.append(point.entry.replace(model_id=model_id))
         if point.summary.rows and not (hold and assessment.health.outcome == "ruined"):
             last_good.pop(model_id, None)
             last_good = {model_id: Summarised(point.entry, assessment.summary)} | last_good
@@ -40,7 +41,7 @@ def follow(
 def _assess(new: Summarised, last_good: Mapping[str, Summarised], last_step: Mapping[str, int | None]) -> Assessment:
     entry = new.entry
     for model_id in sorted(last_good, key=lambda model_id: model_id != entry.model_id):
-        before = last_step[model_id]
+        before = last_step.get(model_id)
         steps = None if before is None or entry.step is None else abs(entry.step - before)
         if (comparison := Comparison(last_good[model_id], new, steps)).is_same_model:
             return _compared(comparison, model_id)

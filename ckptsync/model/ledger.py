@@ -101,6 +101,14 @@ class Entry(Save):
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
         return self.replace(removed_at=time.time(), metrics=metrics, manifest_id=None, checked_with=None, **needless)
 
+    def was_compared_across(self, other: "Entry") -> bool:
+        """Whether the other lies between this suspect and the last good one, where its checks found none to be good."""
+        if not self.last_good or (other.subfolder, other.model_id) != (self.subfolder, self.model_id):
+            return False
+        # Each node has its own times for one save.
+        is_the_last_good = other.step is not None and other.order[:2] == self.last_good[:2]
+        return self.last_good < other.order < self.order and not is_the_last_good
+
     def next_check_time(self) -> float:
         """Now, or just after its last check if another machine's clock put that later. The later verdict wins."""
         return max(time.time(), self.checked_at + 0.001)

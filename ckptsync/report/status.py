@@ -92,8 +92,9 @@ class RunStatus:
         if hub.read_at <= self.read_at:
             return self
         changes = {name: getattr(hub, name) for name in _FROM_THE_LEDGER}
-        # A push that has ended says only how its checkpoints stood then.
-        return dataclasses.replace(self, **changes, error=None if self.mode == "push" else self.error)
+        # The error of a push says how its checkpoints stood then.
+        is_outdated = self.mode == "push" and (self.not_good, self.suspect) != (hub.not_good, hub.suspect)
+        return dataclasses.replace(self, **changes, error=None if is_outdated else self.error)
 
     def save(self, folder: Path) -> None:
         state.save(folder / "status.json", asdict(self) | {"updated_at": time.time()})

@@ -68,8 +68,7 @@ class Predecessors:
             return last._replace(health=Health(outcome="not compared", model_id=last.health.model_id))
         since = [e for e in self._earlier if not anchors or e.order > anchors[0].order]
         held = [e for e in since if e.suspect]
-        # All between the last good one and a suspect has been looked at for that suspect.
-        unjudged = [e for e in since if e.status == "pending" and not (held and e.order < held[-1].order)]
+        unjudged = [e for e in since if e.status == "pending" and not any(s.was_compared_across(e) for s in held)]
         later = [*self._summarised(self._scannable(unjudged)), new]
         *_, last = health.follow(
             [*map(self._with_history, good[:1]), *good[1:]], later, hold=self._rules.holds, held=held

@@ -113,13 +113,14 @@ def _is_no_news(verdict: Verdict, current: Entry, checked_with: str | None) -> b
 
 def _says_less(run: Run, verdict: Verdict, current: Entry) -> bool:
     """A check that could not run overturns nothing that one which did run has found."""
-    if verdict.status == "suspect":
-        return current.is_trusted
-    if verdict.status != "intact":
+    if verdict.status not in ("intact", "suspect"):
         return verdict.status == "pending"
+    if verdict.status == "suspect" and current.is_trusted:
+        return True
     if verdict.scan.unread and current.status != "pending" and current.scanned == "all":
         return True
-    if current.status == "rejected":
+    if verdict.forward.outcome == "skipped" and current.status in ("suspect", "rejected"):
         with contextlib.suppress(Damaged):
-            return run.store.document(Verdict, current.verdict_path).forward.outcome == "failed"
+            before = run.store.document(Verdict, current.verdict_path).forward.outcome
+            return before == "failed" or (before == "passed" and verdict.status == current.status)
     return current.status == "verified"

@@ -12,7 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import ROOT, contents, listed, pulled, push, push_bad, save, steps, tensors
 
 import ckptsync
@@ -55,6 +57,21 @@ def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, versio
     push(save(out, 5), dest)
     assert ckptsync.prune(dest, keep=1).bytes_reclaimed > 0
     assert steps(dest) == [5, 200, 100]
+
+
+@pytest.mark.parametrize("kind", DESTS)
+def test_format_1_moves_up_with_its_first_write_and_is_compared_with(hub, out, kind):
+    restore_apart(hub, out, FIXTURES / "format-1", kind)
+    before = ckptsync.receipt(dest := DESTS[kind])
+    ckptsync.mark(dest, "checkpoint-100", "keep")
+    after = ckptsync.receipt(dest)
+    assert (before["format"], after["format"]) == (1, FORMAT)
+    assert {key for key in before if before[key] != after[key]} <= {"format", "revision", "verified", "checkpoints"}
+    assert [c | {"mark": "keep"} if c["step"] == 100 else c for c in before["checkpoints"]] == after["checkpoints"]
+    save_file({"layer.weight": np.full(16, 7e36, np.float32)}, save(out, 5) / "model.safetensors")
+    (out / "checkpoint-5/trainer_state.json").touch()
+    assert "in checkpoint-3" in str(push_bad(out / "checkpoint-5", dest, keep=1))
+    assert (3, "intact") in listed(dest)
 
 
 @pytest.mark.parametrize("version", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)

@@ -336,15 +336,6 @@ def test_a_pull_changes_no_rule_and_needs_no_commit(hub, out):
     assert ckptsync.receipt("me/run")["rules"]["metric"] == "loss"
 
 
-def test_a_local_checkpoint_stays_if_the_hubs_copy_has_gone(hub, out):
-    for step in (1, 2):
-        save(out, step)
-    push(out, "me/run")
-    HfApi().delete_file("checkpoint-1/model.safetensors", "me/run")
-    push(out, "me/run", delete_local=True)
-    assert len(contents(out / "checkpoint-1")) == 3
-
-
 def test_corrupt_local_state_costs_nothing(hub, out):
     push(save(out, 1), "me/run")
     for folder, _, names in os.walk(os.environ["XDG_STATE_HOME"]):

@@ -153,8 +153,8 @@ def test_ready_when_holds_the_first_node_and_any_other_that_writes_the_marker(hu
 def test_a_shard_in_a_folder_on_another_node_rejects_nothing(hub, tmp_path, node_push):
     folder, other = tmp_path / "node0/step-1", tmp_path / "node1/step-1"
     shards = {"a": "model-rank0.safetensors", "b": "shards/model-rank1.safetensors"}
-    tensors(folder / shards["a"], 0)
-    tensors(other / shards["b"], 1)
+    tensors(folder / shards["a"], 0, name="a")
+    tensors(other / shards["b"], 1, name="b")
     (folder / "config.json").write_text('{"model_type": "gpt2"}')
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     node_push(folder, "me/run", 0)

@@ -39,7 +39,7 @@ def test_parts_whose_join_is_refused_stay_however_old_they_are(hub, tmp_path, no
     # Only the node that has the trainer's state knows the metric.
     with pytest.raises(ckptsync.NoCheckpoint, match="waits for node 1"):
         ckptsync.prune("me/run", metric="loss")
-    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": "corrupt", "times": -1})
+    hub.faults({"match": "resolve.*parts.*-0-of-2.json", "do": 404, "times": -1})
     with contextlib.suppress(ckptsync.BadCheckpoint):
         node_push(parts[1], "me/run", 1)
     monkeypatch.setenv("CKPTSYNC_ABANDON", "0")

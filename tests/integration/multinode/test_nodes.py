@@ -172,8 +172,8 @@ def test_auto_reads_the_launchers_environment(monkeypatch, env, node):
 def test_a_node_that_took_its_disk_for_a_shared_one_is_told_to_send_the_rest(hub, tmp_path, node_push):
     folder, other = tmp_path / "node0/step-1", tmp_path / "node1/step-1"
     shards = {f"w{n}": f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
-    for seed, name in enumerate(shards.values()):
-        tensors(folder / name, seed)
+    for seed, (name, file) in enumerate(shards.items()):
+        tensors(folder / file, seed, name=name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     play(other, [("dataloader_1.json", b"{}")])
     node_push(folder, "me/run", 0)

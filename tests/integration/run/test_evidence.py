@@ -42,6 +42,7 @@ def test_what_the_checking_python_cannot_read_is_shown_as_not_scanned_and_the_la
 def adapter(out, step, tensors):
     (folder := out / f"checkpoint-{step}").mkdir()
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "acme/gated"}')
     (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": []}))
     return folder
 
@@ -50,11 +51,11 @@ LORA = {"q_proj.lora_A.weight": np.ones((4, 16), np.float32), "lm_head.weight": 
 
 
 @pytest.mark.parametrize("hollow", [{}, LORA | {"lm_head.weight": np.empty(0, np.float32)}], ids=["none", "empty"])
-def test_a_save_without_its_tensors_is_rejected_and_the_one_before_is_sent(hub, out, hollow):
+def test_a_save_without_its_tensors_is_rejected_and_the_one_before_is_sent(hub, out, hollow, passing):
     good = adapter(out, 100, LORA)
     adapter(out, 200, hollow)
-    assert "adapter_model.safetensors" in str(push_bad(out, "me/run", keep=1))
-    assert (listed("me/run"), pulled("me/run")) == ([(200, "rejected"), (100, "intact")], contents(good))
+    assert "adapter_model.safetensors" in str(push_bad(out, "me/run", keep=1, **passing))
+    assert (listed("me/run"), pulled("me/run")) == ([(200, "rejected"), (100, "verified")], contents(good))
 
 
 def test_an_empty_adapter_beside_zero_3_shards_is_sound(hub, out):
@@ -66,6 +67,7 @@ def test_an_empty_adapter_beside_zero_3_shards_is_sound(hub, out):
     state = {"optimizer_state_dict": {"fp32_flat_groups": [torch.randn(128)]}}
     torch.save(state, shards / "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
     shards.with_name("latest").write_text(shards.name)
+    shards.with_name("trainer_state.json").touch()
     [checkpoint] = push(out, "me/run").checkpoints
     assert checkpoint.status == "intact" and "adapter_model.safetensors holds no tensors" in checkpoint.reason
 

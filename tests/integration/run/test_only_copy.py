@@ -6,9 +6,25 @@ import shutil
 
 import pytest
 from huggingface_hub import HfApi
-from support import until, cli, cli_json, contents, listed, lose_local_state, pulled, push, push_bad, save, steps, tensors
+from support import (
+    cli,
+    cli_json,
+    contents,
+    listed,
+    lose_local_state,
+    pulled,
+    push,
+    push_bad,
+    save,
+    steps,
+    tensors,
+    until,
+)
 
 import ckptsync
+from ckptsync.config import settings
+from ckptsync.hub import Change
+from ckptsync.run import Run
 
 
 def purge(file):
@@ -29,11 +45,15 @@ def test_a_purged_checkpoint_displaces_nothing_and_is_repaired(hub, out):
     assert (listed("me/run"), pulled("me/run")) == ([(2, "intact")], contents(newer))
 
 
-def test_delete_local_spares_a_purged_checkpoint_until_it_is_repaired(hub, out):
+@pytest.mark.parametrize("lost", ["object", "path"])
+def test_delete_local_spares_a_damaged_checkpoint_until_it_is_repaired(hub, out, lost):
     expected = contents(first := save(out, 1))
-    push(out, "me/run")
-    purge(first / "model.safetensors")
     save(out, 2)
+    push(out, "me/run")
+    if lost == "object":
+        purge(first / "model.safetensors")
+    else:
+        HfApi().delete_file("checkpoint-1/model.safetensors", "me/run")
     push(out, "me/run", delete_local=True)
     assert (pulled("me/run", step=1), first.exists()) == (expected, False)
 
@@ -77,7 +97,9 @@ def test_pull_writes_through_no_link_and_over_no_folder(hub, out, tmp_path, obst
         (back / "inner").symlink_to(outside)
     else:
         (file := back / "inner/model.safetensors").parent.mkdir()
-        file.mkdir() if obstacle == "a folder" else file.symlink_to(outside / f"{'model' if 'file' in obstacle else 'x'}.safetensors")
+        file.mkdir() if obstacle == "a folder" else file.symlink_to(
+            outside / f"{'model' if 'file' in obstacle else 'x'}.safetensors"
+        )
     with pytest.raises(ckptsync.UsageError, match="choose an empty folder"):
         ckptsync.pull("me/run", back)
     assert contents(outside) == {"model.safetensors": b"mine"}
@@ -158,3 +180,16 @@ def test_the_daemon_repairs_at_its_start_and_with_each_save(hub, out, tmp_path, 
     save(tmp_path, 2).rename(out / "checkpoint-2")
     until(lambda: len(daemon.seen("intact", checkpoint="checkpoint-1")) == 2)
     assert pulled("me/run", step=1) == contents(first)
+
+
+def test_a_long_ledger_is_read_whole_by_another_machine_and_survives_the_loss_of_its_base(dest, out):
+    push(save(out, 100), dest, keep=2)
+    run = Run(settings(dest=dest))
+    [entry] = run.refresh().listed()
+    tombstones = [entry.replace(folder=f"old-{n}", stat_hashes=()).as_tombstone(None) for n in range(20)]
+    run.update(lambda ledger: Change("Lengthen", ledger.with_entries(*tombstones)))
+    push(save(out, 101), dest)
+    assert len(Run(settings(dest=dest)).refresh().checkpoints) == 22
+    [base] = [run.dest.path(path) for path in run.store.list(".ckptsync") if "base" in path]
+    HfApi().batch_bucket_files(run.dest.id, delete=[base]) if run.dest.bucket else HfApi().delete_file(base, dest)
+    assert (steps(dest), ckptsync.receipt(dest)["rules"]["keep"]) == ([101, 100], 2)

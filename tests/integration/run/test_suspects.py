@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import HfApi
 from ruins import MATRIX, huge_weight, save, weights, zeroed_block
 from safetensors.numpy import save_file
-from support import cli, cli_json, contents, free_port, until, listed, pulled, push, push_bad, steps
+from support import cli, contents, free_port, listed, pulled, push, push_bad, steps, until
 from writers import tick
 
 import ckptsync
@@ -40,7 +40,7 @@ def test_a_suspect_shows_everywhere_and_stays_off_the_verified_branch(hub, out, 
     for shown in (cli("list", "me/run"), cli("status", "me/run", "--check", code=4), cli("verify", "me/run", code=4)):
         assert "suspect" in shown.stdout and "7e+36" in shown.stdout
     assert "7e+36" in (out / ".hub/README.md").read_text().replace("\\", "")
-    assert cli_json("mark", "me/run", "checkpoint-2", "ok")["status"] == "verified"
+    assert "verified" in cli("mark", "me/run", "checkpoint-2", "ok").stdout
     cli("status", "me/run", "--check")
 
 

@@ -166,7 +166,12 @@ def test_a_summary_is_bounded_for_any_model(count, letter, length):
 
 def test_ruin_shows_in_a_model_with_too_many_tensors_for_a_row_each(point):
     def experts(step):
-        return {name: t[:16, :32].copy() for n in range(400) for name, t in weights(step, n, f"e{n}.").items() if t.ndim == 2}
+        return {
+            name: t[:16, :32].copy()
+            for n in range(400)
+            for name, t in weights(step, n, f"e{n}.").items()
+            if t.ndim == 2
+        }
 
     saves, ruined = [point(step, experts(step)) for step in (1, 2)], experts(3)
     ruined["e7.layers.2.weight"][:] = 0

@@ -35,7 +35,9 @@ def entry(step):
 
 def read(changes, base):
     changes = Ledger.decode(changes.encode(), "")
-    return ledger_files.joined(changes, ledger_files.decode_base(ledger_files.encode_base(base), "")) if base else changes
+    return (
+        ledger_files.joined(changes, ledger_files.decode_base(ledger_files.encode_base(base), "")) if base else changes
+    )
 
 
 def test_every_write_reads_back_whole_and_a_late_one_is_no_larger():

@@ -100,7 +100,9 @@ def test_a_suspect_wins_no_best_or_milestone_from_a_good_one():
 
 
 def test_the_newest_that_was_scanned_stays():
-    entries = [entry(step, scanned=extent) for step, extent in enumerate(["all", "all", "some", "some", "none", "none"])]
+    entries = [
+        entry(step, scanned=extent) for step, extent in enumerate(["all", "all", "some", "some", "none", "none"])
+    ]
     assert kept(entries, keep=1) == {5: "last 1", 3: "newest partly scanned", 1: "newest scanned"}
 
 
