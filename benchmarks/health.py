@@ -279,6 +279,7 @@ if __name__ == "__main__":
     parser.add_argument("--show", action="store_true", help="print each false alarm, warning and miss")
     asked = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
     healthy, ruined = count(trials(asked.runs), asked.show)
     print("| Healthy training | Saves compared | Held | Warned of |\n|---|--:|--:|--:|")
     for kind, counts in healthy.items():

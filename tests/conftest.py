@@ -4,9 +4,7 @@ import contextlib
 import gc
 import json
 import os
-import shlex
 import shutil
-import sys
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -46,6 +44,7 @@ def pytest_configure(config):
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]))
     os.environ.clear()
     os.environ.update(env)
+    os.environ["WARM_SCAN"] = _stack.enter_context(warm.server("scan", "scan_imports"))
 
 
 def pytest_collection_finish():
@@ -128,14 +127,16 @@ def passing(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def warm_python(tmp_path_factory):
-    """For --check-python: it runs the real forward pass, without importing torch and transformers each time."""
+def torch_server():
     libraries = "transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.modeling_auto"
     with warm.server("torch", *libraries) as address:
-        python = tmp_path_factory.mktemp("warm") / "python"
-        python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", warm.__file__])} run {address} "$@"\n')
-        python.chmod(0o755)
-        yield python
+        yield address
+
+
+@pytest.fixture
+def warm_forward(torch_server, monkeypatch):
+    """Runs the real forward pass, without importing torch and transformers each time."""
+    monkeypatch.setenv("WARM_FORWARD", torch_server)
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def lose_local_state():
 
 
 @functools.cache
-def _command_server():
+def command_server():
     atexit.register((stack := contextlib.ExitStack()).close)
     return stack.enter_context(warm.server("command", "command_imports"))
 
@@ -102,7 +102,7 @@ def start(arguments, stdout, stderr, env=None, cwd=".", **options):
     command, changed = [CKPTSYNC, *map(str, arguments)], env or {}
     if options or any(name.startswith(("HF_", "PYTHON")) for name in changed):
         return subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | changed, cwd=cwd, **options)
-    return warm.Process(_command_server(), command, [0, stdout, stderr], os.environ | changed, cwd)
+    return warm.Process(command_server(), command, [0, stdout, stderr], os.environ | changed, cwd)
 
 
 def cli(*arguments, code=0, **options):

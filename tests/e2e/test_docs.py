@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import ROOT, listed, push, save, steps, until
+from support import ROOT, command_server, listed, push, save, steps, until
 
 from ckptsync import config
 from ckptsync.cli.commands import app
@@ -51,13 +51,14 @@ def desk(hub, out, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(TRAINER)
     (tmp_path / "ckptsync.toml").write_text('source = "out"\ndest = "me/run"\n')
     monkeypatch.setenv("PATH", f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
 @having("sh")
-def test_shell_examples_run(desk, page):
+def test_shell_examples_run(desk, page, monkeypatch):
+    monkeypatch.setenv("WARM_COMMAND", command_server())
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("ckptsync ")]
     ending = [line for line in lines if not re.match(r"ckptsync (demo|watch(?!.* -- ))", line)]
     subprocess.run(["bash", "-e"], input="\n".join(ending), text=True, check=True)

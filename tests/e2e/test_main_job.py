@@ -37,10 +37,10 @@ def saved(folder, seed):
     return folder
 
 
-def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path, warm_python):
+def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path, warm_forward):
     assert ckptsync.resume("me/run", out) is None
     uninterrupted = train(out, max_steps=8, save_steps=4)
-    push(out / "checkpoint-4", "me/run", check_python=warm_python)
+    push(out / "checkpoint-4", "me/run")
     verdict = ckptsync.receipt("me/run")["checkpoints"][0]["verdict"]
     assert (verdict["status"], verdict["forward"]["device"], verdict["read_back"]["method"]) == (
         "verified",
@@ -51,9 +51,9 @@ def test_trainer_resumes_from_a_pull_to_the_same_weights(hub, out, tmp_path, war
     assert same(train(fresh, ckptsync.resume("me/run", fresh), max_steps=8, save_steps=4), uninterrupted)
 
 
-def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub, out, watch, warm_python):
+def test_a_trainer_that_saves_faster_than_the_link_lands_its_last_checkpoint(hub, out, watch, warm_forward):
     hub.set(rate=1_000_000)
-    daemon = watch(out, "me/run", "--keep", 1, "--grace", 60, "--settle", 0.1, "--check-python", warm_python)
+    daemon = watch(out, "me/run", "--keep", 1, "--grace", 60, "--settle", 0.1)
     daemon.wait_for("watching")
     seen, done = set(), threading.Event()
 
@@ -122,11 +122,12 @@ def test_a_push_with_a_new_loader_checks_the_newest_again_and_sends_nothing(hub,
     assert hub.stats()["first_xorb_at"] is None
 
 
-def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_ignores_the_users_hub(hub, tmp_path):
+def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_ignores_the_users_hub(hub, tmp_path, warm_forward):
     run = lambda *command, **options: subprocess.run(command, check=True, capture_output=True, text=True, **options)  # noqa: E731
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     run(sys.executable, "-m", "zipfile", "-e", next(tmp_path.glob("*.whl")), tmp_path / "site")
     env = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{os.environ['PYTHONPATH']}", "HF_HUB_DISABLE_XET": "1"}
+    del env["WARM_SCAN"]
     assert str(tmp_path) in run(sys.executable, "-c", "import ckptsync; print(ckptsync)", cwd=tmp_path, env=env).stdout
     shown = run(sys.executable, "-m", "ckptsync", "demo", cwd=tmp_path, env=env).stdout
     for words in (

@@ -29,12 +29,10 @@ EXAMPLES, REPLAYS = ROOT / "examples/runs", ROOT / "tests/replays"
 
 
 @pytest.fixture
-def adopt(tmp_path, warm_python):
+def adopt(tmp_path, warm_forward):
     def copy(example):
         """Copies an example as a user would, and returns its config file."""
-        config = shutil.copytree(EXAMPLES / example, tmp_path / "project") / "ckptsync.toml"
-        config.write_text(f'check_python = "{warm_python}"\n{config.read_text()}')
-        return config
+        return shutil.copytree(EXAMPLES / example, tmp_path / "project") / "ckptsync.toml"
 
     return copy
 

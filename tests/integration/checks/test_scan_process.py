@@ -16,7 +16,8 @@ from ckptsync.model.verdict import Scan
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("WARM_SCAN")
     save_file({"a": torch.zeros(4)}, tmp_path / "zeros.safetensors")
     save_file({"b": torch.ones(4)}, tmp_path / "öne s.safetensors")
     return tmp_path

@@ -64,9 +64,9 @@ def sharded(out):
     return out / "step-1"
 
 
-def test_nodes_that_share_a_disk_verify_the_checkpoint_between_them(hub, sharded, node_push, warm_python):
+def test_nodes_that_share_a_disk_verify_the_checkpoint_between_them(hub, sharded, node_push, warm_forward):
     for node in (0, 1):
-        node_push(sharded, "me/run", node, require="verified", check_python=warm_python)
+        node_push(sharded, "me/run", node, require="verified")
     assert listed("me/run") == [(1, "verified")]
     assert "config.json" in HfApi().list_repo_files("me/run", revision="verified")
     assert len(hub.stats()["commits"]) <= 2 + 4
@@ -88,21 +88,21 @@ def test_the_pass_of_one_node_counts_when_another_finishes(hub, out, tmp_path, n
     assert listed("me/run") == [(1, "verified")]
 
 
-def test_a_model_that_no_node_holds_is_intact_until_it_is_verified(hub, sharded, tmp_path, node_push, warm_python):
+def test_a_model_that_no_node_holds_is_intact_until_it_is_verified(hub, sharded, tmp_path, node_push, warm_forward):
     (other := tmp_path / "node1/step-1").mkdir(parents=True)
     shutil.move(max(sharded.glob("*.safetensors")), other)
-    node_push(sharded, "me/run", 0, check_python=warm_python)
+    node_push(sharded, "me/run", 0)
     node_push(other, "me/run", 1)
     assert listed("me/run") == [(1, "intact")]
-    assert ckptsync.verify("me/run", check_python=warm_python).checkpoint.status == "verified"
+    assert ckptsync.verify("me/run").checkpoint.status == "verified"
 
 
-def test_a_loader_that_fails_on_one_nodes_piece_rejects_nothing(hub, tmp_path, node_push, warm_python):
+def test_a_loader_that_fails_on_one_nodes_piece_rejects_nothing(hub, tmp_path, node_push, warm_forward):
     (loader := tmp_path / "loader.py").write_text(
         "import torch\ndef load(*_):\n    torch.nn.Linear(2, 2).load_state_dict({})"
     )
     parts = [part(tmp_path, 0, 1), play(tmp_path / "node1/step-1", [("rank1.pkl", pickle.dumps([0.5] * 9))])]
-    node_push(parts[0], "me/run", 0, loader=f"{loader}:load", check_python=warm_python)
+    node_push(parts[0], "me/run", 0, loader=f"{loader}:load")
     node_push(parts[1], "me/run", 1)
     assert listed("me/run") == [(1, "intact")]
 

@@ -3,8 +3,7 @@
 The script is unchanged and has a process of its own. Whatever is read at import stays as the server found it, so a
 test that changes that, or is about starting up, starts its process in the usual way.
 
-    warm.py serve ADDRESS MODULE…     is the server
-    warm.py run ADDRESS SCRIPT ARG…   stands in for `python SCRIPT ARG…`
+    warm.py ADDRESS MODULE…     is the server
 """
 
 import contextlib
@@ -16,16 +15,16 @@ import runpy
 import select
 import signal
 import socket
-import subprocess
 import sys
-import threading
 
 
 @contextlib.contextmanager
 def server(name, *modules):
     """Gives the server's address. It ends with its input, however the tests end."""
+    import subprocess
+
     address = f"ckptsync-tests-{name}-{os.getpid()}"
-    command = [sys.executable, "-P", __file__, "serve", address, *modules]
+    command = [sys.executable, "-P", __file__, address, *modules]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline(), "the server did not start"
         yield address
@@ -100,6 +99,8 @@ def _start(client):
 
 def _report_on(pid, client):
     """Sends the process's id and then its exit code, and kills it if the client goes away."""
+    import threading
+
     client.send(b"%d" % pid)
 
     def kill_when_abandoned():
@@ -114,8 +115,5 @@ def _report_on(pid, client):
 
 
 if __name__ == "__main__":
-    _, action, address, *rest = sys.argv
-    if action == "run":
-        sys.exit(Process(address, rest, [0, 1, 2], os.environ, ".").wait())
-    sys.argv = _serve(address, rest)
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    sys.argv = _serve(sys.argv[1], sys.argv[2:])
+    (runpy.run_path if "/" in sys.argv[0] else runpy.run_module)(sys.argv[0], run_name="__main__")
