@@ -60,8 +60,8 @@ def pull(
     """
     if (name is not None) + (step is not None) + best > 1:
         raise UsageError("--name, --step and --best each choose a checkpoint; give only one of them.")
-    run, target = _run(dest, **settings), _path(folder)
-    with _task(progress) as task:
+    target = _path(folder)
+    with _task(progress) as task, status.keeping_up_to_date(_run(dest, **settings)) as run:
         return pull_command.pull(run, task, lambda _: target, name=name, step=step, best=best, resumable=resumable)
 
 

@@ -19,7 +19,7 @@ from ckptsync.model.record import fingerprint
 from ckptsync.multinode import parts
 from ckptsync.report import rows
 from ckptsync.results import Pulled
-from ckptsync.run import Run, Task, fetching, provenance, rules, verdicts
+from ckptsync.run import Run, Task, auditing, fetching, provenance, rules, verdicts
 
 _STAGING = ".ckptsync-pull-"
 
@@ -69,7 +69,9 @@ def pull(
             passed_over[entry.folder] = str(error).split(";")[0].rstrip(".")
             run.log.warning("passed over", checkpoint=entry.name, reason=passed_over[entry.folder])
             # A prune may have replaced what was being fetched.
-            run.refresh()
+            if run.refresh().still_listed(entry) and isinstance(error, fetching.BadCopy):
+                with contextlib.suppress(NeedsPerson, Unreachable):
+                    auditing.record_bad_copy(run, entry, error)
     raise BadCheckpoint(f"{next(iter(passed_over.values()))}, and no good one can take its place; see `ckptsync list`.")
 
 

@@ -108,8 +108,11 @@ class Outlook:
             return BadCheckpoint(
                 f"{self.newest_stored.name} is gone from both the Hub and the source; look for another copy."
             )
-        if suspect := next(iter(self._suspects()), None):
-            return BadCheckpoint(f"{suspect.name} is suspect: {suspect.reason}.")
+        for entry in self._newest_of_each_group():
+            if entry.suspect:
+                return BadCheckpoint(f"{entry.name} is suspect: {entry.reason}.")
+            if entry.status == "rejected" and not entry.mark:
+                return _is_bad(entry)
         if not newest or (newest.removed_at and not newest.bad):
             return None
         if newest.damaged:
@@ -117,8 +120,7 @@ class Outlook:
                 f"{newest.name} cannot be restored, as {(newest.reason or '').partition(';')[0]}; push it again."
             )
         if newest.bad:
-            why = "marked bad" if newest.mark == "bad" else f"rejected: {newest.reason}"
-            return BadCheckpoint(f"{newest.name} is {why}; go back to a good one with `ckptsync pull`.")
+            return _is_bad(newest)
         if newest.status == "intact" and require == "verified":
             return BadCheckpoint(f"{newest.name} is intact but not verified: {(newest.reason or '').rstrip('.')}.")
         if (newest.status == "pending" or isinstance(newest, Unsent)) and any(
@@ -130,14 +132,14 @@ class Outlook:
                 return Unreachable(f"{newest.name} did not reach the Hub; send it with `ckptsync push`.")
         return None
 
-    def _suspects(self) -> list[Entry]:
-        """The newest of each of this source's groups, where that is suspect."""
+    def _newest_of_each_group(self) -> list[Entry]:
+        """Of those groups that this source has checkpoints in."""
         situation, ledger = self.situation, self.situation.ledger
         ours = [entry for key, entry in situation.stored_as.items() if key in situation.snapshot.found]
         ours += filter(None, [self.newest_stored])
         names = {group_of(entry, ledger.rules) for entry in ours}
         by_group = groups(ledger.listed(), ledger.rules)
-        return [members[0] for name, members in by_group.items() if name in names and members[0].suspect]
+        return [members[0] for name, members in by_group.items() if name in names]
 
     def _not_on_the_hub(self) -> str | None:
         """Why the ledger does not speak for the source's newest checkpoint, if it does not."""
@@ -176,3 +178,8 @@ class Outlook:
             if os.path.lexists(settings.source)
             else ["the source does not exist yet"],
         )
+
+
+def _is_bad(entry: Entry) -> BadCheckpoint:
+    why = "marked bad" if entry.mark == "bad" else f"rejected: {entry.reason}"
+    return BadCheckpoint(f"{entry.name} is {why}; go back to a good one with `ckptsync pull`.")

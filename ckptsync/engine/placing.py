@@ -26,6 +26,7 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
     placed += order.place(stored, fresh, _copied(fresh, situation))
     run_has_optimizer = any(entry.has_optimizer for entry in stored)
     suspects = [entry for entry in stored if entry.status == "suspect"]
+    unscannable = {e.names_hash for e in stored if e.good} - {e.names_hash for e in stored if e.was_scanned}
     models: dict[tuple[str, str | None], str] = {}
 
     def model_of(save: Save) -> str:
@@ -39,7 +40,8 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
         if tombstone:
             known = {"resumable": tombstone.resumable, "scanned": tombstone.scanned, "model_id": tombstone.model_id}
         else:
-            known = {"resumable": guess, "model_id": model_of(save)}
+            scanned = "none" if save.names_hash in unscannable else None
+            known = {"resumable": guess, "scanned": scanned, "model_id": model_of(save)}
         entry = Unsent(**save.save_fields() | known, folder=save.stat_hashes[0])
         later = next((suspect for suspect in suspects if suspect.was_compared_across(entry)), None)
         return entry.replace(status="suspect", last_good=later.last_good) if later else entry

@@ -44,6 +44,7 @@ _OTHER_FILE = _any_of(
 )
 
 _WEIGHTS_FILE = _any_of(r"model|weights|params|policy|network|ckpt|checkpoint|\.keras$")
+_ONLY_WEIGHTS_FILE = _any_of(r"(model|weights|params|policy|network)[-_.\d]*\.\w+", r".*\.(keras|weights\.h5)")
 _LAYER_KEYS = ("weight", "bias")
 
 # These are looked for in a tensor's whole name.
@@ -84,8 +85,10 @@ def second_guess(role: Role, name: str) -> Role:
 
 
 @lru_cache(maxsize=64)
-def is_named_as_weights(file: str) -> bool:
-    return bool(_WEIGHTS_FILE.search(file.rpartition("/")[2]))
+def weights_likeness(file: str) -> int:
+    """2 if its name says that it holds the weights, 1 if it only has such a word as `class_weights.npy` has, or 0."""
+    name = file.rpartition("/")[2]
+    return 2 if _ONLY_WEIGHTS_FILE.fullmatch(name) else int(bool(_WEIGHTS_FILE.search(name)))
 
 
 @lru_cache(maxsize=64)

@@ -179,7 +179,8 @@ class Store(ABC):
 
         def checked(data: bytes) -> Manifest:
             manifest = Manifest.decode(data, path)
-            if (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
+            is_as_stored = hashlib.sha256(data).hexdigest().startswith(entry.manifest_hash or "")
+            if not is_as_stored or (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
                 raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to repair it.")
             return manifest
 

@@ -26,24 +26,26 @@ def follow(
     With `hold`, one that is ruined does not become the last good one. `held` has the suspects among them all.
     """
     last_good = {point.entry.model_id: point for point in good}
-    seen = [*(point.entry for point in good), *held]
+    seen = [*(point.entry.replace(status="intact") for point in good), *held]
     for point in later:
         before = sorted((entry for entry in seen if entry.order <= point.entry.order), key=lambda entry: entry.order)
-        assessment = _assess(point, last_good, {entry.model_id: entry.step for entry in before})
+        assessment = _assess(point, last_good, {entry.model_id: entry for entry in before})
         yield assessment
         model_id = assessment.health.model_id or ""
-        seen.append(point.entry.replace(model_id=model_id))
-        if point.summary.rows and not (hold and assessment.health.outcome == "ruined"):
+        is_held = hold and assessment.health.outcome == "ruined"
+        seen.append(point.entry.replace(model_id=model_id, status="suspect" if is_held else "intact"))
+        if point.summary.rows and not is_held:
             last_good.pop(model_id, None)
             last_good = {model_id: Summarised(point.entry, assessment.summary)} | last_good
 
 
-def _assess(new: Summarised, last_good: Mapping[str, Summarised], last_step: Mapping[str, int | None]) -> Assessment:
+def _assess(new: Summarised, last_good: Mapping[str, Summarised], last_seen: Mapping[str, Entry]) -> Assessment:
     entry = new.entry
     for model_id in sorted(last_good, key=lambda model_id: model_id != entry.model_id):
-        before = last_step.get(model_id)
-        steps = None if before is None or entry.step is None else abs(entry.step - before)
-        if (comparison := Comparison(last_good[model_id], new, steps)).is_same_model:
+        before = last_seen.get(model_id, last_good[model_id].entry)
+        steps = None if before.step is None or entry.step is None else abs(entry.step - before.step)
+        is_under_suspicion = before.suspect or entry.last_good is not None
+        if (comparison := Comparison(last_good[model_id], new, steps, is_under_suspicion)).is_same_model:
             return _compared(comparison, model_id)
     # The id that it was given from its tensors' names may be that of a model which it has turned out not to be.
     is_taken = entry.model_id in last_good and bool(new.summary.rows) and not entry.is_trusted

@@ -47,6 +47,8 @@ class Entry(Save):
     digest: Hash
     manifest_id: str | None = None
     """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
+    manifest_hash: str | None = None
+    """The start of its sha256, since the digest does not cover all of it."""
     status: Status = "pending"
     reason: str | None = None
     resumable: bool = False
@@ -99,7 +101,8 @@ class Entry(Save):
         """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
         metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
-        return self.replace(removed_at=time.time(), metrics=metrics, manifest_id=None, checked_with=None, **needless)
+        needless |= dict.fromkeys(("manifest_id", "manifest_hash", "checked_with"))
+        return self.replace(removed_at=time.time(), metrics=metrics, **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:
         """Whether the other lies between this suspect and the last good one, where its checks found none to be good."""

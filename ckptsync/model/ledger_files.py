@@ -39,10 +39,12 @@ def split(ledger: Ledger, base: Ledger | None) -> tuple[Ledger, Ledger | None]:
     changes = _changes(ledger, base)
     # No other table loses rows, but for the oldest tombstones, which are dropped again when it is read.
     has_lost_rows = base is not None and not base.pending_deletes.keys() <= ledger.pending_deletes.keys()
-    if has_lost_rows or any(len(changes[table]) > most for table, most in _MOST_CHANGES.items()):
+    # The files of the checkpoints that were just removed are about to be deleted, which would call for another base.
+    passing = _MOST_CHANGES["pending_deletes"] + 2 * max((entry.files for entry in ledger.listed()[:2]), default=0)
+    limits = _MOST_CHANGES | {"pending_deletes": passing}
+    if has_lost_rows or any(len(changes[table]) > most for table, most in limits.items()):
         tables = {table: getattr(ledger, table) for table in _MOST_CHANGES}
-        # A few are about to be deleted, which would call for yet another base.
-        if len(ledger.pending_deletes) <= _MOST_CHANGES["pending_deletes"]:
+        if len(ledger.pending_deletes) <= passing:
             del tables["pending_deletes"]
         changes = _changes(ledger, base := Ledger(**tables))
     return ledger.replace(**changes, has_base=base is not None), base

@@ -68,7 +68,9 @@ class Save(Record):
     """The folder of the same checkpoint, as it was before more files arrived."""
 
     is_own_folder: bool = False
-    """It is a folder with no number, such as a sweep's run that has only its final model."""
+    """It is a folder whose name does not say that it is a checkpoint, as a sweep's run with only a final model."""
+    is_in_a_series: bool = False
+    """Such a folder's name has a number that may count saves."""
     names_hash: str | None = None
     """Of its tensors' names or, where the headers do not give those, of its files' types. A node's part has none."""
     model_id: str = ""
@@ -83,13 +85,15 @@ class Save(Record):
     @property
     def subfolder(self) -> str:
         """The folder inside the source whose run it belongs to."""
-        if self.is_own_folder:
-            return self.name
         folder, _, last = self.name.rpartition("/")
+        if self.is_own_folder:
+            # `model_100` and `model_200` are one series, and `brisk-sweep-1` and `calm-sweep-2` are not.
+            return self.name.removesuffix(last) + (re.sub(r"\d+", "#", last) if self.is_in_a_series else last)
         above, _, inner = folder.rpartition("/")
-        # The step may be in the folder's name: `500/ckpt.pt`, or Lightning's `epoch=1-val/loss=0.5.ckpt`.
+        # The step may be in the folder's name: `500/ckpt.pt`, `epoch_1/step_5`, or `epoch=1-val/loss=0.5.ckpt`.
         is_the_step = inner.isdecimal() and int(inner) == self.step and not re.search(r"\d", last)
-        return above if is_the_step or ("=" in last and re.search(r"(epoch|step)=\d", inner)) else folder
+        is_a_metric = "=" in last and re.search(r"(epoch|step)=\d", inner)
+        return above if is_the_step or is_a_metric or re.fullmatch(r"epoch[-_=]?\d+", inner) else folder
 
     @property
     def file_time(self) -> float:

@@ -19,6 +19,8 @@ from ckptsync.util import text
 _UNRELATED, _RELATED, _STEADY = 0.25, 0.5, 0.7
 """Correlations: of weights that have nothing in common, that are plainly akin, and that a run can be judged by."""
 _FEWEST_SAMPLES = 64
+_FEWEST_TENSORS = 4
+"""With fewer it is hardly a model, and its size may change at will."""
 _FARTHEST = 10
 """History says nothing about saves that are over this many times as far apart as those before."""
 _SMALL_PEAK, _SMALL_RMS = 0.1, 0.005
@@ -49,28 +51,35 @@ class Summarised(NamedTuple):
 class Comparison:
     """A new checkpoint beside the last good one.
 
-    `steps` is its distance from the save just before it, good or not, so that a lasting fault earns no more leeway.
+    `steps` is its distance from the save just before it, good or not.
     """
 
     good: Summarised
     new: Summarised
     steps: int | None
+    is_under_suspicion: bool = False
+    """It or the save before it is suspect. Distance then earns no leeway, so that a lasting fault stays."""
 
     @property
     def is_same_model(self) -> bool:
-        """Like names suffice if they are all of its names and shapes, or if training went on from there."""
+        """Like names suffice if its weights are akin, or if it has the sizes and all the names or training went on."""
         before, after = self.good.summary, self.new.summary
         if not after.rows:
             return any(self._garbled_files())
         if shared_names(before, after) < 0.5:
             return False
-        is_alike = before.names == after.names and 2 * len(self._aligned) >= len(self._pairs)
-        return is_alike or self._goes_on or (self.drift.correlation or 0) > _RELATED
+        same_names = before.names == after.names
+        if (self.drift.correlation or 0) > _RELATED:
+            return True
+        if 2 * sum(0.9 < new.elements / (old.elements or 1) < 1.1 for old, new in self._pairs) >= len(self._pairs):
+            return same_names or self._goes_on
+        # A save that has lost values is a ruined one, and a larger one is another model.
+        return same_names and self._goes_on and self._learned_share <= 1
 
     @property
     def is_an_extract(self) -> bool:
-        """Whether it is another kind of save that holds only some of the tensors, as an export often does."""
-        return bool(self._lacking) and not self._is_same_kind
+        """Whether it is another kind of save that holds only some of the weights, as an export often does."""
+        return (bool(self._lacking) or self._learned_share < 0.5) and not self._is_same_kind
 
     @cached_property
     def drift(self) -> Drift:
@@ -93,6 +102,7 @@ class Comparison:
             self._garbled_files,
             self._missing_files,
             self._missing_tensors,
+            self._missing_values,
             self._huge_values,
             self._zeros,
             self._unrelated_weights,
@@ -111,7 +121,7 @@ class Comparison:
         for pattern, (count, elements) in self.good.summary.files.items():
             count_now, elements_now = self.new.summary.files.get(pattern, (count, elements))
             # Saved by fewer ranks or in larger shards, it would have as many elements as before.
-            if count_now < count and elements_now < 0.9 * elements:
+            if count_now < count and elements_now < elements * (1 - 0.5 / count):
                 yield Sign(f"it has {count_now} of the {count} files like {pattern} that {self._name} has")
 
     def _missing_tensors(self) -> Iterator[Sign]:
@@ -122,6 +132,10 @@ class Comparison:
             else:
                 more = f" and {count - 1:,} more" if count > 1 else ""
                 yield Sign(f"it lacks tensor {self._lacking[0][0].name}{more}, which {self._name} has")
+
+    def _missing_values(self) -> Iterator[Sign]:
+        if self._learned_share < 0.5 and self._is_same_kind and self.new.summary.rows:
+            yield Sign(f"it has only {self._learned_share:.0%} as many floating-point weights as {self._name}")
 
     def _huge_values(self) -> Iterator[Sign]:
         leeway: float = _PEAK_GROWTH_WITHOUT_HISTORY
@@ -139,9 +153,10 @@ class Comparison:
             yield from self._new_zeros()
 
     def _new_zeros(self) -> Iterator[Sign]:
-        for old, new in self._aligned:
+        for old, new in self._pairs:
             before, now, name = old.values, new.values, new.zeros_in or new.name
-            if "other" in (old.kind, new.kind):
+            # A tensor that was resized may have new rows of zeros, but not only those.
+            if "other" in (old.kind, new.kind) or (old.layout != new.layout and new.blank < new.pieces):
                 continue
             # Weight decay takes a bias that gets no gradient to denormals, and a cast then takes those to zero.
             was_alive = before.rms > (1e-4 if new.kind == "matrix" else 0.01)
@@ -160,7 +175,8 @@ class Comparison:
             return
         words = f"its weights have a correlation of only {correlation:.2f} with those of {self._name}"
         if usual and min(value or 0 for value in usual) > _RELATED:
-            yield Sign(f"{words}, after {usual[-1]:.2f} between the saves before", self._stays_steady(usual[-1]))
+            is_sure = self._stays_steady(usual[-1]) or (self._starts_again and (usual[-1] or 0) > _STEADY)
+            yield Sign(f"{words}, after {usual[-1]:.2f} between the saves before", is_sure)
         elif not usual and self._is_no_farther_than_it_came and (self._scaling > 4 or self._loss_growth > 10):
             yield Sign(f"{words}, and are {self._scaling:.2g} times as large")
 
@@ -210,11 +226,17 @@ class Comparison:
         """How many times as far apart the two are as the two before them. It is infinite with no history."""
         if not self._history:
             return math.inf
-        return max(1, self.steps / usual) if self.steps and (usual := self._history[-1].steps) else 1
+        usual = self._history[-1].steps
+        return max(1, self.steps / usual) if self.steps and usual and not self.is_under_suspicion else 1
 
     @property
     def _went_back(self) -> bool:
         return self.new.entry.order.step < self.good.entry.order.step
+
+    @property
+    def _starts_again(self) -> bool:
+        """Whether it is one of the first two saves of a run, as after a resume that failed."""
+        return self._went_back and self.new.entry.order.step <= 2 * (self._history[-1].steps or 0)
 
     @property
     def _goes_on(self) -> bool:
@@ -269,6 +291,11 @@ class Comparison:
             return [(row, 1) for key, row in learned.items() if key not in after]
         gone = ((row, row.pieces - (after[key].pieces if key in after else 0)) for key, row in learned.items())
         return [(row, count) for row, count in gone if count > 0]
+
+    @cached_property
+    def _learned_share(self) -> float:
+        before, after = (sum(row.elements for row in rows.values() if row.kind != "other") for rows in self._rows)
+        return after / before if before and len(self._rows[0]) >= _FEWEST_TENSORS else 1
 
     @cached_property
     def _bulk(self) -> str:

@@ -39,9 +39,9 @@ class RunStatus:
     newest_good: dict[str, Any] | None = None
     newest_good_at: float | None = None
     rejected: str | None = None
-    """The newest checkpoint and the reason, if it was rejected."""
+    """The newest checkpoint of a group and the reason, if it was rejected."""
     suspect: str | None = None
-    """The newest checkpoint of a group and the reason, if it is suspect."""
+    """The same, if it is suspect."""
     suspects: int = 0
     damaged: list[str] = field(default_factory=list)
     """Each checkpoint whose copy cannot be restored, and why."""

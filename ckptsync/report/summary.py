@@ -16,15 +16,15 @@ def of_ledger(settings: Settings, ledger: Ledger, waiting_parts: Sequence[Waitin
     pending = [entry for entry in listed if entry.status == "pending"]
     unchecked = [Waiting(entry.name, entry.reason or "its checks are not finished") for entry in pending]
     ahead = [save.found_at for save in (*pending, *ledger.parts.values()) if not good or save.order > good.order]
-    suspects = [members[0] for members in groups(listed, ledger.rules).values() if members[0].suspect]
+    newest = [members[0] for members in groups(listed, ledger.rules).values()]
     return RunStatus(
         dest=str(settings.dest),
         mode="hub",
         process="stopped",
         newest_good=asdict(rows.checkpoint(settings.dest, good, ledger.rules)) if good else None,
         newest_good_at=good.saved_at if good else None,
-        rejected=next((f"{entry.name}: {entry.reason}" for entry in listed[:1] if entry.status == "rejected"), None),
-        suspect=next((f"{entry.name}: {entry.reason}" for entry in suspects), None),
+        rejected=next((f"{entry.name}: {entry.reason}" for entry in newest if entry.status == "rejected"), None),
+        suspect=next((f"{entry.name}: {entry.reason}" for entry in newest if entry.suspect), None),
         suspects=sum(entry.suspect for entry in listed),
         damaged=[f"{entry.name}: {entry.reason}" for entry in listed if entry.damaged and not entry.bad],
         not_good=_why_the_newest_is_not_good(ledger),

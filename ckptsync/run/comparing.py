@@ -1,6 +1,7 @@
 """Gathers the summaries that a checkpoint is compared with: from the Hub, or by scanning the checkpoints before it."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from ckptsync.source import names
 from ckptsync.source.candidate import Files
 from ckptsync.util import state
 
-_MOST_MODELS = 3
+_MOST_MODELS, _MOST_DOWNLOADS = 3, 3
 _MOST_SAVES, _FEWEST_SAVES, _MOST_BYTES = 64, 4, 200 * 10**9
 """How much of a backlog is scanned for one verdict."""
 
@@ -46,7 +47,9 @@ class Predecessors:
         self._run, self._task, self._entry, self._backlog = run, task, entry, backlog
         self._rules = run.rules
         self._others = retention.presumed_good([*run.ledger.checkpoints.values(), *backlog.unsent])
-        before = (e for e in (*stored, *backlog.unsent) if e.subfolder == entry.subfolder and e.order < entry.order)
+        # A folder of its own, such as an export, may have come from the checkpoints beside it.
+        near = {entry.subfolder, entry.name.rpartition("/")[0]} if entry.is_own_folder else {entry.subfolder}
+        before = (e for e in (*stored, *backlog.unsent) if e.subfolder in near and e.order < entry.order)
         self._earlier = sorted((e for e in before if not e.bad), key=lambda e: e.order)
         self._summaries: dict[str, Summary | None] = {}
 
@@ -54,7 +57,8 @@ class Predecessors:
         """Compares the checkpoint with the last good one, which may itself have to be found first."""
         entry, new = self._entry, Summarised(self._entry, summary)
         trusted = [e for e in reversed(self._earlier) if e.is_trusted]
-        if not summary.rows and any(e.names_hash == entry.names_hash for e in trusted):
+        is_usual = not summary.garbled or any(e.names_hash == entry.names_hash and not e.was_scanned for e in trusted)
+        if not summary.rows and is_usual:
             return Assessment(Health(outcome="not compared"), summary)
         anchors = self._last_good_of_each_model(trusted)
         good = list(self._summarised(anchors))
@@ -69,11 +73,12 @@ class Predecessors:
         since = [e for e in self._earlier if not anchors or e.order > anchors[0].order]
         held = [e for e in since if e.suspect]
         unjudged = [e for e in since if e.status == "pending" and not any(s.was_compared_across(e) for s in held)]
-        later = [*self._summarised(self._scannable(unjudged)), new]
-        *_, last = health.follow(
-            [*map(self._with_history, good[:1]), *good[1:]], later, hold=self._rules.holds, held=held
-        )
-        return last
+        return self._follow([*map(self._with_history, good[:1]), *good[1:]], self._scannable(unjudged), new, held)
+
+    def likely_model(self) -> str:
+        """For a checkpoint that is too broken to show which model it is of."""
+        models = [entry.model_id for entry in self._earlier]
+        return models[-1] if models and self._entry.model_id not in models else self._entry.model_id
 
     def diverged(self, summary: Summary | None) -> str | None:
         """Why the guard rejects the checkpoint, if it does. One with no metric answers for any that has its weights."""
@@ -90,7 +95,8 @@ class Predecessors:
     def _last_good_of_each_model(self, trusted: Sequence[Entry]) -> list[Entry]:
         """That of the model which it is likely to be of comes first."""
         newest: dict[str, Entry] = {}
-        for entry in (entry for entry in trusted if entry.was_scanned):
+        # What format 1 could not scan may be in a format that is scanned now.
+        for entry in (entry for entry in trusted if entry.scanned != "none"):
             newest.setdefault(entry.model_id, entry)
         return sorted(newest.values(), key=lambda entry: entry.model_id != self._entry.model_id)[:_MOST_MODELS]
 
@@ -103,13 +109,28 @@ class Predecessors:
         *_, last = health.follow([], [*self._summarised(at_hand[-2:]), point])
         return point._replace(summary=last.summary)
 
-    def _scannable(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Of a long backlog, the newest, and as many again that are spread over the rest."""
-        here = [entry for entry in entries if entry.folder in self._backlog.files]
+    def _follow(
+        self, good: Sequence[Summarised], unjudged: Sequence[Entry], new: Summarised, held: Sequence[Entry]
+    ) -> Assessment:
+        """Of a long backlog it scans the newest and as many of the rest, and then closes in on the last good one."""
         half = max(_FEWEST_SAVES, min(_MOST_SAVES, _MOST_BYTES // max(1, self._entry.bytes))) // 2
-        older = here[:-half]
-        chosen = [*older[:: max(1, -(-len(older) // half))], *here[-half:]]
-        return [entry for entry in chosen if not retention.diverged(entry, self._others, self._rules)]
+        older = unjudged[:-half]
+        chosen = {entry.folder for entry in (*older[:: max(1, -(-len(older) // half))], *unjudged[-half:])}
+        while True:
+            later = [*self._summarised(entry for entry in unjudged if entry.folder in chosen), new]
+            *_, last = health.follow(good, later, hold=self._rules.holds, held=held)
+            if last.health.outcome != "ruined" or not (last_good := last.health.last_good):
+                return last
+            after = (entry for entry in unjudged if entry.order > last_good)
+            if not (skipped := list(itertools.takewhile(lambda entry: entry.folder not in chosen, after))):
+                return last
+            chosen.add(skipped[len(skipped) // 2].folder)
+
+    def _scannable(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those that are on this disk, and the newest few that a node which died has left on the Hub."""
+        entries = [entry for entry in entries if not retention.diverged(entry, self._others, self._rules)]
+        on_the_hub = [e.folder for e in entries if not (e.folder in self._backlog.files or isinstance(e, Unsent))]
+        return [e for e in entries if e.folder in self._backlog.files or e.folder in on_the_hub[-_MOST_DOWNLOADS:]]
 
     def _summarised(self, entries: Iterable[Entry]) -> Iterator[Summarised]:
         return (Summarised(entry, summary) for entry in entries if (summary := self._summary(entry)))
@@ -141,8 +162,8 @@ class Predecessors:
         return summary
 
     def _fetched(self, entry: Entry) -> Summary | None:
-        """The last resort for a good checkpoint that has no summary, as those of format 1 have none."""
-        if isinstance(entry, Unsent) or not entry.is_trusted:
+        """The last resort for a stored checkpoint with no summary: one that is pending, or is of format 1."""
+        if isinstance(entry, Unsent):
             return None
         with contextlib.suppress(Damaged), tempfile.TemporaryDirectory(prefix="verify-", dir=state.home()) as scratch:
             payloads = self._run.store.manifest(entry).payloads

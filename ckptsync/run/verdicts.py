@@ -41,6 +41,8 @@ def verdict_on(
             health = found_by_a_node.replace(model_id=health.model_id)
         if status in ("intact", "verified"):
             status, reason = _with_health(run, entry, status, reason, health)
+    elif status == "rejected":
+        health = Health(outcome="not compared", model_id=before.likely_model())
     return Verdict(
         digest=entry.digest,
         status=status,
@@ -96,8 +98,8 @@ def record(
 def _with_health(
     run: Run, entry: Entry, status: Status, reason: str | None, health: Health
 ) -> tuple[Status, str | None]:
-    # A comparison that can no longer be made does not clear a suspect.
-    stays_suspect = health.outcome == "not compared" and entry.last_good is not None and not entry.accepted
+    # A comparison that is less sure than the first was does not clear a suspect.
+    stays_suspect = health.outcome != "follows" and entry.last_good is not None and not entry.accepted
     if run.rules.holds and (health.outcome == "ruined" or stays_suspect):
         sign = health.reason or "it did not follow from the last good checkpoint"
         return (

@@ -101,5 +101,6 @@ class Candidate:
             stat_hashes=(self.stat_hash,),
             marker_hash=self.marker_hash,
             is_own_folder=self.is_own_folder,
+            is_in_a_series=self.is_own_folder and self.number is not None,
             written_at=self.written_at,
         )

@@ -25,7 +25,9 @@ _DATE = (
     r"(?<!\d)(20[2-9]\d[-_]?(0[1-9]|1[0-2])[-_]?(0[1-9]|[12]\d|3[01])([-_T ]?[0-2]\d([-_:]?[0-5]\d){1,2})?"
     r"|[0-2]\d([-:][0-5]\d){2}|1[5-9]\d{8})(?!\d)"
 )
-_OTHER_NUMBERS = r"rank|shard|part|-of-|^__|\de-\d+$|(?<![a-z])(seed|version|fold|run|exp|trial|job|layer|expert).?\d+$"
+_OTHER_NUMBERS = (
+    r"rank|shard|part|-of-|^__|\de-\d+$|(?<![a-z])(seed|version|fold|run|exp|trial|job|layer|expert|bs|lr|sweep).?\d+$"
+)
 
 
 class Number(NamedTuple):

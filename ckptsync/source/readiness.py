@@ -154,7 +154,7 @@ def _candidate(found: Found, snapshot: Snapshot) -> Candidate:
         found.is_one_file,
         saved_at=min(found.saved_at, now),
         found_at=now,
-        is_own_folder=is_folder and not found.number and (found.loose or not names.is_label(found.basename)),
+        is_own_folder=is_folder and not found.is_numbered and (found.loose or not names.is_label(found.basename)),
         written_at=min(found.saved_at, now + times.MOST_SKEW * 2) if found.saved_at > now else None,
     )
 

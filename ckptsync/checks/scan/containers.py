@@ -99,7 +99,7 @@ def _npy(stream: IO[bytes], file: str, name: str) -> Stored:
     except (ValueError, tokenize.TokenError) as error:
         raise Unsupported from error
     # bfloat16 is stored as two bytes of no type, and a dict of arrays as a pickle.
-    if dtype.kind in "OV" or dtype.byteorder == ">":
+    if dtype.kind in "OV" or dtype.byteorder == ">" or (dtype.kind in "fc" and dtype.name not in FLOATS):
         raise Unreadable(f"it has arrays of type {dtype.str}")
     strides = tuple(np.cumprod([1, *shape[:-1]]).tolist()) if is_fortran and shape else None
     tensor = Tensor(name, dtype.name, shape, 0, int(np.prod(shape)) * dtype.itemsize, strides)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptsync.checks.scan.floats import FLOATS, Found
 from ckptsync.formats import dcp, json_file
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import MODEL_ROLES, Role, is_named_as_weights, role_of, second_guess
+from ckptsync.formats.roles import MODEL_ROLES, Role, role_of, second_guess, weights_likeness
 from ckptsync.model.summary import Kind, Row, Summary, Values, summarise
 from ckptsync.model.verdict import FileCounts, Piece, Scan, Unnamed
 
@@ -119,7 +119,7 @@ class Tally:
         self._broken_index = self._broken_index or next((f"{name} names {what}" for what in lacking), None)
 
     def as_part(self) -> Scan:
-        entries = _with_final_roles(self.entries, has_weights=True)
+        entries = _with_final_roles(self.entries, self.unread, has_weights=True)
         # DCP tensors are left for `merge` to count and to test for zeros, since it alone sees all their pieces.
         pieces = self._judge(self._named_pieces).replace(tensors=0, weights=0)
         return _combine([self._judge(entries), pieces]).replace(
@@ -130,7 +130,9 @@ class Tally:
         )
 
     def as_checkpoint(self, parts: Sequence[Scan] = ()) -> Scan:
-        entries = _with_final_roles(self.entries + self._named_pieces, has_weights=any(part.weights for part in parts))
+        entries = _with_final_roles(
+            self.entries + self._named_pieces, self.unread, has_weights=any(part.weights for part in parts)
+        )
         scan = _combine([*parts, self._judge(entries)])
         for mark in self.unnamed:
             if mark.found != "zero" and (mark.file, mark.offset) not in self._named:
@@ -230,18 +232,21 @@ def unreadable(name: str, error: Torn | OSError) -> Scan:
     return Scan(outcome="skipped", reason=_storable(f"the tensor scan could not read {name}: {error.strerror}"))
 
 
-def _with_final_roles(entries: list[Entry], *, has_weights: bool) -> list[Entry]:
+def _with_final_roles(entries: list[Entry], unread: Iterable[str], *, has_weights: bool) -> list[Entry]:
     """Some roles depend on what else the checkpoint holds. `has_weights` means that other nodes may have those."""
-    surely_has_weights = any(
-        entry.role is Role.WEIGHT and (not entry.may_be_data or is_named_as_weights(entry.file)) for entry in entries
-    )
-    if surely_has_weights:
-        return [
-            entry._replace(role=Role.OTHER)
-            if entry.may_be_data and entry.role in MODEL_ROLES and not is_named_as_weights(entry.file)
-            else entry
-            for entry in entries
+
+    def likeness(entry: Entry) -> int:
+        return weights_likeness(entry.file) if entry.may_be_data else 2
+
+    # Arrays that may be data are the weights only if nothing is likelier to be.
+    likeliest = max(
+        [
+            0,
+            *(likeness(e) for e in entries if e.role is Role.WEIGHT),
+            *(2 * bool(weights_likeness(name)) for name in unread),
         ]
+    )
+    entries = [e._replace(role=Role.OTHER) if e.role in MODEL_ROLES and likeness(e) < likeliest else e for e in entries]
     if has_weights or any(entry.role in MODEL_ROLES for entry in entries):
         return entries
     return [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]

@@ -13,14 +13,22 @@ from support import cli, contents, listed, pulled, push, push_bad, steps, tensor
 import ckptsync
 
 
-def test_a_file_of_random_bytes_displaces_nothing(hub, out):
+@pytest.mark.parametrize("suffix", ["pt", "npz"])
+def test_a_file_of_random_bytes_displaces_nothing(hub, out, suffix):
     import torch
 
-    torch.save({"layer.weight": torch.randn(8, 8)}, out / "model_200.pt")
+    state, file = {"layer.weight": torch.randn(8, 8)}, out / f"model_200.{suffix}"
+    torch.save(state, file) if suffix == "pt" else np.savez(file, **state)
     push(out, "me/run", keep=1)
-    (out / "model_300.pt").write_bytes(np.random.default_rng(0).bytes(5000))
-    assert "not scanned" in str(push_bad(out / "model_300.pt", "me/run"))
+    (out / f"model_300.{suffix}").write_bytes(np.random.default_rng(0).bytes(5000))
+    assert "not scanned" in str(push_bad(out, "me/run"))
     assert listed("me/run") == [(300, "suspect"), (200, "intact")]
+
+
+def test_of_a_backlog_that_cannot_be_scanned_only_what_is_kept_is_sent(hub, out):
+    for step in range(1, 7):
+        (out / f"model_{step}.msgpack").write_bytes(np.random.default_rng(step).bytes(5000))
+    assert push(out, "me/run", keep=1).sent == ["model_6.msgpack"]
 
 
 def test_what_the_checking_python_cannot_read_is_shown_as_not_scanned_and_the_last_scanned_stays(hub, out, tmp_path):
@@ -56,6 +64,8 @@ def test_a_save_without_its_tensors_is_rejected_and_the_one_before_is_sent(hub, 
     adapter(out, 200, hollow)
     assert "adapter_model.safetensors" in str(push_bad(out, "me/run", keep=1, **passing))
     assert (listed("me/run"), pulled("me/run")) == ([(200, "rejected"), (100, "verified")], contents(good))
+    push(adapter(out, 300, LORA | {"lm_head.weight": 1.1 * LORA["lm_head.weight"]}).parent, "me/run", **passing)
+    assert steps("me/run") == [300]
 
 
 def test_an_empty_adapter_beside_zero_3_shards_is_sound(hub, out):

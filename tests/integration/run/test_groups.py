@@ -1,7 +1,7 @@
 """Unrelated runs that share a destination do not remove one another."""
 
-from ruins import save
-from support import cli, push, steps, until
+from ruins import nan, save
+from support import cli, push, push_bad, steps, until
 from writers import tick
 
 import ckptsync
@@ -44,3 +44,17 @@ def test_two_live_writers_are_warned_of(hub, out, tmp_path, watch):
     save(tmp_path, 3).rename(out / "checkpoint-3")
     daemon.wait_for("shared destination")
     until(lambda: "another source is sending" in cli("status").stdout)
+
+
+def test_runs_with_a_number_in_their_names_are_no_series(hub, out):
+    for seed, run in enumerate(("brisk-otter-1", "calm-river-2", "bs_16", "bs_32")):
+        save(out, 1, seed=seed).rename(out / run)
+    push(out, "me/sweep", keep=1, delete_local=True)
+    assert len(names("me/sweep")) == len(list(out.glob("*/model.safetensors"))) == 4
+
+
+def test_a_run_that_ends_in_nan_fails_the_push_of_its_sweep(hub, out):
+    save(out / "a", 1, nan)
+    save(out / "b", 2)
+    assert "a/checkpoint-1 is rejected" in str(push_bad(out, "me/sweep"))
+    cli("status", "me/sweep", "--check", code=4)

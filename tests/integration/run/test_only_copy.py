@@ -193,3 +193,13 @@ def test_a_long_ledger_is_read_whole_by_another_machine_and_survives_the_loss_of
     [base] = [run.dest.path(path) for path in run.store.list(".ckptsync") if "base" in path]
     HfApi().batch_bucket_files(run.dest.id, delete=[base]) if run.dest.bucket else HfApi().delete_file(base, dest)
     assert (steps(dest), ckptsync.receipt(dest)["rules"]["keep"]) == ([101, 100], 2)
+
+
+def test_damage_that_pull_finds_is_repaired_by_the_next_push(hub, out):
+    push(folder := save(out, 1), "me/run")
+    hub.damage("me/run", "checkpoint-1/model.safetensors")
+    with pytest.raises(ckptsync.BadCheckpoint):
+        pulled("me/run")
+    cli("status", "--check", code=4)
+    push(out, "me/run")
+    assert pulled("me/run") == contents(folder)

@@ -143,3 +143,38 @@ def test_the_daemon_alerts_on_a_suspect_and_on_a_step_that_goes_back(hub, out, w
     assert 'ckptsync_safe{run="hf://me/run"} 0.0' in metrics()
     until(lambda: [body["event"] for body in received] == ["went back", "suspect"])
     assert steps("me/run") == [2, 5]
+
+
+def test_verify_does_not_clear_a_suspect_that_is_far_from_the_last_good_one(hub, out):
+    for step in (1, 2, 3, 30):
+        save(out, step, seed=7 * (step > 2))
+    push_bad(out, "me/run", keep=1)
+    with pytest.raises(ckptsync.BadCheckpoint, match="correlation"):
+        ckptsync.verify("me/run")
+    assert listed("me/run") == [(30, "suspect"), (2, "intact")]
+
+
+def test_what_a_dead_node_left_pending_is_compared_too(hub, out, monkeypatch):
+    good = contents(save(out, 1))
+    with monkeypatch.context() as broken:
+        broken.setenv("WARM_SCAN", "nobody listens here")
+        save(out, 2, huge_weight)
+        push_bad(out, "me/run", keep=2)
+    shutil.rmtree(out)
+    assert (pulled("me/run"), listed("me/run")) == (good, [(2, "suspect"), (1, "intact")])
+
+
+def test_the_last_good_one_is_found_in_a_backlog_that_is_too_long_to_scan(hub, out):
+    for step in range(1, 131):
+        save(out, step, huge_weight if step > 20 else None)
+    push_bad(out, "me/run", keep=1)
+    assert listed("me/run") == [(130, "suspect"), (20, "intact")]
+
+
+def test_an_export_is_compared_with_the_checkpoints_beside_it(hub, out):
+    good = save(out, 1)
+    tick()
+    (out / "export").mkdir()
+    save_file(huge_weight(weights(1)), out / "export/model.safetensors")
+    assert "export is suspect" in str(push_bad(out, "me/run"))
+    assert pulled("me/run") == contents(good)

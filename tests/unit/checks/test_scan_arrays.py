@@ -72,10 +72,16 @@ def test_without_its_library_a_format_is_not_scanned(tmp_path, write, library):
     assert scan.extent == "none" and library in scan.reason
 
 
-def test_nan_in_predictions_beside_the_weights_rejects_nothing(tmp_path):
-    npz(tmp_path, np.ones((2, 2)))
-    np.save(tmp_path / "predictions.npy", np.full(4, np.nan))
-    assert scanned(tmp_path).outcome == "passed"
+def msgpack(folder, array):
+    (folder / "flax_model.msgpack").write_bytes(array.tobytes())
+
+
+@pytest.mark.parametrize("name", ["iou.npy", "model_predictions.npy", "class_weights.npy"])
+@pytest.mark.parametrize(("write", "outcome"), [(npz, "passed"), (zipped_torch, "passed"), (msgpack, "unread")])
+def test_nan_in_an_array_beside_the_weights_rejects_nothing(tmp_path, name, write, outcome):
+    write(tmp_path, np.ones((2, 2)))
+    np.save(tmp_path / name, np.full(4, np.nan))
+    assert scanned(tmp_path).outcome == outcome
 
 
 def test_an_npz_is_never_unpickled(tmp_path):

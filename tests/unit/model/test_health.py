@@ -149,7 +149,7 @@ def test_a_missing_rank_is_a_sign_and_fewer_shards_are_not(point):
     def by_rank(ranks):
         return lambda folder, tensors: [save_file(tensors, folder / f"rank{n}.safetensors") for n in range(ranks)]
 
-    assert "1 of the 4 files" in last([point(1, write=by_rank(4)), point(2, write=by_rank(1))]).reason
+    assert "15 of the 16 files" in last([point(1, write=by_rank(16)), point(2, write=by_rank(15))]).reason
     assert last([point(1, write=in_shards), point(2)]).outcome == "follows"
 
 
@@ -178,3 +178,30 @@ def test_ruin_shows_in_a_model_with_too_many_tensors_for_a_row_each(point):
     assert saves[0].summary.buckets
     assert outcomes([*saves, point(3, experts(3))]) == ["follows", "follows"]
     assert "tensor e7.layers.2.weight has become zeros" in last([*saves, point(3, ruined)]).reason
+
+
+def test_a_lasting_fault_stays_however_many_saves_were_missed(point):
+    anew = [point(step, weights(step, seed=7)) for step in (3, 30)]
+    assert outcomes([point(1), point(2), *anew]) == ["follows", "ruined", "ruined"]
+
+
+def test_a_failed_resume_is_ruin_however_long_the_run_was(point):
+    assert last([point(39), point(40), point(1, weights(1, seed=7), generation=1)]).outcome == "ruined"
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        (lambda tensor: np.tile(tensor, 2), "not compared"),
+        (lambda tensor: tensor[:4], "ruined"),
+        (lambda tensor: (tensor > 0).astype(np.int8), "ruined"),
+    ],
+    ids=["wider", "cut short", "integers"],
+)
+def test_what_cannot_be_compared_does_not_follow(point, change, outcome):
+    changed = {name: change(tensor) for name, tensor in weights(3, seed=5).items()}
+    assert last([point(1), point(2), point(3, changed)]).outcome == outcome
+
+
+def test_a_matrix_that_is_resized_and_all_zeros_is_ruin(point):
+    assert last([point(1), point(2, weights(2) | {MATRIX: np.zeros((80, 64), np.float32)})]).outcome == "ruined"
