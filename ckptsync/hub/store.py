@@ -179,7 +179,7 @@ class Store(ABC):
 
         def checked(data: bytes) -> Manifest:
             manifest = Manifest.decode(data, path)
-            is_as_stored = hashlib.sha256(data).hexdigest().startswith(entry.manifest_hash or "")
+            is_as_stored = entry.files_hash in (None, manifest.files_hash)
             if not is_as_stored or (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
                 raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to repair it.")
             return manifest

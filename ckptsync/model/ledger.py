@@ -47,8 +47,8 @@ class Entry(Save):
     digest: Hash
     manifest_id: str | None = None
     """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
-    manifest_hash: str | None = None
-    """The start of its sha256, since the digest does not cover all of it."""
+    files_hash: str | None = None
+    """Its manifest's, since the digest does not cover all that a restore relies on."""
     status: Status = "pending"
     reason: str | None = None
     resumable: bool = False
@@ -70,7 +70,8 @@ class Entry(Save):
 
     @classmethod
     def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
-        return cls(**manifest.save_fields(), folder=manifest.folder, digest=manifest.digest, manifest_id=manifest_id)
+        ids = {"digest": manifest.digest, "manifest_id": manifest_id, "files_hash": manifest.files_hash}
+        return cls(**manifest.save_fields() | ids, folder=manifest.folder)
 
     def with_verdict(self, verdict: Verdict) -> Self:
         has_optimizer, health, summary = (
@@ -101,7 +102,7 @@ class Entry(Save):
         """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
         metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
-        needless |= dict.fromkeys(("manifest_id", "manifest_hash", "checked_with"))
+        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
         return self.replace(removed_at=time.time(), metrics=metrics, **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:

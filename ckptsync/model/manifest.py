@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, Field
 
 from ckptsync.model.destination import storable
-from ckptsync.model.record import Document, Record, Time
+from ckptsync.model.record import Document, Record, Time, fingerprint
 
 MAX_FILES = 20_000
 """The Hub takes 25,000 large files in a commit, and a checkpoint must land in one."""
@@ -118,6 +118,11 @@ class Manifest(Document, Save):
     payloads: dict[SafePath, Payload]
     parts: tuple[tuple[str, ...], ...] | None = None
     """For a checkpoint that several nodes sent, the paths that each one held."""
+
+    @property
+    def files_hash(self) -> str:
+        """Leaves out the times, which differ between two writers that publish one checkpoint to a bucket at once."""
+        return fingerprint([{path: payload.as_json() for path, payload in self.payloads.items()}, self.parts])[:16]
 
 
 def digest(payloads: Mapping[str, Payload]) -> str:

@@ -1,6 +1,5 @@
 """The edits that list a checkpoint whose bytes are on the Hub, or put one of its files there again."""
 
-import hashlib
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,9 +37,9 @@ def listing(
 ) -> Change:
     """The change that stores the files and the manifest. A new checkpoint is pending; a listed one is unchanged."""
     encoded = manifest.encode()
-    entry = Entry.of(manifest, run.store.id_of(encoded)).replace(manifest_hash=hashlib.sha256(encoded).hexdigest()[:16])
+    entry = Entry.of(manifest, run.store.id_of(encoded))
     if listed := ledger.still_listed(entry):
-        entry = listed.replace(manifest_id=entry.manifest_id, manifest_hash=entry.manifest_hash)
+        entry = listed.replace(manifest_id=entry.manifest_id, files_hash=entry.files_hash)
     elif (incomplete := ledger.checkpoints.get(manifest.replaces or "")) and incomplete.mark == "bad":
         entry = entry.replace(mark="bad", marked_at=incomplete.marked_at)
     ledger = provenance.with_history(run, ledger.with_entries(entry), manifest, segment)

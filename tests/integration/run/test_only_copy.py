@@ -203,3 +203,15 @@ def test_damage_that_pull_finds_is_repaired_by_the_next_push(hub, out):
     cli("status", "--check", code=4)
     push(out, "me/run")
     assert pulled("me/run") == contents(folder)
+
+
+@pytest.mark.parametrize("changed", ["times", "hashes"])
+def test_a_manifest_may_be_another_writer_s_of_the_same_files(dest, out, changed):
+    older, newer = save(out, 1), save(out, 2)
+    push(out, dest)
+    run = Run(settings(dest=dest))
+    manifest = run.store.manifest(entry := run.refresh().listed()[0])
+    wrong = {path: payload.replace(xet_hash="0" * 64) for path, payload in manifest.payloads.items()}
+    theirs = manifest.replace(found_at=1) if changed == "times" else manifest.replace(payloads=wrong)
+    run.update(lambda ledger: Change("Add it too", ledger, {entry.manifest_path: theirs.encode()}))
+    assert pulled(dest) == contents(newer if changed == "times" else older)
