@@ -182,4 +182,4 @@ class Outlook:
 
 def _is_bad(entry: Entry) -> BadCheckpoint:
     why = "marked bad" if entry.mark == "bad" else f"rejected: {entry.reason}"
-    return BadCheckpoint(f"{entry.name} is {why}; go back to a good one with `ckptsync pull`.")
+    return BadCheckpoint(f"{entry.name} is {why}; `ckptsync pull` fetches the last good one, if any.")
