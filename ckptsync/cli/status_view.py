@@ -12,13 +12,15 @@ from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
 from ckptsync.model.destination import Destination
 from ckptsync.report import status
 from ckptsync.report.status import RunStatus
-from ckptsync.util import text
+from ckptsync.util import state, text
+
+_PRIVATE = ("pid_started", "source_seen_until", "discovery")
 
 
 def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bool) -> None:
     # Someone who asks how things stand should not wait through a minute of retries.
     os.environ.setdefault("CKPTSYNC_PATIENCE", "5")
-    runs = [run for run in status.read_all() if wanted is None or run.dest in map(str, wanted)]
+    runs = [_up_to_date(run) for run in status.read_all() if wanted is None or run.dest in map(str, wanted)]
     for dest in wanted or ():
         local = [run for run in runs if run.dest == str(dest)]
         if expect_daemon and not local:
@@ -34,6 +36,14 @@ def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bo
     if check and (not runs or any(run.trouble for run in runs)):
         has_nothing = all(run.mode == "hub" and not (run.checkpoints or run.waiting) for run in runs if run.trouble)
         sys.exit(NoCheckpoint.exit_code if has_nothing else BadCheckpoint.exit_code)
+
+
+def _up_to_date(run: RunStatus) -> RunStatus:
+    if run.process != "stopped" or run.trouble or run.source_seen_until is None or run.host != state.host():
+        return run
+    from ckptsync.commands.status import with_later_saves
+
+    return with_later_saves(run)
 
 
 def _with_the_hubs_word(dest: Destination, local: Sequence[RunStatus]) -> list[RunStatus]:
@@ -54,7 +64,7 @@ def _with_the_hubs_word(dest: Destination, local: Sequence[RunStatus]) -> list[R
 
 
 def _plain(run: RunStatus) -> dict[str, object]:
-    public = {key: value for key, value in asdict(run).items() if key != "pid_started"}
+    public = {key: value for key, value in asdict(run).items() if key not in _PRIVATE}
     return public | {"safe": not run.trouble, "trouble": run.trouble, "behind": run.behind}
 
 
@@ -81,10 +91,9 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
             else ("daemon", f"{run.process}, last seen {ago} ago{remedy}")
         )
     if good := run.newest_good:
-        yield (
-            "newest good",
-            f"{good['name']}, {good['status']}, saved {text.duration(time.time() - (run.newest_good_at or 0))} ago",
-        )
+        age = text.duration(time.time() - (run.newest_good_at or 0))
+        caveat = f"; {good['reason']}" if "not scanned" in (good["reason"] or "") else ""
+        yield "newest good", f"{good['name']}, {good['status']}, saved {age} ago{caveat}"
     if run.rejected:
         yield "rejected", run.rejected
     if run.suspect:

@@ -92,7 +92,8 @@ def _pushed(pushed: Pushed) -> None:
         say(f"A dry run: {len(pushed.sent)} would be sent, and {len(pushed.removed)} removed if those are good.")
     elif pushed.removed:
         freed = _freed(pushed.bytes_reclaimed, pushed.history_kept)
-        say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}, and removed {', '.join(pushed.removed)}. {freed}")
+        sent = f"Sent {text.count(len(pushed.sent), 'checkpoint')}, and removed" if pushed.sent else "Removed"
+        say(f"{sent} {', '.join(pushed.removed)}. {freed}")
     else:
         say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}." if pushed.sent else "Nothing to send.")
 

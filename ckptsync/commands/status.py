@@ -1,13 +1,19 @@
-"""`status DEST`: how a run stands on the Hub. It only reads."""
+"""`status`: how a run stands on the Hub and in its source. It only reads."""
 
 import contextlib
+import dataclasses
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
+from ckptsync import config
+from ckptsync.errors import Error
 from ckptsync.model.ledger import Ledger
 from ckptsync.multinode import parts
 from ckptsync.report import summary
 from ckptsync.report.status import RunStatus
 from ckptsync.run import Run, auditing
+from ckptsync.source.scanner import Snapshot, scan
 
 
 def from_hub(run: Run) -> RunStatus:
@@ -31,6 +37,20 @@ def keeping_up_to_date(run: Run) -> Iterator[Run]:
     finally:
         if run.read_at:
             _of(run, run.ledger).save_for_all()
+
+
+def with_later_saves(status: RunStatus) -> RunStatus:
+    """For a push or a job that has ended: the trainer may have saved since, and nothing would send that."""
+    assert status.source and status.source_seen_until is not None
+    try:
+        settings = config.settings(dest=status.dest, source=status.source, **status.discovery)
+        found = scan(settings, Snapshot(Path(status.source)), time.time()).found.values()
+    except (Error, OSError):
+        return status
+    newest = max(found, key=lambda one: one.saved_at, default=None)
+    if newest and newest.saved_at > status.source_seen_until:
+        return dataclasses.replace(status, not_stored=f"{newest.name} was saved later, and is not on the Hub yet")
+    return status
 
 
 def _of(run: Run, ledger: Ledger) -> RunStatus:

@@ -174,6 +174,8 @@ class Outlook:
             waiting=[dataclasses.asdict(row) for row in self.waiting()],
             waiting_since=min(ahead, default=None),
             not_stored=self._not_on_the_hub(),
+            source_seen_until=max((found.saved_at for found in self.situation.snapshot.found.values()), default=0),
+            discovery={"exclude": list(settings.exclude)},
             notes=[*status.notes, *self.notes[:10]]
             if os.path.lexists(settings.source)
             else ["the source does not exist yet"],
@@ -182,4 +184,4 @@ class Outlook:
 
 def _is_bad(entry: Entry) -> BadCheckpoint:
     why = "marked bad" if entry.mark == "bad" else f"rejected: {entry.reason}"
-    return BadCheckpoint(f"{entry.name} is {why}; `ckptsync pull` fetches the last good one, if any.")
+    return BadCheckpoint(f"{entry.name} is {why}; `ckptsync list` shows the good ones, if any.")

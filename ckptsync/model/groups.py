@@ -30,8 +30,8 @@ def note_on(entries: Iterable[Entry], rules: Rules) -> str | None:
         return None
     names = ", ".join(newest[:3]) + ", …" * (len(newest) > 3)
     return (
-        f"there are {text.count(len(newest), 'group')} of checkpoints from different folders or models ({names}), "
-        "and the rules apply to each by itself; --group-by none treats them as one"
+        f"there are {text.count(len(newest), 'group')} of checkpoints from different folders or models, which end "
+        f"with {names}; the rules apply to each by itself, and --group-by none treats them as one"
     )
 
 
@@ -43,5 +43,7 @@ def likely_model(save: Save, known: Iterable[Entry]) -> str:
         if entry.subfolder == save.subfolder
         if entry.names_hash == save.names_hash or None in (entry.names_hash, save.names_hash)
     ]
-    likeliest = max(alike, key=lambda entry: (entry.names_hash == save.names_hash, entry.order), default=None)
+    likeliest = max(
+        alike, key=lambda e: (e.names_hash == save.names_hash, e.writer == save.writer, e.order), default=None
+    )
     return likeliest.model_id if likeliest else save.names_hash or ""

@@ -45,11 +45,18 @@ def _assess(new: Summarised, last_good: Mapping[str, Summarised], last_seen: Map
         before = last_seen.get(model_id, last_good[model_id].entry)
         steps = None if before.step is None or entry.step is None else abs(entry.step - before.step)
         is_under_suspicion = before.suspect or entry.last_good is not None
-        if (comparison := Comparison(last_good[model_id], new, steps, is_under_suspicion)).is_same_model:
+        comparison = Comparison(last_good[model_id], new, steps, is_under_suspicion)
+        if comparison.is_same_model and not _stands_apart(comparison):
             return _compared(comparison, model_id)
     # The id that it was given from its tensors' names may be that of a model which it has turned out not to be.
     is_taken = entry.model_id in last_good and bool(new.summary.rows) and not entry.is_trusted
     return Assessment(Health(outcome="not compared", model_id=own_id(new) if is_taken else entry.model_id), new.summary)
+
+
+def _stands_apart(comparison: Comparison) -> bool:
+    """Another run with no sure sign of ruin gets a group of its own, which raises no alarm and displaces nothing."""
+    is_new = not (comparison.new.entry.is_trusted or comparison.is_under_suspicion)
+    return is_new and comparison.is_of_another_run and not any(sign.sure for sign in comparison.signs())
 
 
 def _compared(comparison: Comparison, model_id: str) -> Assessment:
@@ -74,4 +81,5 @@ def _compared(comparison: Comparison, model_id: str) -> Assessment:
 
 def own_id(point: Summarised) -> str:
     """An id for a model that no other in its folder has."""
-    return fingerprint([point.summary.names, sum(row.elements for row in point.summary.rows)])[:12]
+    elements = sum(row.elements for row in point.summary.rows)
+    return fingerprint([point.summary.names, elements, point.entry.writer])[:12]

@@ -102,11 +102,16 @@ def _protected(rule: _Rule, entries: Sequence[Entry]) -> Iterable[Entry]:
     """A suspect may be the real thing, so the rule is applied as if it were good, and then as if it were not there."""
     protected = {entry.folder: entry for entry in rule.protects(entries)}
     suspects, others = [e for e in entries if e.suspect], [e for e in entries if not e.suspect]
-    # A run that has started again, and with other weights, must not eat into the one before it.
-    has_restarted = any(e.last_good and e.last_good.generation < e.order.generation for e in suspects)
-    if suspects and (has_restarted or not rule.yields_to_suspects):
+    if suspects and (not rule.yields_to_suspects or any(_may_be_another_run(e, others) for e in suspects)):
         protected |= {entry.folder: entry for entry in rule.protects(others)}
     return protected.values()
+
+
+def _may_be_another_run(suspect: Entry, others: Sequence[Entry]) -> bool:
+    """One that has started again or in another source, and with other weights, must not eat into the run before it."""
+    has_restarted = suspect.last_good is not None and suspect.last_good.generation < suspect.order.generation
+    before = next((entry for entry in others if entry.good and entry.order < suspect.order), suspect)
+    return has_restarted or before.writer != suspect.writer
 
 
 def _reason(rule: _Rule, entry: Entry, condition: str) -> str:

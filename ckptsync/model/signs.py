@@ -77,6 +77,14 @@ class Comparison:
         return same_names and self._goes_on and self._learned_share <= 1
 
     @property
+    def is_of_another_run(self) -> bool:
+        """Whether it comes from another source with unrelated weights, as this run's saves never have."""
+        writers, correlation = {self.good.entry.writer, self.new.entry.writer}, self.drift.correlation
+        is_unrelated = correlation is not None and correlation <= _UNRELATED
+        is_usual = any((drift.correlation or 0) <= _RELATED for drift in self._history)
+        return len(writers - {None}) == 2 and is_unrelated and not is_usual
+
+    @property
     def is_an_extract(self) -> bool:
         """Whether it is another kind of save that holds only some of the weights, as an export often does."""
         return (bool(self._lacking) or self._learned_share < 0.5) and not self._is_same_kind

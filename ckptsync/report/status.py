@@ -49,6 +49,10 @@ class RunStatus:
     """Why the newest checkpoint on the Hub is not good."""
     not_stored: str | None = None
     """Why the source's newest checkpoint is not on the Hub."""
+    source_seen_until: float | None = None
+    """When the newest checkpoint that was seen in the source was saved, by the clock of its disk."""
+    discovery: dict[str, Any] = field(default_factory=dict)
+    """The settings with which the source was looked at."""
     read_at: float = 0
     """When the Hub was last asked."""
     waiting: list[dict[str, str]] = field(default_factory=list)

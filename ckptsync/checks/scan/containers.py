@@ -109,7 +109,7 @@ def _npy(stream: IO[bytes], file: str, name: str) -> Stored:
 def _through(python: str, name: str, kind: str, *where: str) -> Iterator[Stored]:
     """Has the checking Python read the arrays."""
     library = {"hdf5": "h5py", "orbax": "tensorstore"}[kind]
-    failure = Unreadable(f"{library} is not in the checking Python, or cannot read it")
+    failure = Unreadable(f"{library} cannot read it, or must be installed in the checking Python (--check-python)")
     # A lock would make the trainer's next save to that file fail.
     env = os.environ | {"HDF5_USE_FILE_LOCKING": "FALSE", "PYTHONDONTWRITEBYTECODE": "1"}
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -1,7 +1,10 @@
 """Unrelated runs that share a destination do not remove one another."""
 
+import contextlib
+
+import pytest
 from ruins import nan, save
-from support import cli, push, push_bad, steps, until
+from support import cli, listed, push, push_bad, steps, until
 from writers import tick
 
 import ckptsync
@@ -58,3 +61,19 @@ def test_a_run_that_ends_in_nan_fails_the_push_of_its_sweep(hub, out):
     save(out / "b", 2)
     assert "a/checkpoint-1 is rejected" in str(push_bad(out, "me/sweep"))
     cli("status", "me/sweep", "--check", code=4)
+
+
+@pytest.mark.parametrize(("finished", "status"), [([10], "intact"), ([8, 9, 10], "suspect")])
+def test_another_run_of_the_same_architecture_eats_nothing(hub, out, tmp_path, finished, status):
+    for step in finished:
+        push(save(out, step).parent, "me/run", keep=2)
+    for step in (11, 12, 13):
+        with contextlib.suppress(ckptsync.BadCheckpoint):
+            push(save(tmp_path / "other", step, seed=7).parent, "me/run")
+    assert listed("me/run") == [(13, status), (12, status), *((step, "intact") for step in finished[:-3:-1])]
+
+
+def test_a_job_that_has_moved_to_another_folder_is_the_same_run(hub, out, tmp_path):
+    push(save(out, 1).parent, "me/run", keep=1)
+    push(save(tmp_path / "moved", 2).parent, "me/run")
+    assert steps("me/run") == [2]

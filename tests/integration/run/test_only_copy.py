@@ -20,6 +20,7 @@ from support import (
     tensors,
     until,
 )
+from writers import tick
 
 import ckptsync
 from ckptsync.config import settings
@@ -215,3 +216,14 @@ def test_a_manifest_may_be_another_writer_s_of_the_same_files(dest, out, changed
     theirs = manifest.replace(found_at=1) if changed == "times" else manifest.replace(payloads=wrong)
     run.update(lambda ledger: Change("Add it too", ledger, {entry.manifest_path: theirs.encode()}))
     assert pulled(dest) == contents(newer if changed == "times" else older)
+
+
+def test_a_save_after_the_last_push_is_not_safe(hub, out):
+    save(out, 1)
+    save(out / "scratch", 9)
+    push(out, "me/run", exclude="scratch")
+    cli("status", "--check")
+    tick()
+    save(out, 2)
+    for arguments in ([], ["me/run"]):
+        assert "checkpoint-2 was saved later" in cli("status", *arguments, "--check", code=4).stdout
