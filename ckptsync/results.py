@@ -39,6 +39,18 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class Series:
+    """Checkpoints in the source whose names differ only in numbers or dates."""
+
+    name: str
+    """With `*` where they differ."""
+    checkpoints: int
+    steps: list[int]
+    files: list[str]
+    """Those of the newest."""
+
+
+@dataclass(frozen=True)
 class Pruned:
     checkpoints: list[Planned]
     dry_run: bool
@@ -63,6 +75,8 @@ class Pushed:
     history_kept: str | None = None
     plan: list[Planned] | None = None
     """In a dry run, what would be kept if all that is to be sent were good."""
+    series: list[Series] | None = None
+    """In a dry run, how the source was understood."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,8 +17,9 @@ from ckptsync.config import Settings
 from ckptsync.engine.engine import spool_home
 from ckptsync.errors import Error, NeedsPerson, UsageError, explained
 from ckptsync.run import Run, checking
+from ckptsync.source import overview
 from ckptsync.source.completeness import CompletenessCheck, Incomplete
-from ckptsync.source.discovery import Discovery
+from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.util import text
 
 Level = Literal["ok", "warning", "failed"]
@@ -103,13 +105,15 @@ def _source(settings: Settings) -> Findings:
     if not settings.source.exists():
         yield "source", "warning", f"{settings.source} does not exist yet; `watch` waits for it, so check the spelling"
         return
-    discovery = Discovery(settings.source, settings.exclude, (), settings.weights_only)
-    founds = sorted(discovery.run(), key=lambda found: found.saved_at)
-    unreadable = [f.base / name for f in founds for name in f.files if not os.access(f.base / name, os.R_OK)]
+    snapshot = scan(settings, Snapshot(settings.source), time.time())
+    founds = sorted(snapshot.found.values(), key=lambda found: found.saved_at)
+    unreadable = [f.path(name) for f in founds for name in f.files if not os.access(f.path(name), os.R_OK)]
     if unreadable or not os.access(settings.source, os.R_OK):
         raise NeedsPerson(f"{[*unreadable, settings.source][0]} cannot be read; run ckptsync as the trainer's user.")
     yield "source", "ok", f"it is readable, and has {text.count(len(founds), 'checkpoint')}"
-    yield from (("source", "warning", note) for note in sorted(discovery.notes))
+    yield from (("series", "ok", overview.in_words(series)) for series in overview.series_in(founds))
+    left_out = {note for found in founds[-1:] for note in found.notes}
+    yield from (("source", "warning", note) for note in sorted(snapshot.notes | left_out))
     for found in founds[-1:]:
         try:
             evidence = CompletenessCheck(settings.ready_when, leads=settings.leads)(found, part=bool(settings.node))

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ckptsync.results import Checkpoint, Planned, Pruned, Pulled, Pushed, Verified
+from ckptsync.source import overview
 from ckptsync.util import text
 
 _COLOURS = {"verified": "green", "intact": "cyan", "pending": "yellow", "suspect": "magenta", "rejected": "red"}
@@ -82,6 +83,8 @@ def print_trimmed(table: Table) -> None:
 
 @show.register
 def _pushed(pushed: Pushed) -> None:
+    for series in pushed.series or ():
+        say(f"Found {overview.in_words(series)}.")
     if rows := pushed.plan or pushed.checkpoints:
         _checkpoints(rows)
     for waiting in pushed.waiting:

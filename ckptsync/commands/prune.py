@@ -25,7 +25,8 @@ def prune(run: Run, *, dry_run: bool) -> Pruned:
 
 def _check_metric_before_any_write(run: Run) -> None:
     """The first write stores the flags, a misspelled metric among them."""
-    ledger = run.refresh()
+    with rules.spelling_first(lambda: run.ledger.listed(), run.settings.metric):
+        ledger = run.refresh()
     if run.settings.metric or run.settings.keep_best:
         # A lone part says nothing, since only one of the nodes knows the metrics.
         parts = [part for save in complete_saves(ledger) for part in save]

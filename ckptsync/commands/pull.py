@@ -31,9 +31,9 @@ def _choices(run: Run, name: str | None, step: int | None, best: bool, resumable
         raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows those that it has.")
     if best:
         ranking = rules.with_flags(run.rules, run.settings)
+        rules.check_metric(entries, ranking.metric)
         if not (ranking.metric and ranking.mode):
             raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
-        rules.check_metric(entries, ranking.metric)
         if not (entries := retention.ranked(entries, ranking)):
             raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {ranking.metric}; choose one by --step.")
     if resumable and any(entry.has_optimizer for entry in entries):

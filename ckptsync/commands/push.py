@@ -19,6 +19,7 @@ from ckptsync.report import rows
 from ckptsync.results import Progress, Pushed, Waiting
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Changed, Event, Judged, Published, Removed, Sent, WentBack
+from ckptsync.source import overview
 
 _ROUNDS = 4
 """How often a checkpoint that keeps changing is waited for."""
@@ -31,7 +32,8 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
     run = Run(settings, sets_rules=True, listener=events.append)
     publisher = multinode.publisher_for(run)
     with _closing(Engine(publisher, Phase.DRY_RUN if dry_run else Phase.FINISHING, progress), settings) as engine:
-        run.refresh()
+        with rules.spelling_first(lambda: _wait_for_the_quiet_time(run, engine).saves(), settings.metric):
+            run.refresh()
         outlook = _wait_for_the_quiet_time(run, engine)
         if not (outlook.situation.snapshot.found or outlook.situation.local):
             why = f" ({outlook.notes[0]})" if outlook.notes else ""
@@ -40,7 +42,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
             )
         # Among several nodes, only the one that holds the trainer's state knows the metrics.
         if settings.metric and (run.rules.keep_best or run.rules.guard) and publisher.sees_all_files:
-            rules.check_metric([*outlook.plan.unsent, *run.ledger.checkpoints.values()], run.rules.metric)
+            rules.check_metric(outlook.saves(), run.rules.metric)
         if dry_run:
             return _dry_run_result(run, _until_idle(engine))
         outlook = _send(run, engine, outlook, events)
@@ -132,6 +134,7 @@ def _dry_run_result(run: Run, outlook: Outlook) -> Pushed:
         waiting=[Waiting(local.name, local.reason) for local in outlook.held_back],
         notes=[*outlook.notes, *filter(None, [note_on(entries, run.rules)])],
         plan=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
+        series=overview.series_in(outlook.situation.snapshot.found.values()),
     )
 
 

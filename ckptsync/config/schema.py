@@ -72,6 +72,9 @@ class Settings(_Schema):
         "Checks", "SIZE", "Run a model that is larger than this layer by layer."
     )
 
+    checkpoints: Annotated[tuple[str, ...], BeforeValidator(values.patterns)] = _setting(
+        "Files", "PATTERN", "Take only these files or folders as checkpoints, as in 'net_*_{step}.pt'.", ()
+    )
     exclude: Texts = _setting("Files", "GLOB", "Leave out these files or folders.", ())
     attach: Texts = _setting("Files", "GLOB", "Send these logs or records along with the run.", ())
     weights_only: bool = _setting("Files", "", "Leave out optimizer state.", False)

@@ -87,6 +87,16 @@ def conditions(value: object) -> tuple[str, ...]:
     return texts(value)
 
 
+def patterns(value: object) -> tuple[str, ...]:
+    for pattern in texts(value):
+        is_inside = not pattern.startswith("/") and ".." not in pattern.split("/")
+        if not is_inside or "**" in pattern or re.search("[{}]", pattern.replace("{step}", "", 1)):
+            raise ValueError(
+                f"{pattern!r} is not a pattern; write a path inside SOURCE with one {{step}}, like ckpt_{{step}}.*"
+            )
+    return tuple(map(os.path.normpath, texts(value)))
+
+
 def labels(value: object) -> dict[str, str]:
     if isinstance(value, dict):
         return {str(key): str(text) for key, text in value.items()}

@@ -75,8 +75,8 @@ class Daemon:
             # A terminal sends Ctrl-C to the trainer itself, and a second one would make it skip its last save.
             elif number and trainer and not (number == signal.SIGINT and _in_foreground()):
                 trainer.send_signal(number)
-            if not trainer and all(errors := [worker.misconfigured for worker in self._workers]):
-                raise errors[0] or AssertionError
+            if not trainer and self._workers and all(worker.is_misconfigured for worker in self._workers):
+                self._workers[0].raise_what_is_wrong()
         return asked
 
     def _finish(self, trainer_code: int | None, *, hurried: bool) -> None:

@@ -79,10 +79,15 @@ class Worker:
         return next(iter(self._errors), None)
 
     @property
-    def misconfigured(self) -> UsageError | None:
-        """Why the run cannot start at all, as when its rules need a metric that it lacks."""
+    def is_misconfigured(self) -> bool:
+        """Whether the run cannot start at all, as when its rules need a metric that it lacks."""
         outlook = self._engine.outlook
-        return None if outlook.has_read else next((e for e in outlook.errors if isinstance(e, UsageError)), None)
+        return not outlook.has_read and any(isinstance(error, UsageError) for error in outlook.errors)
+
+    def raise_what_is_wrong(self) -> None:
+        outlook = self._engine.outlook
+        with rules.spelling_first(outlook.saves, self.settings.metric):
+            raise next(error for error in outlook.errors if isinstance(error, UsageError))
 
     @property
     def retries(self) -> int:

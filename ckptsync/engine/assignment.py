@@ -31,9 +31,9 @@ class Assignment:
         same = {key: match.entry for key, match in situation.matches.items() if match.relation == "same"}
         for key, found in situation.snapshot.found.items():
             if key in same:
-                files[same[key].folder] = Files(found.base, found.files)
+                files[same[key].folder] = Files.of(found).in_its_folder()
         for key, local in situation.local.items():
-            files[key] = local.files
+            files[key] = local.files.in_its_folder()
             if key in same:
-                files[same[key].folder] = local.files
+                files[same[key].folder] = files[key]
         return Backlog(self.backlog(job), files)

@@ -16,12 +16,15 @@ from ckptsync.source import attachments, metrics, secrets
 from ckptsync.source.notes import Notes
 from ckptsync.source.scanner import Snapshot
 
+_LARGEST_BLOB = 256_000
+"""A larger file goes over Xet, which sends only what was added to it."""
+
 
 def with_late_metrics(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
     """Adds the metrics that reached a log after their checkpoint was sent. They must count before it is pruned."""
     metric, listed = ledger.rules.metric, ledger.listed()
     lacking = [
-        (entry, entry.step)
+        (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
         for entry in (listed if metric else ())
         if metric not in entry.metrics and entry.step is not None
         if entry.order.generation == listed[0].order.generation
@@ -30,11 +33,12 @@ def with_late_metrics(ledger: Ledger, settings: Settings, snapshot: Snapshot) ->
         return ledger
     snapshot = dataclasses.replace(snapshot, attached=tuple(_find(settings).values()))
     logs = snapshot.logs_of({entry.name for entry, _ in lacking})
-    logged = {files: metrics.in_logs(files, {step for _, step in lacking}) for files in set(logs.values())}
+    moments = {moment for _, moment in lacking}
+    logged = {files: metrics.in_logs(files, moments, snapshot.numbers) for files in set(logs.values())}
     scored = [
-        entry.replace(metrics=metrics.worth_storing(entry.metrics | found, metric))
-        for entry, step in lacking
-        if metric in (found := logged[logs[entry.name]].get(step, {}))
+        entry.replace(metrics=metrics.worth_storing(found | entry.metrics, metric))
+        for entry, moment in lacking
+        if metric in (found := logged[logs[entry.name]].get(moment, {}))
     ]
     return ledger.with_entries(*scored)
 
@@ -73,12 +77,12 @@ class Attachments:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     attachments.snapshot(path, copy := Path(scratch, str(number)))
                     unchanged = (stored := run.ledger.attached.get(name)) and fetching.matches(copy, stored)
-                    if not unchanged and not secrets.is_secret(copy, name, hub.current_token(), self._notes):
+                    if not unchanged and not secrets.noted(copy, name, hub.current_token(), self._notes):
                         copies[name] = copy
-            payloads = run.store.upload(copies, Control(task.cancel)) if copies else {}
+            payloads = run.store.upload(copies, Control(task.cancel), largest_blob=_LARGEST_BLOB) if copies else {}
             return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}
 
 
 def _find(settings: Settings) -> dict[str, Path]:
     assert settings.source
-    return attachments.find(settings.source, settings.attach)
+    return attachments.find(settings.source, settings.attach).files

@@ -88,7 +88,7 @@ def _links(root: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _link_into(found: Found, links: Collection[tuple[Path, Path]]) -> Path | None:
-    files = {found.base / name for name in found.files}
+    files = set(map(found.path, found.files))
 
     def is_its_own(path: Path) -> bool:
         return path in files or (not found.loose and path.is_relative_to(found.base))
@@ -100,9 +100,11 @@ def _link_into(found: Found, links: Collection[tuple[Path, Path]]) -> Path | Non
 
 def _delete_if_unchanged(run: Run, found: Found) -> None:
     with contextlib.suppress(OSError):
-        if all(File.of((found.base / name).stat()) == file for name, file in found.files.items()):
+        if all(File.of(found.path(name).stat()) == file for name, file in found.files.items()):
             for name in found.files:
-                (found.base / name).unlink()
+                found.path(name).unlink()
             run.log.info("deleted the local copy", checkpoint=found.name)
-            for folder, _, _ in () if found.loose else os.walk(found.base, topdown=False):
-                Path(folder).rmdir()
+            subfolders = {found.base / name.partition("/")[0] for name in found.files if name not in found.elsewhere}
+            for top in subfolders if found.loose else [found.base]:
+                for folder, _, _ in os.walk(top, topdown=False):
+                    Path(folder).rmdir()

@@ -201,8 +201,7 @@ class Engine:
         """Brings the situation, the plan and the pins up to date."""
         before, inventory, self._read_at = self._situation, self._inventory, self._run.read_at
         snapshot, ledger = scan(self._run.settings, before.snapshot, time.time()), self._run.ledger
-        for note in sorted(snapshot.notes):
-            self._publisher.notes.add(note)
+        self._publisher.notes.take_from_a_scan(snapshot.notes)
         matches, retries = before.identities.matches(ledger), self._attempts.retries
         situation = dataclasses.replace(before, snapshot=snapshot, ledger=ledger, matches=matches, retries=retries)
         self._situation = situation = dataclasses.replace(situation, matches=self._publisher.recognised(situation))

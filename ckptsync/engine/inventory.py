@@ -9,7 +9,6 @@ from structlog.stdlib import BoundLogger
 from ckptsync.engine.lifecycle import LocalCheckpoint, Pin, State, Trigger
 from ckptsync.engine.pins import PinRequest, Pins
 from ckptsync.model.manifest import Save
-from ckptsync.source import names
 from ckptsync.source.describing import describe
 from ckptsync.source.notes import Notes
 from ckptsync.source.readiness import Complete, Readiness, Training, Unfinished
@@ -178,7 +177,7 @@ def _outlives_its_source(local: LocalCheckpoint, sightings: Iterable[Unfinished 
 def _was_finished(local: LocalCheckpoint, sightings: Iterable[Unfinished | Complete]) -> bool:
     """For one whose quiet time was cut short: a marker vouched for it, and its save has not gone on since."""
     candidate = local.candidate
-    weights = {path: file for path, file in candidate.files.stats.items() if names.is_weights(path)}
+    weights = {path: file for path, file in candidate.files.stats.items() if path in candidate.weights}
     successors = (seen.candidate.files.stats for seen in sightings if seen.candidate.name == candidate.name)
     went_on = any(weights.items() <= files.items() for files in successors)
     return candidate.marked and not candidate.part.is_piece and not went_on

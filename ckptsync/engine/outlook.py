@@ -54,6 +54,10 @@ class Outlook:
         """When the last quiet time ends, if one is running."""
         return max((local.ready_at for local in self.held_back if local.state is State.SETTLING), default=None)
 
+    def saves(self) -> list[Entry]:
+        """All that are ready here, or are or were on the Hub."""
+        return [*self.plan.unsent, *self.situation.ledger.checkpoints.values()]
+
     def not_sent(self) -> list[str]:
         """The names of the complete checkpoints that the rules want, or may want, and that the Hub lacks."""
         settling = [local.name for local in self.held_back if local.state is State.SETTLING]
@@ -175,7 +179,7 @@ class Outlook:
             waiting_since=min(ahead, default=None),
             not_stored=self._not_on_the_hub(),
             source_seen_until=max((found.saved_at for found in self.situation.snapshot.found.values()), default=0),
-            discovery={"exclude": list(settings.exclude)},
+            discovery={"exclude": list(settings.exclude), "checkpoints": list(settings.checkpoints)},
             notes=[*status.notes, *self.notes[:10]]
             if os.path.lexists(settings.source)
             else ["the source does not exist yet"],

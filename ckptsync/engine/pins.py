@@ -107,7 +107,7 @@ class Pins:
 
     def unpin(self, local: LocalCheckpoint, found: Found) -> LocalCheckpoint:
         self.release(local)
-        return dataclasses.replace(local, pin=Pin.NONE, files=Files(found.base, found.files))
+        return dataclasses.replace(local, pin=Pin.NONE, files=Files.of(found))
 
     def release(self, local: LocalCheckpoint) -> None:
         if local.pin is Pin.HELD:

@@ -116,7 +116,10 @@ class Work:
 
     def _files(self, job: CheckpointJob, assignment: Assignment) -> Files:
         local = assignment.situation.local[job.key]
-        return secrets.without_tokens(local.candidate, local.files, hub.current_token(), self._notes)
+        if local.files.elsewhere and isinstance(job, Upload):
+            self._notes.add(f"{local.name} is sent without the state that lies outside it, as it is not in the spool")
+        files = local.files if isinstance(job, Compare) else local.files.in_its_folder()
+        return secrets.without_secrets(local.candidate, files, hub.current_token(), self._notes)
 
     def _upload(self, job: Upload, assignment: Assignment) -> Report:
         files = self._files(job, assignment)
@@ -157,7 +160,7 @@ class Work:
         """A machine that has only a piece of the checkpoint can still send those files again."""
         run, task, situation = self._run, assignment.task, assignment.situation
         pieces = [found for key, found in situation.snapshot.found.items() if situation.stored_as.get(key) == job.entry]
-        at_hand = {name: found.base / name for found in pieces for name in found.files}
+        at_hand = {name: found.path(name) for found in pieces for name in found.files}
         while True:
             try:
                 return verdicts.download_and_check(run, task, job.entry, scratch, assignment.at_hand(job))

@@ -1,8 +1,8 @@
 """Checkpoint files, read without running their code and in bounded memory and time."""
 
 from ckptsync.formats.contents import Contents, inspect, values
-from ckptsync.formats.file import Torn
-from ckptsync.formats.json_file import read_json
+from ckptsync.formats.file import File, Torn
+from ckptsync.formats.json_file import FILE_LISTS, read_json
 from ckptsync.formats.outline import outline
 
-__all__ = ["Contents", "Torn", "inspect", "outline", "read_json", "values"]
+__all__ = ["FILE_LISTS", "Contents", "File", "Torn", "inspect", "outline", "read_json", "values"]

@@ -18,7 +18,7 @@ VALUE_LIMIT = 10_000
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".bin", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".npz")
 
-_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _SHORTEST = 10
 """Fewer bytes than this cannot show which format they begin."""
 
@@ -78,7 +78,7 @@ def _format(file: File) -> Format | None:
     if head.startswith(hdf5.MAGIC):
         return "hdf5"
     is_metadata = dcp.METADATA.fullmatch(name)
-    if head.startswith(_PICKLE_STARTS):
+    if head.startswith(PICKLE_STARTS):
         if torch_file.LEGACY_MAGIC in head:
             return "legacy"
         # Two bytes are too weak a sign to hold a file of another name against.

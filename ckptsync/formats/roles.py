@@ -67,7 +67,7 @@ def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
     is_loose = math.prod(shape) == 1 or (len(keys) == 1 and len(shape) < 2)
     if is_loose and keys[-1] not in _LAYER_KEYS and _SCORE.search(name):
         return Role.OTHER
-    by_file, by_keys = _role_of_file(file), _role_of_keys(keys)
+    by_file, by_keys = role_of_file(file), _role_of_keys(keys)
     # A file of moments or averages repeats the model's own names, so they say nothing there.
     mirrors_model = by_file in (Role.OPTIMIZER, Role.AVERAGE) and by_keys is not Role.OTHER
     role = by_file if mirrors_model else by_keys or by_file
@@ -76,6 +76,11 @@ def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
     if _BOUND.search(name) or (len(shape) > 1 and _ATTENTION_BIAS.search(name)):
         return Role.BOUND if role is Role.WEIGHT else Role.OTHER
     return Role.STATISTIC if role is Role.WEIGHT and _STATISTIC.search(name) else role
+
+
+def is_moment(name: str) -> bool:
+    """Whether the name by itself shows that the tensor is an optimizer's."""
+    return bool(_MOMENT.search(name))
 
 
 def second_guess(role: Role, name: str) -> Role:
@@ -92,7 +97,7 @@ def weights_likeness(file: str) -> int:
 
 
 @lru_cache(maxsize=64)
-def _role_of_file(file: str) -> Role:
+def role_of_file(file: str) -> Role:
     for part in file.split("/"):
         stem = part.partition(".")[0]
         for pattern, role in ((_OPTIMIZER, Role.OPTIMIZER), (_AVERAGE, Role.AVERAGE), (_OTHER_FILE, Role.OTHER)):

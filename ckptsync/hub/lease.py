@@ -18,6 +18,11 @@ from ckptsync.model.record import iso
 _TAKEN = re.compile(r"\[lease (\w{12}) until ([\dT:.-]{26}Z)( to squash)?\]$")
 
 
+def without_tags(title: str) -> str:
+    """A title has a checkpoint's name in it, which must not pass for a lease or for the claim to a branch."""
+    return title.replace("[", "(").replace("]", ")")
+
+
 class Expiring(Unreachable):
     """The lease has too little time left."""
 

@@ -9,7 +9,7 @@ from ckptsync.errors import Error, NeedsPerson, Unreachable
 from ckptsync.hub.branch import VerifiedBranch
 from ckptsync.hub.client import Client, Conflict, Forbidden, Missing
 from ckptsync.hub.git import Commit, Git, InDoubt
-from ckptsync.hub.lease import Expiring, Lease
+from ckptsync.hub.lease import Expiring, Lease, without_tags
 from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, D, Edit, Store, Stored
 from ckptsync.hub.transfers import Transfers
@@ -111,11 +111,11 @@ class RepoStore(Store):
 
         self.client.retrying(attempt, (Conflict, Expiring))
 
-    def _blobs(self, files: Mapping[str, Path]) -> dict[str, Payload]:
+    def _blobs(self, files: Mapping[str, Path], largest: int) -> dict[str, Payload]:
         small = {}
         for name, file in files.items():
             with file.open("rb") as stream:
-                if (size := file.stat().st_size) <= 10_000_000:
+                if (size := file.stat().st_size) <= largest:
                     small[f"new/{name}"] = size, stream.read(512)
         wanted = {*self._git.blobs_among(small), *(path for path, (size, _) in small.items() if not size)}
         blobs, room = {}, _MAX_BLOB_BYTES
@@ -208,7 +208,7 @@ class RepoStore(Store):
             removed = {p: s for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
         record, may_squash = self._record_for(ledger.rules), not self.why_history_stays(ledger.rules)
         ledger = self._with_pending_deletes(ledger, change, forget_deleted=tidy and may_squash)
-        title, lease = change.title if change else "Tidy up", None
+        title, lease = without_tags(change.title) if change else "Tidy up", None
         if tidy:
             branch = self._branch.history()
             died_squashing = any(lease.squashes for lease in Lease.unreleased(self._history))

@@ -134,12 +134,13 @@ class Store(ABC):
         control: Control,
         arrived: Callable[[str, Payload], None] = lambda *_: None,
         afresh: bool = False,
+        largest_blob: int = 10_000_000,
     ) -> dict[str, Payload]:
         """Sends the bytes. They have no path on the Hub until a change puts them somewhere.
 
         A payload with a `git_blob` has not been sent: its bytes go in the change itself.
         """
-        payloads = self._blobs(files)
+        payloads = self._blobs(files, largest_blob)
 
         def note(name: str, payload: Payload) -> None:
             payloads[name] = payload
@@ -228,7 +229,7 @@ class Store(ABC):
             if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
                 raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
 
-    def _blobs(self, files: Mapping[str, Path]) -> dict[str, Payload]:
+    def _blobs(self, files: Mapping[str, Path], largest: int) -> dict[str, Payload]:
         """Those of the files that are stored in git itself."""
         return {}
 

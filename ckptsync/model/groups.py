@@ -9,9 +9,11 @@ from ckptsync.util import text
 
 
 def group_of(save: Save, rules: Rules) -> str:
-    """Its group's name: the folder inside the source, and the id of the model."""
+    """Its group's name: the folder inside the source, and the id of the model. Exports are kept apart."""
     group_by = rules.group_by or "folder,model"
     folder = (save.subfolder or ".") if "folder" in group_by else "*"
+    if save.is_export and group_by != "none":
+        folder = f"{folder}/{save.series}"
     return f"{folder}:{save.model_id}" if "model" in group_by and save.model_id else folder
 
 

@@ -71,6 +71,8 @@ class Save(Record):
     """It is a folder whose name does not say that it is a checkpoint, as a sweep's run with only a final model."""
     is_in_a_series: bool = False
     """Such a folder's name has a number that may count saves."""
+    is_export: bool = False
+    """It was made from a step that another series in its folder had reached before."""
     names_hash: str | None = None
     """Of its tensors' names or, where the headers do not give those, of its files' types. A node's part has none."""
     model_id: str = ""
@@ -93,7 +95,19 @@ class Save(Record):
         # The step may be in the folder's name: `500/ckpt.pt`, `epoch_1/step_5`, or `epoch=1-val/loss=0.5.ckpt`.
         is_the_step = inner.isdecimal() and int(inner) == self.step and not re.search(r"\d", last)
         is_a_metric = "=" in last and re.search(r"(epoch|step)=\d", inner)
-        return above if is_the_step or is_a_metric or re.fullmatch(r"epoch[-_=]?\d+", inner) else folder
+        folder = above if is_the_step or is_a_metric or re.fullmatch(r"epoch[-_=]?\d+", inner) else folder
+        names_part = last.rpartition(".")[0] or last
+        # Several runs may save to one folder, as `seed1_step500.pt` and `seed2_step500.pt`.
+        return "/".join(
+            filter(
+                None, [folder, *re.findall(r"(?<![a-z])(?:seed|fold|trial|run)[-_=]?\d{1,3}(?!\d)(?=.*\d)", names_part)]
+            )
+        )
+
+    @property
+    def series(self) -> str:
+        """What its name has in common with those of the other saves of its kind."""
+        return re.sub(r"-?\d+(\.\d+)?|-v\d+", "#", self.name.rpartition("/")[2])
 
     @property
     def file_time(self) -> float:

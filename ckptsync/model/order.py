@@ -2,7 +2,7 @@
 
 File times alone mislead after `cp -r`, and steps alone after a rollback. So a new generation begins only with new
 bytes, at a step no higher than the latest, that were saved after the latest had been found. Both times are by
-the disk's clock, which may be ahead of ours.
+the disk's clock, which may be ahead of ours. An export of an old step is no rollback, and goes behind that step.
 """
 
 from bisect import bisect_left
@@ -26,6 +26,10 @@ def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ())
     began = {save.order.generation: save.generation_began_at for save in everything}
     stored_ahead, placed = [save for save in everything if save.written_at], []
     for save in sorted(new, key=lambda save: (save.file_time, save.step or 0)):
+        if origin := _exported_from(save, everything):
+            order = Order(origin.order.generation, save.step or 0, 0)
+            placed.append(save.replace(order=order, generation_began_at=origin.generation_began_at, is_export=True))
+            continue
         before = by_found[: bisect_left(by_found, save.file_time, key=_horizon)]
         latest = max(before, key=attrgetter("order"), default=None)
         generation = max((g for g, time in began.items() if time <= save.file_time), default=min(began, default=0))
@@ -46,3 +50,17 @@ def place(known: Iterable[Save], new: Iterable[S], copied: Collection[str] = ())
         everything.append(placed[-1])
         by_found.insert(bisect_left(by_found, save.horizon, key=_horizon), placed[-1])
     return placed
+
+
+def _exported_from(save: Save, others: Iterable[Save]) -> Save | None:
+    """For weights alone under another name, such as `checkpoint-100-merged`: the save that had passed its step."""
+    if save.step is None or save.has_optimizer:
+        return None
+    folder, series, earlier = save.subfolder, save.series, []
+    for other in others:
+        if other.step is not None and other.file_time <= save.file_time and not other.is_export:
+            if other.series == series and other.subfolder == folder:
+                return None
+            earlier.append(other)
+    latest = max((other for other in earlier if other.subfolder == folder), key=attrgetter("order"), default=None)
+    return latest if latest and latest.order.step >= save.step else None

@@ -12,7 +12,7 @@ from ckptsync.model.manifest import Manifest, Payload, Save
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.verdict import Forward
 from ckptsync.results import Waiting
-from ckptsync.source import names
+from ckptsync.source import names, series
 from ckptsync.source.completeness import Incomplete, check_union
 
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
@@ -39,7 +39,7 @@ def share(sizes: Mapping[str, int], rank: int, of: int) -> list[str]:
 
 def known_step(save: Save) -> int | None:
     """`None` also where the number in `epoch_3` stands in for a step that only another node can read."""
-    number = names.number(names.stem(save.name.rpartition("/")[2]))
+    number = series.place_of(save.name.rpartition("/")[2]).number
     return None if number and not number.is_step and number.value == save.step else save.step
 
 

@@ -85,7 +85,7 @@ class Proof:
 
     def _fetch(self, folder: str | None, payloads: Mapping[str, Payload]) -> None:
         distinct = {p.sha256: name for name, p in payloads.items() if not self.has(p)}
-        wanted = {name: Wanted(payloads[name], ranges=self._ranges(payloads[name])) for name in distinct.values()}
+        wanted = {name: Wanted(payloads[name], ranges=self._ranges(name, payloads[name])) for name in distinct.values()}
 
         def arrived(name: str, sha256: str) -> None:
             self._bytes += wanted[name].bytes
@@ -98,9 +98,11 @@ class Proof:
             self._run.store.hash(folder, wanted, arrived, control)
         self._sampled = self._sampled or bool(self._local)
 
-    def _ranges(self, payload: Payload) -> tuple[tuple[int, int], ...]:
+    def _ranges(self, name: str, payload: Payload) -> tuple[tuple[int, int], ...]:
         # Without a Xet hash, nothing would vouch for the bytes between the samples.
         if not (self._local and payload.xet_hash) or payload.bytes <= 2 * _SAMPLES * _SAMPLE_BYTES:
+            return ()
+        if not (self._local / name).exists():
             return ()
         last = payload.bytes - _SAMPLE_BYTES
         starts = sorted([0, last, *(random.randrange(last) for _ in range(_SAMPLES - 2))])

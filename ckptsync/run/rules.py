@@ -1,7 +1,8 @@
 """How a command's flags change the rules that are stored with a run."""
 
+import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
@@ -24,15 +25,29 @@ def with_flags(rules: Rules, settings: Settings) -> Rules:
     return rules.replace(**given | lifted)
 
 
+class NeedsMode(UsageError):
+    """It is not known which end of the metric is better."""
+
+
 def check(rules: Rules) -> None:
     """Refuses rules that cannot be applied."""
     for flag in ("keep_best", "guard"):
         if getattr(rules, flag) and not rules.metric:
             raise UsageError(f"--{flag.replace('_', '-')} needs a metric; add one, such as --metric eval_loss.")
         if getattr(rules, flag) and not rules.mode:
-            raise UsageError(
+            raise NeedsMode(
                 f"It is not clear whether {rules.metric} should rise or fall; add --mode max or --mode min."
             )
+
+
+@contextlib.contextmanager
+def spelling_first(saves: Callable[[], Collection[Save]], metric: str | None) -> Iterator[None]:
+    """Before it asks for --mode, refuses a metric that none of the saves has."""
+    try:
+        yield
+    except NeedsMode:
+        check_metric(saves(), metric)
+        raise
 
 
 def check_metric(entries: Collection[Save], metric: str | None) -> None:

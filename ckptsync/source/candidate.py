@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptsync.model.manifest import Payload, Save
-from ckptsync.source import names
-from ckptsync.source.found import File
+from ckptsync.source.found import ALL_HERE, File, Found
 from ckptsync.source.layouts import Facts
+from ckptsync.source.series import Number
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,18 +17,31 @@ class Files:
 
     folder: Path
     stats: Mapping[str, File]
+    elsewhere: Mapping[str, Path] = field(default_factory=lambda: ALL_HERE)
+    """As in `Found`. A pin has all its files in its folder."""
+
+    @classmethod
+    def of(cls, found: Found) -> "Files":
+        return cls(found.base, found.files, found.elsewhere)
 
     @property
     def bytes(self) -> int:
         return sum(file.size for file in self.stats.values())
 
     def paths(self) -> dict[str, Path]:
-        return {name: self.folder / name for name in self.stats}
+        return {name: self.path(name) for name in self.stats}
+
+    def path(self, name: str) -> Path:
+        return self.elsewhere.get(name) or self.folder / name
+
+    def in_its_folder(self) -> "Files":
+        """Returns them without those that lie elsewhere."""
+        return Files(self.folder, {name: file for name, file in self.stats.items() if name not in self.elsewhere})
 
     def is_unchanged(self) -> bool:
         """Whether every file still has its size and its time."""
         try:
-            return all(File.of((self.folder / name).stat())[:2] == file[:2] for name, file in self.stats.items())
+            return all(File.of(self.path(name).stat())[:2] == file[:2] for name, file in self.stats.items())
         except OSError:
             return False
 
@@ -36,7 +49,7 @@ class Files:
         """Reads these files, and returns their sizes and sha256."""
         payloads = {}
         for name in names:
-            with (self.folder / name).open("rb") as stream:
+            with self.path(name).open("rb") as stream:
                 sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
             payloads[name] = Payload(bytes=self.stats[name].size, sha256=sha256)
         return payloads
@@ -46,7 +59,7 @@ class Files:
         digest = hashlib.sha256()
         for name, file in sorted(self.stats.items()):
             digest.update(f"{name if with_names else ''}\0{file.size}\0".encode())
-            with (self.folder / name).open("rb", buffering=0) as stream:
+            with self.path(name).open("rb", buffering=0) as stream:
                 for offset in range(0, file.size, max(4096, file.size // 8)):
                     stream.seek(offset)
                     digest.update(stream.read(4096))
@@ -76,7 +89,7 @@ class Candidate:
     stat_hash: str
     name: str
     files: Files
-    number: names.Number | None
+    number: Number | None
     one_file: bool
     saved_at: float
     found_at: float
@@ -87,6 +100,10 @@ class Candidate:
     is_own_folder: bool = False
     written_at: float | None = None
     """As in `Save`."""
+    is_in_a_series: bool = False
+    weights: tuple[str, ...] = ()
+    """The files that hold the model."""
+    has_optimizer: bool = False
 
     def outline(self) -> Save:
         """Returns what its names, sizes and times say. `describe` adds what must be read from inside."""
@@ -95,12 +112,12 @@ class Candidate:
             step=self.number.value if self.number else None,
             bytes=self.files.bytes,
             files=len(self.files.stats),
-            has_optimizer=any(map(names.is_optimizer, self.files.stats)),
+            has_optimizer=self.has_optimizer,
             saved_at=self.saved_at,
             found_at=self.found_at,
             stat_hashes=(self.stat_hash,),
             marker_hash=self.marker_hash,
             is_own_folder=self.is_own_folder,
-            is_in_a_series=self.is_own_folder and self.number is not None,
+            is_in_a_series=self.is_in_a_series,
             written_at=self.written_at,
         )

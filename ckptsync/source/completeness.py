@@ -12,8 +12,9 @@ from typing import NamedTuple
 from ckptsync import formats
 from ckptsync.model.manifest import MAX_FILES
 from ckptsync.model.record import fingerprint
-from ckptsync.source import layouts, names, times
+from ckptsync.source import layouts, names, ranks, series, times
 from ckptsync.source.found import File, Found
+from ckptsync.source.kinds import Kind
 from ckptsync.source.layouts import STATE_FILES, UNFINISHED, Facts, Layout, matching
 
 _MAX_FILE_BYTES = 500 * 10**9
@@ -69,13 +70,14 @@ class CompletenessCheck:
         _check_plain_signs(found)
         evidence = Evidence()
         for layout, prefix, paths in layouts.fitting(found.base.name, found.all_files):
-            if (layout.is_format and not (layout.guess and self.ready_when)) or not (found.loose or self.ready_when):
+            is_its_folder = bool(prefix) or not found.loose
+            if (layout.is_format and not (layout.guess and self.ready_when)) or (is_its_folder and not self.ready_when):
                 self._apply(layout, found, prefix, paths, evidence, part)
         for condition in self.ready_when:
             if not (self.leads or _is_written_here(condition, found)):
                 continue
             if marker := _satisfied(condition, found):
-                evidence.vouches.append(Vouch(marker, list(filter(names.is_weights, found.files))))
+                evidence.vouches.append(Vouch(marker, found.at_least(Kind.OPTIMIZER)))
             evidence.marked = True
         self._check_weights(found, evidence, part)
         contents = {path: _inspect(found, path, evidence.needs) for path in found.files}
@@ -83,10 +85,14 @@ class CompletenessCheck:
             unseen = tuple(f"{path}/" for path in found.left_out)
             needs = {path: size for path, size in evidence.needs.items() if not f"{path}/".startswith(unseen)}
             _check_needs(needs, {path: file.size for path, file in found.all_files.items()})
+            if reason := ranks.missing(found.all_files, found.sibling.all_files if found.sibling else ()):
+                raise Incomplete(reason)
         if found.is_one_file:
             evidence.marked = evidence.marked or all(content.proved for content in contents.values())
         elif not evidence.marked:
             _apply_state_file(found, contents, evidence, part)
+        if not (part or evidence.vouches or evidence.trainers or self.ready_when):
+            evidence.doubt = evidence.doubt or ranks.fewer_than_before(found)
         self._check_ages(found, evidence)
         return evidence
 
@@ -100,7 +106,7 @@ class CompletenessCheck:
             have, lack = _siblings(found, missing)
             if have or not layout.guess:
                 raise Incomplete(reason)
-            if not lack:
+            if not lack and layout.is_a_sign:
                 evidence.doubt = evidence.doubt or f"{reason} ({_REMEDY})"
             return
         if facts := layout.facts(found.base / prefix, paths):
@@ -112,7 +118,9 @@ class CompletenessCheck:
             if part and not self.leads:
                 return
             if not times.was_fetched(found):
-                self._check_tracker(found, found.base / prefix, layout.tracker, data, evidence)
+                has_tracker = self._check_tracker(found, found.base / prefix, layout.tracker, data)
+                if not (has_tracker or layout.guess):
+                    evidence.doubt = f"there is no {layout.tracker} beside it"
         elif layout.vouches_for:
             markers = [prefix + path for path in matching(layout.markers[0], paths)]
             evidence.vouches.append(Vouch(max(markers, key=lambda path: found.all_files[path].mtime_ns), data))
@@ -120,26 +128,29 @@ class CompletenessCheck:
         if not layout.guess:
             evidence.trainers.append(layout.trainer)
 
-    def _check_tracker(self, found: Found, folder: Path, name: str, data: Collection[str], evidence: Evidence) -> None:
-        tracker, step = folder.parent / name, names.number(folder.name)
+    def _check_tracker(self, found: Found, folder: Path, name: str, data: Collection[str]) -> bool:
+        """Returns whether there is one."""
+        tracker, step = folder.parent / name, series.place_of(folder.name).number
         try:
             written_at = File.of(tracker.stat()).modified_at
-            with tracker.open(errors="replace") as stream:
-                reached = re.search(r"\d{1,18}", stream.read(200))
-        except OSError:
-            evidence.doubt = f"there is no {name} beside it"
-            return
+            with formats.File(tracker) as file:
+                reached = re.search(rb"\d{1,18}", file.head(200))
+        except (OSError, formats.Torn):
+            return False
+        if not tracker.is_file():
+            return False
         if not step or not reached or int(reached[0]) < step.value:
             raise Incomplete(f"{name} has not reached its step")
-        newer = [p for p in data if names.is_weights(p) and found.all_files[p].modified_at > written_at]
+        newer = [p for p in data if found.kind_of(p) >= Kind.OPTIMIZER and found.all_files[p].modified_at > written_at]
         in_place = any((times.born_at(found.base / path) or written_at) < written_at for path in newer)
         if newer and (in_place or written_at < self.bursts.get(found.stat_hash, _began_at(found)) - times.PAUSE):
             raise Incomplete(f"{name} is left from an earlier save (if this one is complete, touch {name})")
+        return True
 
     def _check_weights(self, found: Found, evidence: Evidence, part: bool) -> None:
         if found.files and (found.has_weights or found.is_one_file or part):
             return
-        if any(map(names.is_weights, found.files)):
+        if found.has_optimizer:
             raise Incomplete("it holds the optimizer's state and no weights")
         if found.sibling or not any(map(names.could_be_weights, found.files)):
             raise Incomplete("it holds no weights")
@@ -181,6 +192,8 @@ def check_union(
         if reason := layout.check(facts.get(prefix, {}), paths):
             raise Incomplete(reason)
     _check_needs(needs, sizes)
+    if reason := ranks.missing(sizes, ()):
+        raise Incomplete(reason)
 
 
 def tensors_id(found: Found) -> str | None:
@@ -216,8 +229,8 @@ def _apply_state_file(found: Found, contents: Mapping[str, formats.Contents], ev
             evidence.doubt = f"it has no {name}, which the other checkpoints have"
         return
     evidence.marked = bool(contents[state].needs)
-    if evidence.marked or "step" in formats.values(found.base / state):
-        weights = list(filter(names.is_weights, found.files))
+    if evidence.marked or "step" in formats.values(found.path(state)):
+        weights = found.at_least(Kind.OPTIMIZER)
         came_after_some = any(found.files[path].mtime_ns <= found.files[state].mtime_ns for path in weights)
         evidence.vouches.append(Vouch(state, weights, sure=evidence.marked and came_after_some))
 
@@ -261,8 +274,11 @@ def _siblings(found: Found, marker: str) -> tuple[bool, bool]:
 
 
 def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> formats.Contents:
+    # Some trainers give a counter in plain text the suffix of their weights.
+    if found.kind_of(path) is Kind.OTHER and names.is_weights(path) and os.access(found.path(path), os.R_OK):
+        return formats.Contents(proved=False)
     try:
-        contents = _contents(found.base / path, found.files[path])
+        contents = _contents(found.path(path), found.files[path])
     except formats.Torn as torn:
         raise Incomplete(f"{path} {torn}") from None
     except PermissionError:
@@ -281,7 +297,7 @@ def _contents(path: Path, _state: File) -> formats.Contents:
 
 def _check_needs(needs: Mapping[str, int | None], sizes: Mapping[str, int]) -> None:
     for path, size in needs.items():
-        if path not in sizes:
+        if path not in sizes and not any(other.startswith(f"{path}/") for other in sizes):
             raise Incomplete(f"{path} is missing")
-        if size is not None and sizes[path] != size:
-            raise Incomplete(f"{path} has {sizes[path]:,} bytes where {size:,} are expected")
+        if size is not None and sizes.get(path) != size:
+            raise Incomplete(f"{path} has {sizes.get(path, 0):,} bytes where {size:,} are expected")

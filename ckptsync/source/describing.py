@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from ckptsync import formats
 from ckptsync.model.manifest import Order, Save
 from ckptsync.model.record import fingerprint
-from ckptsync.source import metrics, names, times
+from ckptsync.source import metrics, times
 from ckptsync.source.candidate import Candidate
 from ckptsync.source.scanner import Snapshot
 
@@ -21,7 +21,7 @@ def describe(
 ) -> dict[str, Save]:
     """Returns a `Save` for each that can be read, by stat hash. `numbered` has those that were described before."""
     logs = snapshot.logs_of({candidate.name for candidate in candidates})
-    stated = metrics.of(candidates, logs, metric, alone=len(snapshot.found) == 1)
+    stated = metrics.of(candidates, logs, metric, snapshot.numbers, alone=len(snapshot.found) == 1)
     originals, saves = list(numbered), {}
     file_times = (found.saved_at for found in snapshot.found.values())
     horizon = max(
@@ -42,10 +42,11 @@ def describe(
         seen_until = horizon if horizon > candidate.found_at else None
         placed_at = (seen_until or candidate.found_at) if named else written_at or saved_at
         outline, files = candidate.outline(), candidate.files
-        headers = formats.outline(files.folder, list(filter(_may_name_tensors, files.stats)))
+        folder_name = "" if candidate.one_file or is_part else candidate.name.rpartition("/")[2][:18]
+        headers = formats.outline(files.folder, [*candidate.weights, *filter(_is_metadata, files.stats)])
         saves[candidate.stat_hash] = outline.replace(
             has_optimizer=outline.has_optimizer or headers.has_optimizer,
-            names_hash=None if is_part else headers.names_hash or _file_types(files.stats),
+            names_hash=None if is_part else headers.names_hash or _file_types(candidate.weights),
             writer=None if is_part else snapshot.writer,
             written_at=written_at,
             seen_until=seen_until,
@@ -54,15 +55,17 @@ def describe(
             order=Order(0, 0, int(placed_at * 1000)),
             sample_hash=sample_hash,
             metrics=scores,
+            # `42/` with step 1000 in it is a seed's folder, and the next seed must not displace it.
+            is_own_folder=outline.is_own_folder or (folder_name.isdecimal() and int(folder_name) != step),
         )
         if candidate.number:
             originals.append(saves[candidate.stat_hash])
     return saves
 
 
-def _may_name_tensors(path: str) -> bool:
-    return names.is_model(path) or path.endswith(".metadata")
+def _is_metadata(path: str) -> bool:
+    return path.endswith(".metadata")
 
 
 def _file_types(paths: Collection[str]) -> str:
-    return fingerprint(sorted({path.rpartition(".")[2] for path in paths if names.is_model(path)}))[:12]
+    return fingerprint(sorted({path.rpartition(".")[2] for path in paths}))[:12]

@@ -27,6 +27,8 @@ class Layout:
     """…and with no file like this."""
     guess: bool = False
     """Other programs leave the same signs, so a marker that never comes is not waited for for ever."""
+    is_a_sign: bool = True
+    """False if a hand-written loop leaves just the same. Its marker is then waited for only if other saves have it."""
     markers: tuple[str, ...] = ()
     """Files that must exist."""
     tracker: str | None = None
@@ -86,10 +88,11 @@ def _all_deepspeed_ranks(facts: Facts, paths: Collection[str]) -> str | None:
     return None
 
 
-def _all_verl_ranks(_: Facts, paths: Collection[str]) -> str | None:
-    for kind, ranks in sorted({m.groups() for path in paths if (m := re.match(r"(.*_world_size_(\d+))_rank_", path))}):
-        if (found := sum(path.startswith(f"{kind}_rank_") for path in paths)) < int(ranks):
-            return f"only {found} of {ranks} ranks have their {kind} file"
+def _all_components(_: Facts, paths: Collection[str]) -> str | None:
+    for config in matching(r"[^/]+/config\.json", paths):
+        folder = config.removesuffix("config.json")
+        if not any(path.startswith(folder) and not path.endswith(".json") for path in paths):
+            return f"{folder} has no weights yet"
     return None
 
 
@@ -103,6 +106,8 @@ _TRAINER = r"trainer_state\.json"
 # The other ranks have no weights to write first, so their files are there at once.
 _ACCELERATE = r"random_states_0\.pkl"
 _MEGATRON = "latest_checkpointed_iteration.txt"
+_BRIDGE = r"train_state\.pt"
+_VERL_SFT = r"model_world_size_[^/]*"
 _SHARD = r"(?!shard-)[^/]*model-\d+-of-\d+\.(safetensors|bin)"
 _COMPONENT = r"(unet|vae|transformer)/diffusion_pytorch_model[^/]*|(text_encoder(_\d)?|safety_checker)/[^/]*"
 _MODULE = r"\d_(Transformer|Pooling|Dense|Normalize)/[^/]*|config_sentence_transformers\.json"
@@ -128,6 +133,7 @@ LAYOUTS = (
         r"checkpoint-\d+",
         unless=_HOME_MADE,
         guess=True,
+        is_a_sign=False,
         markers=(f"{_TRAINER}|{_ACCELERATE}",),
     ),
     Layout(
@@ -143,6 +149,7 @@ LAYOUTS = (
         r"checkpoint_\d+",
         unless=_HOME_MADE,
         guess=True,
+        is_a_sign=False,
         markers=(_ACCELERATE,),
     ),
     Layout(
@@ -167,6 +174,7 @@ LAYOUTS = (
         guess=True,
         markers=(r"model_index\.json",),
         vouches_for=rf"[^/]+/{_MODEL}",
+        check=_all_components,
         is_last=False,
         is_format=True,
     ),
@@ -189,15 +197,31 @@ LAYOUTS = (
         # Rank 0 writes the tracker without waiting for the others.
         vouches_for=r"((bf16_)?zero_pp_rank_0_)?mp_rank_00_.*",
     ),
-    Layout("Megatron-LM", r"mp_rank_.*|.*\.distcp|common\.pt", r"iter_\d+", tracker=_MEGATRON, vouches_for=".*"),
+    Layout(
+        "Megatron-LM",
+        r"mp_rank_.*|.*\.distcp|common\.pt",
+        r"iter_\d+",
+        unless=_BRIDGE,
+        tracker=_MEGATRON,
+        vouches_for=".*",
+    ),
+    Layout("Megatron-Bridge", _BRIDGE, r"iter_\d+", guess=True, tracker=_MEGATRON, vouches_for=".*"),
     Layout(
         "verl",
         r"(actor|critic)/.*|data\.pt",
         r"global_step_\d+",
+        unless=_VERL_SFT,
         markers=("actor/.*",),
         tracker=_MEGATRON,
         vouches_for=".*",
-        check=_all_verl_ranks,
+    ),
+    Layout("verl SFT", _VERL_SFT, r"global_step_\d+", guess=True, tracker=_MEGATRON, vouches_for=".*"),
+    Layout(
+        "Keras",
+        r"[^/]*_00000\.weights\.h5",
+        guess=True,
+        markers=(r"[^/]*\.weights\.json",),
+        is_format=True,
     ),
     Layout("NeMo", r"(model_)?weights/.*|context/.*", r".+--.*(step|epoch)=\d+.*"),
     Layout(
@@ -214,7 +238,7 @@ STATE_FILES = ("meta.json", "state.json")
 UNFINISHED = ("{folder}/checkpoint-is-incomplete.txt", "{stem}-unfinished")
 """While Trainer's or NeMo's flag exists, the save is not finished."""
 
-_ENCLOSING = r"model_index\.json|modules\.json|random_states_\d+\.pkl|\.metadata\.json|_CHECKPOINT_METADATA"
+_ENCLOSING = r"model_index\.json|modules\.json|random_states_\d+\.pkl|\.metadata\.json|saved_model\.pb"
 _TENSORS = r"\.(pth?|bin|safetensors|distcp)"
 _PIECES = rf"(model_and_optim|optim(izer)?(_\d+)?|pytorch_model_fsdp_\d+|mp_rank_[\d_]+)/.*{_TENSORS}"
 
@@ -226,6 +250,9 @@ ONE_MODEL = (
     r"|(pytorch_|adapter_|diffusion_pytorch_)?model\.(safetensors|bin)"
 )
 """Such a file shows that the files around it are the pieces of one save."""
+
+ARRAY_STORE = r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt|\.zgroup|\.zarray|zarr\.json"
+"""Orbax and Zarr own all that is in a folder with such a file."""
 
 ANNEXES = r"tokenizer(_\d)?|processor|additional_chat_templates"
 """Folders that belong to a final model which lies beside them."""

@@ -1,68 +1,110 @@
 """A checkpoint's step and metrics: from its name, from inside it, or from a log."""
 
 import contextlib
-import csv
-import json
+import itertools
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptsync import formats
-from ckptsync.source import names
-from ckptsync.source.candidate import Candidate
+from ckptsync.source import fields, names
+from ckptsync.source.candidate import Candidate, Files
+from ckptsync.source.logs import STEP_KEYS, Block, Log, Row, as_step
+from ckptsync.source.series import Number
 from ckptsync.util import text
 
 Metrics = dict[str, float | None]
 
 _MAX_STORED = 20
-_STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter", "global_steps", "_step")
 _HOLDERS = ("", "state.", "train_state.", "trainer.", "meta.")
 _JSON = re.compile(r".*\.json|metrics/metrics")  # the second is Orbax's
-_SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|merges|trainer_state")
+_SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|merges|trainer_state|sched|optim")
+_SETTING = re.compile(
+    r"(.*\.)?(\w*(args|config|cfg|opts?|options|hparams|hyper_parameters|settings|param_shapes)\.|loops\.|optim|lr_sched)"
+)
 _TRAINING_LOSS = ("loss", "train_loss", "train/loss", "train.loss")
+_EPOCH_ROUNDING = 0.00501
+"""Trainer prints its epoch with two decimals, or with four digits."""
+_BLOCKS_BACK = 8
+
+
+class Moment(NamedTuple):
+    """When in its run a checkpoint was saved."""
+
+    step: int
+    epoch: float | None = None
+
+    @classmethod
+    def of(cls, name: str, step: int, metrics: Metrics) -> "Moment":
+        in_name = (f.value for f in fields.parse(name.rpartition("/")[2]).fields if f.counts is fields.Counts.EPOCHS)
+        return cls(step, next(in_name, metrics.get("epoch")))
 
 
 def of(
-    candidates: Collection[Candidate], logs: Mapping[str, tuple[Path, ...]], metric: str | None, *, alone: bool
+    candidates: Collection[Candidate],
+    logs: Mapping[str, tuple[Path, ...]],
+    metric: str | None,
+    numbers: Collection[int],
+    *,
+    alone: bool,
 ) -> dict[str, tuple[int | None, Metrics]]:
-    """By stat hash, the step and the metrics. A log's last step can only be that of a checkpoint which is `alone`."""
-    stated = []
+    """By stat hash, the step and the metrics. `numbers` has those of all the source's checkpoints.
+
+    A log's last step can only be that of a checkpoint which is `alone`.
+    """
+    stated, moments = {}, {}
     for candidate in candidates:
-        step, found = inside(candidate.files.folder, candidate.files.stats, metric)
-        if candidate.number and (candidate.number.is_step or step is None):
-            step = candidate.number.value
+        step, found = inside(candidate.files, candidate.weights, candidate.number, metric)
         if step is None and alone:
             step = last_logged_step(logs[candidate.name])
-        stated.append((candidate, step, in_name(candidate.name) | found))
-    steps = {step for _, step, _ in stated if step is not None}
-    logged = {group: in_logs(group, steps) for group in set(logs.values())}
-    return {
-        c.stat_hash: (step, worth_storing(logged[logs[c.name]].get(-1 if step is None else step, {}) | found, metric))
-        for c, step, found in stated
-    }
+        stated[candidate.stat_hash] = step, in_name(candidate.name) | found
+        if step is not None:
+            moments[candidate.stat_hash] = Moment.of(candidate.name, step, found)
+    logged = {group: in_logs(group, set(moments.values()), numbers) for group in set(logs.values())}
+    for candidate in candidates:
+        step, found = stated[key := candidate.stat_hash]
+        from_logs = logged[logs[candidate.name]].get(moments[key], {}) if key in moments else {}
+        stated[key] = step, worth_storing(from_logs | found, metric)
+    return stated
 
 
-def inside(folder: Path, paths: Collection[str], metric: str | None) -> tuple[int | None, Metrics]:
-    """The step and the metrics that a checkpoint's own files state."""
-    shallow = sorted((path for path in paths if path.count("/") < 2), key=lambda path: "/" in path)
+def inside(
+    files: Files, weights: Collection[str], number: Number | None, metric: str | None
+) -> tuple[int | None, Metrics]:
+    """The step and the metrics that a checkpoint's own files state. Its name's `number` stands in for the step."""
+    shallow = sorted((path for path in files.stats if path.count("/") < 2), key=lambda path: "/" in path)
     sources = [path for path in shallow if _JSON.fullmatch(path) and not _SETTINGS_FILE.search(path)][:50]
-    if "trainer_state.json" not in paths:
-        models = [path for path in shallow if names.is_model(path) and not path.endswith((".safetensors", ".distcp"))]
+    if "trainer_state.json" not in files.stats:
+        models = [path for path in shallow if path in weights and not path.endswith((".safetensors", ".distcp"))]
         # A pickle takes long to read, and the ranks' files all say the same.
         sources += sorted(models, key=lambda path: "state" not in path)[:2]
-    values = {key: value for path in reversed(sources) for key, value in formats.values(folder / path).items()}
-    keys = [holder + key for holder in _HOLDERS for key in _STEP_KEYS]
-    step = next((s for key in keys if (s := _step(values.get(key))) is not None), _epoch(values))
-    found = {k: v for k, v in _numbers(values).items() if k == metric or not re.match(r"loops\.|optimizer|lr_sched", k)}
+    values = {key: value for path in reversed(sources) for key, value in formats.values(files.path(path)).items()}
+    steps = [values.get(holder + key) for holder in _HOLDERS for key in STEP_KEYS]
+    steps += [value for key, value in reversed(values.items()) if key.endswith("num_updates") and "max_" not in key]
+    step = next((step for value in steps if (step := as_step(value)) is not None), None)
+    found = {key: value for key, value in _numbers(values).items() if key == metric or not _SETTING.match(key)}
+    if metric and metric not in found:
+        # Ultralytics keeps the values of its log under `train_metrics`.
+        held = [key for key in found if key.endswith(f".{metric}") and not re.search(r"best|\.\d+\.", key)]
+        found |= {metric: found[held[0]]} if held else {}
     with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
-        if "trainer_state.json" in paths:
-            state = formats.read_json(folder / "trainer_state.json")
-            step = _step(state["global_step"])
-            rows = ((_step(row.get("step")), row) for row in state["log_history"] if isinstance(row, dict))
-            found |= _at_steps(rows, [step or 0]).get(step or 0, {})
-    return step, found
+        if "trainer_state.json" in files.stats:
+            state = formats.read_json(files.path("trainer_state.json"))
+            step, rows = as_step(state["global_step"]), [row for row in state["log_history"] if isinstance(row, dict)]
+            found |= _numbers({"epoch": state.get("epoch")})
+            found |= _at_steps((Row(as_step(row.get("step")), None, row) for row in rows), [step or 0]).get(
+                step or 0, {}
+            )
+    if number:
+        # One may count the steps that are done, and the other name the last of them.
+        is_the_same = step is None or number.is_step or (number.is_deliberate and abs(step - number.value) <= 1)
+        return number.value if is_the_same else step, found
+    epoch = values.get("epoch")
+    return step if step is not None else as_step(epoch) if isinstance(epoch, int) else None, found
 
 
 def in_name(name: str) -> Metrics:
@@ -71,74 +113,95 @@ def in_name(name: str) -> Metrics:
     return _numbers({"/".join(key.split("/")[-depth:]): float(value) for key, value in pairs for depth in (1, 2, 3)})
 
 
-def in_logs(logs: Collection[Path], steps: Collection[int]) -> dict[int, Metrics]:
-    found: dict[int, Metrics] = {}
-    for log in logs if steps else ():
-        for step, metrics in _at_steps(_rows(log), steps).items():
-            found.setdefault(step, {}).update(metrics)
+def in_logs(
+    paths: Collection[Path], moments: Collection[Moment], numbers: Collection[int] = ()
+) -> dict[Moment, Metrics]:
+    """A row is matched by its step or, if it has none, by its epoch."""
+    found: dict[Moment, Metrics] = defaultdict(dict)
+    for path in paths if moments else ():
+        with contextlib.suppress(OSError):
+            log, steps = Log(path), sorted({moment.step for moment in moments})
+            by_step = _at_steps(log.rows(_blocks_for(log.blocks, steps).__contains__), steps)
+            for moment, metrics in _at_epochs(log, moments, numbers).items():
+                found[moment] |= metrics | by_step.get(moment.step, {})
     return found
 
 
-def last_logged_step(logs: Collection[Path]) -> int | None:
+def last_logged_step(paths: Collection[Path]) -> int | None:
     """The step of the last line that reports a save, or else of the last line."""
     last = saved = None
-    for log in logs:
-        for step, row in _rows(log):
-            last = last if step is None else step
-            if any("save" in str(item).lower() for pair in row.items() for item in pair if isinstance(item, str)):
-                saved = last
+    for path in paths:
+        with contextlib.suppress(OSError):
+            log = Log(path)
+            counted = [block for block in log.blocks if block.steps or block.epochs or block.has_save]
+            with_saves = [index for index, block in enumerate(counted) if block.has_save][-_BLOCKS_BACK:]
+            wanted = [*counted[-2:], *(counted[index - back] for index in with_saves for back in (0, min(index, 1)))]
+            for step, epoch, values in log.rows(wanted.__contains__):
+                last = step if step is not None else epoch if isinstance(epoch, int) else last
+                if any("save" in item.lower() for pair in values.items() for item in pair if isinstance(item, str)):
+                    saved = last
     return last if saved is None else saved
 
 
+def has_no_rows(path: Path) -> bool:
+    """Whether it is named like a log and has something in it, but nothing that is read as metrics."""
+    if not (names.is_log(path.name) or path.suffix.lower() in (".csv", ".tsv")):
+        return False
+    with contextlib.suppress(OSError):
+        log = Log(path)
+        rows = log.rows([block for block in log.blocks if block.steps or block.epochs][:_BLOCKS_BACK].__contains__)
+        return bool(log.blocks) and not any(row.step is not None or row.epoch is not None for row in rows)
+    return False
+
+
 def worth_storing(metrics: Metrics, metric: str | None) -> Metrics:
-    keys = (key for key in metrics if key == metric or (key not in _STEP_KEYS and len(key) <= 100))
+    keys = (key for key in metrics if key == metric or not (key in STEP_KEYS or len(key) > 100 or _SETTING.match(key)))
     ranked = sorted(keys, key=lambda key: (key != metric, not text.looks_like_a_metric(key)))
     return {key: metrics[key] for key in ranked[:_MAX_STORED]}
 
 
-def _at_steps(rows: Iterator[tuple[int | None, Mapping[str, object]]], steps: Collection[int]) -> dict[int, Metrics]:
+def _blocks_for(blocks: Sequence[Block], steps: Sequence[int]) -> list[Block]:
+    """Those that may have one of the steps, and for each the last that may have a training loss before it."""
+    wanted = [block for block in blocks if _has_any(block.steps, steps)]
+    with_loss = [block for block in reversed(blocks) if block.has_loss and block.steps]
+    return wanted + [b for step in steps for b in itertools.islice((b for b in with_loss if b.steps[0] < step), 2)]
+
+
+def _has_any(span: Sequence[float], values: Sequence[float], slack: float = 0) -> bool:
+    index = bisect_left(values, span[0] - slack) if span else len(values)
+    return index < len(values) and values[index] <= span[1] + slack
+
+
+def _at_steps(rows: Iterable[Row], steps: Sequence[int]) -> dict[int, Metrics]:
     """A metric counts only at its own step, but the training loss is seldom logged at just that one."""
-    ordered = sorted(steps)
-    exact: dict[int, Metrics] = {}
-    latest_loss: dict[int, Metrics] = {}
-    for step, row in rows:
-        if step is None or (index := bisect_left(ordered, step)) == len(ordered):
+    exact: dict[int, Metrics] = defaultdict(dict)
+    latest_loss: dict[int, Metrics] = defaultdict(dict)
+    for step, _, values in rows:
+        if step is None or (index := bisect_left(steps, step)) == len(steps):
             continue
-        if step == ordered[index]:
-            exact.setdefault(step, {}).update(_numbers(row))
-        elif losses := {key: row[key] for key in _TRAINING_LOSS if key in row}:
-            latest_loss[ordered[index]] = _numbers(losses)
-    return {step: latest_loss.get(step, {}) | exact.get(step, {}) for step in latest_loss | exact}
+        if step == steps[index]:
+            exact[step] |= _numbers(values)
+        elif losses := {key: values[key] for key in _TRAINING_LOSS if key in values}:
+            latest_loss[steps[index]] = _numbers(losses)
+    return {step: latest_loss[step] | exact[step] for step in steps}
 
 
-def _rows(log: Path) -> Iterator[tuple[int | None, Mapping[str, object]]]:
-    with contextlib.suppress(OSError, csv.Error), log.open(encoding="utf-8-sig", errors="replace") as stream:
-        lines = iter(lambda: stream.readline(1 << 20), "")
-        if log.suffix.lower() not in (".csv", ".tsv"):
-            for line in lines:
-                with contextlib.suppress(ValueError, RecursionError):
-                    start = re.search(r'{\s*"', line)
-                    row = json.JSONDecoder().raw_decode(line, start.start() if start else len(line))[0]
-                    yield next((_step(row[key]) for key in _STEP_KEYS if key in row), _epoch(row)), row
-            return
-        lightning = log.parent.name.startswith("version_") or log.with_name("hparams.yaml").exists()
-        # A cut last line would still parse, with a wrong number in it.
-        header = next(lines, "")
-        delimiter = max(",;\t", key=header.count)
-        names_row = next(csv.reader([header], delimiter=delimiter), [])
-        keys = [key.strip().lower() if key.strip().lower() in (*_STEP_KEYS, "epoch") else key for key in names_row]
-        for cells in csv.DictReader((line for line in lines if line.endswith("\n")), keys, delimiter=delimiter):
-            row = {}
-            for key, cell in cells.items():
-                with contextlib.suppress(ValueError, TypeError, AttributeError):
-                    row[key.strip()] = float(cell)
-            columns = {key.strip() for key in cells if key}
-            step = _step(row.get(next((key for key in _STEP_KEYS if key in columns), "epoch")))
-            # Lightning logs the batch's index, and names a checkpoint by how many batches are done.
-            if step is not None and (lightning or {"step", "epoch"} <= columns):
-                yield step + 1, row
-            if not lightning:
-                yield step, row
+def _at_epochs(log: Log, moments: Collection[Moment], numbers: Collection[int]) -> dict[Moment, Metrics]:
+    spans = [block.epochs for block in log.blocks if block.epochs]
+    # A log that has no epoch 0, and is ahead of saves that have one, counts from 1.
+    shift = bool(spans and 0 in numbers and min(s[0] for s in spans) == 1 and max(s[1] for s in spans) > max(numbers))
+    epochs = {moment: (moment.step if moment.epoch is None else moment.epoch) + shift for moment in moments}
+    wanted, by_epoch = sorted(epochs.values()), defaultdict(list)
+    for row in log.rows(lambda block: _has_any(block.epochs, wanted, _EPOCH_ROUNDING)):
+        if row.step is None and row.epoch is not None and _has_any([row.epoch] * 2, wanted, _EPOCH_ROUNDING):
+            by_epoch[row.epoch].append(row)
+    found: dict[Moment, Metrics] = {moment: {} for moment in moments}
+    for moment, epoch in epochs.items():
+        nearest = min(by_epoch, key=lambda other: abs(other - epoch), default=math.inf)
+        for row in by_epoch[nearest] if abs(nearest - epoch) <= _EPOCH_ROUNDING else ():
+            if moment.epoch is not None or isinstance(row.epoch, int):
+                found[moment] |= _numbers(row.values)
+    return found
 
 
 def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> Metrics:
@@ -149,13 +212,3 @@ def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> 
         elif isinstance(value, float) or (type(value) is int and abs(value) < 1 << 63):
             found[f"{prefix}{key}"] = float(value) if math.isfinite(value) else None
     return found
-
-
-def _epoch(values: Mapping[str, object]) -> int | None:
-    """Trainer's epochs are fractions of a run that is counted in steps, even when one is `3.0`."""
-    return _step(epoch) if isinstance(epoch := values.get("epoch"), int) else None
-
-
-def _step(value: object) -> int | None:
-    whole = type(value) in (int, float) and isinstance(value, int | float) and 0 <= value < 1 << 62 and value % 1 == 0
-    return int(value) if whole else None  # type: ignore[call-overload]

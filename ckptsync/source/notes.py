@@ -12,6 +12,7 @@ class Notes:
         self._log = log
         self._lock = threading.Lock()
         self._notes: set[str] = set()
+        self._on_the_source: frozenset[str] = frozenset()
 
     def add(self, note: str, event: str = "passed over") -> None:
         with self._lock:
@@ -20,6 +21,12 @@ class Notes:
         if is_new:
             self._log.warning(event, reason=note)
 
+    def take_from_a_scan(self, notes: frozenset[str]) -> None:
+        """These replace the last scan's, since a file that was on its own may have joined a checkpoint since."""
+        before, self._on_the_source = self._on_the_source, notes
+        for note in sorted(notes - before):
+            self._log.warning("passed over", reason=note)
+
     def all(self) -> list[str]:
         with self._lock:
-            return sorted(self._notes)
+            return sorted(self._notes | self._on_the_source)

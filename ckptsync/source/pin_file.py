@@ -10,6 +10,7 @@ from ckptsync.model.manifest import Save
 from ckptsync.source import names
 from ckptsync.source.candidate import Candidate, Files, PartFacts
 from ckptsync.source.found import File
+from ckptsync.source.series import Number
 
 
 class PinFile(BaseModel):
@@ -20,7 +21,7 @@ class PinFile(BaseModel):
     stat_hash: str = Field(alias="stamp")
     name: str
     files: Mapping[str, File]
-    number: names.Number | None
+    number: Number | None
     one_file: bool
     marked: bool
     marker_hash: str | None = Field(alias="seal")
@@ -34,6 +35,9 @@ class PinFile(BaseModel):
     ended_at: float = 0
     is_own_folder: bool = False
     written_at: float | None = None
+    is_in_a_series: bool = False
+    weights: tuple[str, ...] | None = None
+    has_optimizer: bool = False
     save: Save | None = None
     """Absent if the quiet time was not over."""
 
@@ -58,6 +62,9 @@ class PinFile(BaseModel):
             ended_at=part.ended_at,
             is_own_folder=candidate.is_own_folder,
             written_at=candidate.written_at,
+            is_in_a_series=candidate.is_in_a_series,
+            weights=candidate.weights,
+            has_optimizer=candidate.has_optimizer,
             save=save,
         )
 
@@ -75,4 +82,7 @@ class PinFile(BaseModel):
             part=PartFacts(not self.stands_alone, self.needs, self.facts, self.began_at, self.ended_at),
             is_own_folder=self.is_own_folder,
             written_at=self.written_at,
+            is_in_a_series=self.is_in_a_series,
+            weights=self.weights or tuple(filter(names.is_model, self.files)),
+            has_optimizer=self.has_optimizer,
         )

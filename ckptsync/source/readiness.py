@@ -1,17 +1,17 @@
 """Whether a checkpoint in a snapshot may be sent: it must be complete, and then stay unchanged for the quiet time."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ckptsync.config import Settings, tuning
 from ckptsync.model.manifest import Save
-from ckptsync.source import names, times
+from ckptsync.source import times
 from ckptsync.source.candidate import NO_PART_FACTS, Candidate, Files, PartFacts
 from ckptsync.source.completeness import CompletenessCheck, Evidence, Incomplete
 from ckptsync.source.found import File, Found
+from ckptsync.source.kinds import Kind
 from ckptsync.source.scanner import Snapshot
 
 _QUIET_MARKED, _QUIET_UNKNOWN, _QUIET_STOPPING = 5, 30, 1
@@ -82,7 +82,7 @@ class Readiness:
         """
         present = {found.name for found in snapshot.found.values()}
         self._last_complete = {name: files for name, files in self._last_complete.items() if name in present}
-        self._last_complete |= {f.name: f.files for key, f in snapshot.found.items() if key in known_complete}
+        self._last_complete |= {f.name: f.own_files for key, f in snapshot.found.items() if key in known_complete}
         used_markers = self._marker_hashes | {save.marker_hash: save.saved_at for save in stored if save.marker_hash}
         check = CompletenessCheck(self._settings.ready_when, used_markers, snapshot.bursts, leads=self._settings.leads)
         for found in [f for key, f in snapshot.found.items() if key not in known_complete and not self._has_shrunk(f)]:
@@ -103,11 +103,7 @@ class Readiness:
         needs_no_marker = (named and not evidence.may_be_mixed) or training is Training.SUCCEEDED
         if evidence.doubt and not needs_no_marker and now < changed_at + tuning.seconds("doubt"):
             return Unfinished(candidate, evidence.doubt)
-        if training is Training.FAILED and not (evidence.trainers or evidence.vouches) and _lacks_usual_weights(found):
-            return Unfinished(
-                candidate, "the trainer failed before it had written all the files that the save before has"
-            )
-        self._last_complete[found.name] = found.files
+        self._last_complete[found.name] = found.own_files
         if evidence.marker_hash:
             recent = dict([*self._marker_hashes.items()][-100:])
             self._marker_hashes = recent | {evidence.marker_hash: found.saved_at}
@@ -118,7 +114,7 @@ class Readiness:
             lacks_usual_files=evidence.marked and found.lacks_usual_files,
         )
         candidate = dataclasses.replace(candidate, marked=evidence.marked, marker_hash=evidence.marker_hash, part=part)
-        return Complete(candidate, quiet, changed_at + quiet, tuple(found.notes))
+        return Complete(candidate, quiet, changed_at + quiet, found.notes)
 
     def _check_part(self, found: Found, check: CompletenessCheck) -> tuple[Evidence, PartFacts]:
         """What is not a complete checkpoint may still be this node's complete piece of one."""
@@ -145,23 +141,19 @@ def _is_being_deleted(found: Found, stored: Collection[Save]) -> bool:
 
 
 def _candidate(found: Found, snapshot: Snapshot) -> Candidate:
-    now, is_folder = snapshot.taken_at, found.base == snapshot.root / found.name
+    now = snapshot.taken_at
+    is_own_folder = found.is_a_run and found.base == snapshot.root / found.name
     return Candidate(
         found.stat_hash,
         found.name,
-        Files(found.base, found.files),
+        Files.of(found),
         found.number,
         found.is_one_file,
         saved_at=min(found.saved_at, now),
         found_at=now,
-        is_own_folder=is_folder and not found.is_numbered and (found.loose or not names.is_label(found.basename)),
+        is_own_folder=is_own_folder,
+        is_in_a_series=is_own_folder and found.counts_saves,
         written_at=min(found.saved_at, now + times.MOST_SKEW * 2) if found.saved_at > now else None,
+        weights=tuple(found.at_least(Kind.PRESUMED)),
+        has_optimizer=found.has_optimizer,
     )
-
-
-def _lacks_usual_weights(found: Found) -> bool:
-    """Whether the save before it has more files of weights that are named like its own."""
-    ours, usual = (
-        Counter(map(names.pattern, filter(names.is_weights, f.files))) for f in (found, found.sibling or found)
-    )
-    return any(count < usual[pattern] for pattern, count in ours.items())

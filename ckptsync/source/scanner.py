@@ -8,9 +8,10 @@ from types import MappingProxyType
 
 from ckptsync.config import Settings
 from ckptsync.model.record import fingerprint
-from ckptsync.source import aliases, attachments, times
-from ckptsync.source.discovery import Discovery
+from ckptsync.source import attachments, metrics, times
+from ckptsync.source.discovery import discover
 from ckptsync.source.found import Found
+from ckptsync.source.kinds import Known
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Snapshot:
     """For each, when the unbroken run of writes that made it began."""
     attached: tuple[Path, ...] = ()
     notes: frozenset[str] = frozenset()
+    unread_logs: frozenset[str] = frozenset()
+    """The attached logs from which no metric can be read."""
     root_is_file: bool = False
     writer: str | None = None
     """Tells this run folder from any other, though not from itself on another node of a shared disk."""
+    known: Known = field(default_factory=dict)
+    """What its files were seen to hold, so that the next scan need not open them."""
 
     def is_root(self, found: Found) -> bool:
         """Whether the source itself is this checkpoint."""
@@ -39,6 +44,11 @@ class Snapshot:
     @property
     def is_one_checkpoint(self) -> bool:
         return len(self.found) == 1 and self.is_root(*self.found.values())
+
+    @property
+    def numbers(self) -> set[int]:
+        """Those in its checkpoints' names."""
+        return {found.number.value for found in self.found.values() if found.number}
 
     def logs_of(self, checkpoints: Collection[str]) -> dict[str, tuple[Path, ...]]:
         """The attached files of each of these names. Where runs are nested, a log belongs to the nearest."""
@@ -50,9 +60,10 @@ class Snapshot:
 def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
     """Lists the source. For the first look, `previous` is an empty snapshot."""
     assert settings.source
-    attached = tuple(attachments.find(settings.source, settings.attach).values())
-    discovery = Discovery(settings.source, settings.exclude, attached, settings.weights_only)
-    found = {found.stat_hash: found for found in aliases.without_repeats(discovery.run())}
+    attached_files, notes = attachments.find(settings.source, settings.attach)
+    attached = tuple(attached_files.values())
+    discovery = discover(settings, attached, previous.known)
+    found = {found.stat_hash: found for found in discovery.checkpoints}
     for stat_hash in found.keys() & previous.found.keys():
         # Candidates hold on to the first listing of their files, and one in memory is enough.
         if found[stat_hash].files == previous.found[stat_hash].files:
@@ -62,8 +73,14 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         # File times can come from another machine's clock, so a change that we saw counts from when we saw it.
         return now if previous.taken_at else min(now, new.changed_at)
 
-    changed_at = {key: previous.changed_at.get(key, first_seen(one)) for key, one in found.items()}
     is_same = found.keys() == previous.found.keys()
+    # Before the first save a log may well be missing, or have no row yet.
+    if not found:
+        notes = []
+    to_look_at = attached_files.keys() & previous.unread_logs if is_same or not found else attached_files
+    unread_logs = frozenset(name for name in to_look_at if metrics.has_no_rows(attached_files[name]))
+    notes += [f"{name} has no row with a step or an epoch, so no metric is read from it" for name in unread_logs]
+    changed_at = {key: previous.changed_at.get(key, first_seen(one)) for key, one in found.items()}
     snapshot = Snapshot(
         root=settings.source.resolve(),
         taken_at=now,
@@ -71,8 +88,10 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         changed_at=MappingProxyType(changed_at),
         bursts=previous.bursts if is_same else MappingProxyType(times.bursts(found.values())),
         attached=attached,
-        notes=frozenset(discovery.notes),
+        notes=frozenset({*discovery.notes, *notes}),
+        unread_logs=unread_logs,
         root_is_file=settings.source.is_file(),
+        known=discovery.known,
     )
     return dataclasses.replace(snapshot, writer=_writer(snapshot))
 

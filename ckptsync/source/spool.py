@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ckptsync.errors import Cancelled, UsageError
-from ckptsync.source import names
+from ckptsync.source import names, series
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.found import File
 from ckptsync.source.pin_file import PinFile
@@ -41,7 +41,7 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
 
 
 def _is_trainers(path: Path) -> bool:
-    number = names.number(names.stem(path.name))
+    number = series.place_of(path.name).number
     return bool(number and number.is_deliberate) or names.is_weights(path.name)
 
 

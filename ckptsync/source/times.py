@@ -1,16 +1,19 @@
 """What file times show: a copy, whose files are born one after another, differs from a rewrite."""
 
 import ctypes
+import itertools
 import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptsync.source import names
 from ckptsync.source.found import File, Found
 
 PAUSE = 0.5
 """The longest pause, in seconds, that a copy makes between two files."""
+
+SHORT_PAUSE = 5
+"""The longest between two files that nothing but their times ties together."""
 
 LONG_PAUSE = 60
 """The longest that a save makes."""
@@ -45,12 +48,18 @@ def began_at(path: Path, size: int, modified_at: float) -> float:
 def save_began_at(found: Found) -> float:
     """When the writes that led up to its weights began. Files from long before are left from an earlier save."""
     newest_first = sorted(found.files, key=lambda path: -found.files[path].mtime_ns)
-    anchor = max(newest_first, key=lambda path: (names.is_model(path), names.is_weights(path)))
+    anchor = max(newest_first, key=found.kind_of)
     began = found.files[anchor].modified_at
     for path in newest_first:
         if (file := found.files[path]).modified_at >= began - LONG_PAUSE:
-            began = min(began, began_at(found.base / path, file.size, file.modified_at))
+            began = min(began, began_at(found.path(path), file.size, file.modified_at))
     return began
+
+
+def in_one_burst(files: Iterable[File], pause: float = LONG_PAUSE) -> bool:
+    """Whether each was begun within `pause` of the end of the one before it."""
+    pairs = itertools.pairwise(sorted(files, key=lambda file: file.mtime_ns))
+    return all(later.modified_at - later.size / _SLOW <= earlier.modified_at + pause for earlier, later in pairs)
 
 
 def bursts(founds: Iterable[Found]) -> dict[str, float]:
@@ -59,7 +68,7 @@ def bursts(founds: Iterable[Found]) -> dict[str, float]:
     start = last_write = float("-inf")
     for found in sorted(founds, key=lambda found: found.saved_at):
         if first := min(found.files.items(), key=lambda item: item[1].mtime_ns, default=None):
-            began = began_at(found.base / first[0], first[1].size, first[1].modified_at)
+            began = began_at(found.path(first[0]), first[1].size, first[1].modified_at)
             starts[found.stat_hash] = start = began if began > last_write + PAUSE else start
             last_write = max(last_write, *(file.modified_at for file in found.files.values()))
     return starts
@@ -70,7 +79,7 @@ def was_rewritten(found: Found, marker: File, newest: File, *, pauses_count: boo
     last_write = marker.modified_at
     for path, file in sorted(found.all_files.items(), key=lambda item: item[1].mtime_ns):
         if marker.mtime_ns < file.mtime_ns <= newest.mtime_ns:
-            born = born_at(found.base / path)
+            born = born_at(found.path(path))
             began = born or file.modified_at - file.size / _SLOW
             if (born and born < marker.modified_at) or (pauses_count and began > last_write + PAUSE):
                 return True

@@ -128,8 +128,7 @@ class Watcher:
     def ready(self):
         """Scans, and returns the checkpoints whose quiet time is over."""
         self.snapshot = scan(self.settings, self.snapshot, time.time())
-        for note in self.snapshot.notes:
-            self._notes.add(note)
+        self._notes.take_from_a_scan(self.snapshot.notes)
         self.inventory.update(self.snapshot, [], [], self.settings.metric, self.training)
         return [local for local in self.inventory.records().values() if not local.is_held_back]
 

@@ -22,6 +22,7 @@ from ckptsync.model.verdict import Piece, Scan, Unnamed
 
 _OTHER_FORMATS = re.compile(r"\.(npy|msgpack|gguf|onnx|pdparams|nemo|eqx|joblib|distcp|data-00000-of-\d+)$")
 _ORBAX = re.compile(r"(?!.*ocdbt\.process_)(?:(.*)/)?(?:manifest\.ocdbt|[^/]+/(?:\.zarray|zarr\.json))")
+_OPTIMIZER_KEYS = (b"opt_state", b"exp_avg", b"optimizer_weights", b"optimizer_state", b"momentum_buffer")
 _SMALL_PICKLE = 1 << 20
 _SAMPLED_SHARDS = re.compile(r"(?!__([89]|\d\d+)_)")
 """Those of the first eight ranks. Every node's samples together would be too many for whoever joins the parts."""
@@ -36,6 +37,8 @@ def scan_here(folder: Path, names: Sequence[str], part: bool, python: str = sys.
         try:
             with File(folder / name) as file, _noting_unread(tally, name, _seems_to_hold_tensors(name, file.size)):
                 _scan_file(file, name, tally, python)
+            if not tally.has_optimizer and (name in tally.unread or name.endswith((".pkl", ".pickle", "_METADATA"))):
+                tally.has_optimizer = _names_optimizer_state(folder / name)
         except (Torn, OSError) as error:
             return unreadable(name, error)
     for root in sorted({match[1] or "" for name in names if (match := _ORBAX.fullmatch(name))}):
@@ -112,6 +115,17 @@ def _scan_shard(file: File, name: str, tally: Tally) -> None:
                 measured[0].values if _SAMPLED_SHARDS.match(file.path.name) else measured[0].values._replace(samples="")
             )
             tally.pieces.append(Piece(name, offset, floats[0].shape, values))
+
+
+def _names_optimizer_state(path: Path) -> bool:
+    """For a format that cannot be read here. Nearly all of them keep their keys as plain text."""
+    with path.open("rb") as stream:
+        window = b""
+        while block := stream.read(1 << 22):
+            window = window[-32:] + block
+            if any(key in window for key in _OPTIMIZER_KEYS):
+                return True
+    return False
 
 
 def _seems_to_hold_tensors(name: str, size: int) -> bool:

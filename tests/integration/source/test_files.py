@@ -84,7 +84,7 @@ def test_small_weights_that_hold_a_token_are_refused_and_not_sent_as_a_husk(hub,
 
 def test_attached_files_are_named_by_their_place(out, tmp_path):
     make(tmp_path, "out/train.log", "out/tb/a/events", "a/job.out", "b/job.out")
-    assert attachments.find(out, ["./*.log", "tb", "../*/job.out", "missing"]) == {
+    assert attachments.find(out, ["./*.log", "tb", "../*/job.out", "missing"]).files == {
         "train.log": out / "train.log",
         "tb/a/events": out / "tb/a/events",
         "job.out": tmp_path / "a/job.out",

@@ -8,7 +8,7 @@ from support import push, save, steps
 from writers import Watcher, as_json, make, pickled, play, real, rebuilt
 
 import ckptsync
-from ckptsync.source.metrics import in_logs
+from ckptsync.source.metrics import Moment, in_logs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -104,7 +104,7 @@ def test_a_log_that_mixes_json_with_other_text(out):
 @pytest.mark.parametrize(("name", "delimiter"), [("log.CSV", ","), ("log.csv", ";"), ("log.tsv", "\t")])
 def test_a_table_as_other_tools_write_it(tmp_path, name, delimiter):
     (log := tmp_path / name).write_text("Step,Val Acc\n2,0.5\n3,0.75\n".replace(",", delimiter))
-    assert in_logs([log], [3])[3]["Val Acc"] == 0.75
+    assert in_logs([log], [Moment(3)])[Moment(3)]["Val Acc"] == 0.75
 
 
 def test_a_log_by_epoch(out):

@@ -1,0 +1,171 @@
+"""What a file holds: weights, training state or neither. Its content decides, and its name only where that cannot."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from enum import IntEnum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptsync.formats import contents, dcp, hdf5, zips
+from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.roles import Role, is_moment, role_of, second_guess
+from ckptsync.formats.tensor import Tensor
+from ckptsync.model.record import fingerprint
+from ckptsync.model.summary import plain_name
+from ckptsync.source import fields, names
+
+
+class Kind(IntEnum):
+    """The later, the more it is like a model."""
+
+    OTHER = auto()
+    DATA = auto()
+    STATE = auto()
+    """Of schedulers, random generators and counters."""
+    OPTIMIZER = auto()
+    PRESUMED = auto()
+    """It may be the weights, if nothing beside it is likelier: an average, or a file that cannot be read here."""
+    WEIGHTS = auto()
+
+
+class Content(NamedTuple):
+    """What a look at a file's headers has shown."""
+
+    kind: Kind
+    has_optimizer: bool = False
+    tensor_names: str | None = None
+    """A hash of the weights' names."""
+    model: str | None = None
+    """A hash of their names and shapes."""
+
+
+NOTHING = Content(Kind.OTHER)
+Known = Mapping[str, Mapping[int, Content]]
+"""By a path's pattern and the file's size."""
+
+_ENOUGH = 16
+"""So many files of one pattern and one kind speak for the rest, so that a folder of data is not read file by file."""
+_LARGE = 1 << 20
+_IN_A_PICKLE = re.compile(rb"torch\._utils|flax|haiku|[./](weight|kernel)\b|\x06(params|kernel)|state_dict")
+_OPTIMIZER_FOLDER = re.compile(r"(optim|optimizer|opt_state)s?([-_]?\d+)?")
+
+
+class Kinds:
+    """Looks into the files of one scan. A run's saves repeat their names and sizes, so few are ever opened."""
+
+    def __init__(self, earlier: Known) -> None:
+        self._earlier = earlier
+        self.known: dict[str, dict[int, Content]] = {}
+        """For the next scan."""
+
+    def of(self, path: str) -> Content:
+        folder, _, name = path.rpartition("/")
+        parent = folder.rpartition("/")[2]
+        hint = f"{parent}/{name}" if _OPTIMIZER_FOLDER.fullmatch(parent) else name
+        if certain := _without_opening(hint):
+            return certain
+        pattern = f"{names.pattern(folder)}/{fields.parse(name).pattern}"
+        if pattern not in self.known:
+            self.known[pattern] = dict(self._earlier.get(pattern, {}))
+        by_size = self.known[pattern]
+        try:
+            size = Path(path).stat().st_size
+            if size not in by_size:
+                if len(by_size) >= _ENOUGH and len(kinds := {content[:2] for content in by_size.values()}) == 1:
+                    return Content(*kinds.pop())
+                with File(Path(path)) as file:
+                    by_size[size] = _read(file, hint)
+        except Torn:
+            return _by_name(hint, Kind.PRESUMED)
+        except OSError:
+            return _by_name(hint, Kind.PRESUMED if names.is_weights(name) else Kind.OTHER)
+        return by_size[size]
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_opening(hint: str) -> Content | None:
+    name = hint.rpartition("/")[2]
+    if names.is_piece_of_a_format(name):
+        return _by_name(hint, Kind.WEIGHTS)
+    if dcp.METADATA.fullmatch(name):
+        return Content(Kind.STATE)
+    if names.is_document(name) or names.is_temporary(name):
+        return NOTHING
+    if names.is_small_state(name):
+        return Content(Kind.STATE)
+    return Content(Kind.DATA) if names.is_data(name) else None
+
+
+def _by_name(hint: str, kind: Kind) -> Content:
+    if kind >= Kind.STATE and names.is_only_optimizer(hint):
+        return Content(Kind.OPTIMIZER, has_optimizer=True)
+    return Content(kind, has_optimizer=kind >= Kind.STATE and names.is_optimizer(hint))
+
+
+def _read(file: File, hint: str) -> Content:
+    """Raises `Torn` for a file of tensors that is not complete."""
+    name, head = file.path.name, file.head(1 << 16)
+    if head and _is_text(head):
+        return _by_name(hint, Kind.PRESUMED if names.is_weights(name) and names.says_model(name) else Kind.OTHER)
+    try:
+        return _of_tensors(contents.tensors(file), hint, file.size)
+    except Unsupported:
+        return _by_name(hint, _of_another_format(file, head))
+
+
+def _is_text(head: bytes) -> bool:
+    return not re.search(rb"[\0-\6\x0e-\x1a]", head) and head.decode(errors="replace").count("\ufffd") < 2
+
+
+def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
+    roles = [role_of(hint, tensor.name, tensor.shape) for tensor in tensors]
+    has_optimizer = Role.OPTIMIZER in roles
+    # `with_optimizer.pt` holds the model too.
+    if any(is_moment(tensor.name) for tensor in tensors):
+        roles = [second_guess(r, t.name) if r is Role.OPTIMIZER else r for r, t in zip(roles, tensors, strict=True)]
+    for role in (Role.WEIGHT, Role.AVERAGE):
+        weights = [t for t, its_role in zip(tensors, roles, strict=True) if its_role is role and _may_be_learned(t)]
+        if weights:
+            shapes = sorted((plain_name(tensor.name), tensor.shape) for tensor in weights)
+            is_sure = (role is Role.WEIGHT or has_optimizer) and any(tensor.name for tensor in weights)
+            hashes = fingerprint([name for name, _ in shapes]), fingerprint(shapes)
+            return Content(Kind.WEIGHTS if is_sure else Kind.PRESUMED, has_optimizer, *hashes)
+    name = hint.rpartition("/")[2]
+    # A model that has lost its tensors must be found, so that its checks can say so.
+    if names.says_model(name) or (not tensors and (size > _LARGE or name.endswith(".safetensors"))):
+        by_name = _by_name(hint, Kind.PRESUMED)
+        return by_name._replace(has_optimizer=has_optimizer or by_name.has_optimizer)
+    return Content(Kind.OPTIMIZER, has_optimizer=True) if has_optimizer else _by_name(hint, Kind.STATE)
+
+
+def _may_be_learned(tensor: Tensor) -> bool:
+    """Quantised weights are integers, and so are a generator's state and a list of indices, which are flat."""
+    return math.prod(tensor.shape) > 1 and (
+        "float" in tensor.dtype or "complex" in tensor.dtype or len(tensor.shape) > 1
+    )
+
+
+def _of_another_format(file: File, head: bytes) -> Kind:
+    name = file.path.name
+    if head.startswith(b"GGUF"):
+        return Kind.WEIGHTS
+    if head.startswith(zips.MAGIC):
+        members = zips.complete(file).members
+        if any(member.endswith((*contents.TORCH_SUFFIXES, "/data.pkl", ".safetensors", ".h5")) for member in members):
+            return Kind.WEIGHTS
+        return Kind.PRESUMED if any(m.endswith(".npy") for m in members) or names.is_weights(name) else Kind.OTHER
+    if head.startswith(b"\x93NUMPY"):
+        return Kind.PRESUMED if names.says_model(name) else Kind.DATA
+    if head.startswith(contents.PICKLE_STARTS):
+        return (
+            Kind.PRESUMED
+            if names.is_weights(name) or names.says_model(name) or _IN_A_PICKLE.search(head)
+            else Kind.STATE
+        )
+    # Firmware and datasets are called `.bin` too.
+    is_named = names.says_model(name) or (names.is_weights(name) and not name.endswith(".bin"))
+    if is_named or head.startswith(hdf5.MAGIC):
+        return Kind.PRESUMED
+    return Kind.STATE if names.is_optimizer(name) or "state" in name else Kind.OTHER
