@@ -1,6 +1,7 @@
 """Tells a file's format, and asks that format's reader."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -65,6 +66,12 @@ def tensors(file: File) -> list[Tensor]:
     raise Unsupported
 
 
+def is_text(head: bytes) -> bool:
+    """Some trainers give a counter or a note the suffix of their weights. `head` may end inside a character."""
+    is_binary = re.search(rb"[\0-\6\x0e-\x1a]", head) or head.decode(errors="replace").count("\ufffd") > 1
+    return not (is_binary or any(start.startswith(head) for start in (zips.MAGIC, hdf5.MAGIC, *PICKLE_STARTS)))
+
+
 def _format(file: File) -> Format | None:
     name, head = file.path.name, file.head(32)
     if name.endswith(".json"):
@@ -83,7 +90,7 @@ def _format(file: File) -> Format | None:
             return "legacy"
         # Two bytes are too weak a sign to hold a file of another name against.
         return "metadata" if is_metadata else "pickle" if name.endswith(TENSOR_SUFFIXES) else None
-    if file.size < _SHORTEST and (is_metadata or name.endswith(TENSOR_SUFFIXES)):
+    if file.size < _SHORTEST and (is_metadata or (name.endswith(TENSOR_SUFFIXES) and not is_text(head))):
         raise Torn(f"has only {in_bytes(file.size)}" if file.size else "is empty")
     if name.endswith(TORCH_SUFFIXES) and not any(head):
         raise Torn("begins with zeros")

@@ -58,7 +58,8 @@ def _exported_from(save: Save, others: Iterable[Save]) -> Save | None:
         return None
     folder, series, earlier = save.subfolder, save.series, []
     for other in others:
-        if other.step is not None and other.file_time <= save.file_time and not other.is_export:
+        is_copy = other.sample_hash is not None and other.sample_hash == save.sample_hash
+        if other.step is not None and other.file_time <= save.file_time and not (other.is_export or is_copy):
             if other.series == series and other.subfolder == folder:
                 return None
             earlier.append(other)

@@ -17,7 +17,7 @@ _BELONGS = re.compile(
             rf"(.*[-_.])?(index|modules|stats|labels?|classes|id2label|normali[sz]er|(pre|post)?processor){_RECORD}",
             r"(labels|classes|merges|tokens|dict(\.\w+)?|(.*[-_.])?vocab.*)\.txt|.*vocab.*\.(json|bpe)|dataset\.json",
             r"(.*[-_.])?(tokenizer|spiece|sentencepiece|spm).*\.(json|model|pkl)|.*\.(tiktoken|spm|jinja|pb)|tekken\.json",
-            r"(special_tokens_map|added_tokens|chat_template)\.json",
+            r"(special_tokens_map|added_tokens|chat_template|config_sentence_transformers|.*\.weights)\.json",
             r"(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py",
             r"zero_to_fp32\.py|latest|checkpoint|done|_?success|\.metadata\.json",
             _PROGRESS.pattern,

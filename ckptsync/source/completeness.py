@@ -274,9 +274,6 @@ def _siblings(found: Found, marker: str) -> tuple[bool, bool]:
 
 
 def _inspect(found: Found, path: str, needs: dict[str, int | None]) -> formats.Contents:
-    # Some trainers give a counter in plain text the suffix of their weights.
-    if found.kind_of(path) is Kind.OTHER and names.is_weights(path) and os.access(found.path(path), os.R_OK):
-        return formats.Contents(proved=False)
     try:
         contents = _contents(found.path(path), found.files[path])
     except formats.Torn as torn:

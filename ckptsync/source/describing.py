@@ -1,11 +1,12 @@
 """Reads what a complete checkpoint says about itself: its step, metrics and tensors, and a sample of its bytes."""
 
 from collections.abc import Collection, Sequence
+from pathlib import PurePosixPath
 
 from ckptsync import formats
 from ckptsync.model.manifest import Order, Save
 from ckptsync.model.record import fingerprint
-from ckptsync.source import metrics, times
+from ckptsync.source import metrics, names, times
 from ckptsync.source.candidate import Candidate
 from ckptsync.source.scanner import Snapshot
 
@@ -68,4 +69,4 @@ def _is_metadata(path: str) -> bool:
 
 
 def _file_types(paths: Collection[str]) -> str:
-    return fingerprint(sorted({path.rpartition(".")[2] for path in paths}))[:12]
+    return fingerprint(sorted({names.pattern(PurePosixPath(path).suffix) for path in paths}))[:12]

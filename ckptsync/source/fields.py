@@ -110,14 +110,14 @@ def _counts(match: re.Match[str], previous: Counts | None) -> Counts:
         return Counts.TIME if match["time"] else Counts.NOTHING
     if match["time"] and not (by_word is Counts.STEPS and match[0].isdigit()):
         return Counts.TIME
-    if after.startswith("-of-") or before.startswith("__"):
+    if after.startswith("-of-") or re.search(r"^__|mp_rank(_\d+)+_$", before):
         return Counts.RANKS
     if unit := re.match(r"[-_ ]?(steps?|iters?|epochs?)(?![a-z]|[-_= ]?\d)", after):
         return Counts.EPOCHS if unit[1].startswith("e") else Counts.STEPS
     if by_word:
         return by_word
     if previous and not word and re.search(r"\d[-_]$", before):
-        return Counts.NEXT if previous >= Counts.EPOCHS else previous if previous is Counts.RANKS else Counts.BARE
+        return Counts.NEXT if previous >= Counts.EPOCHS else Counts.BARE
     return Counts.GLUED if before[-1:].isascii() and before[-1:].isalpha() else Counts.BARE
 
 

@@ -35,34 +35,33 @@ class Walk:
     def inside(self, folder: Folder, place: Place) -> list[Found]:
         """What the folder holds if it is not one save as a whole."""
         places = series.places(folder.folders, folder.written_at)
-        first_stray = len(self.strays)
         below = {name: self._subfolder(subfolder, places[name]) for name, subfolder in folder.folders.items()}
-        is_enclosed = bool(layouts.matching(layouts.ENCLOSES, folder.near_files()))
         seen = self._seen(folder)
-        sorting = Sorting(seen, enclosed=is_enclosed)
+        sorting = Sorting(seen, enclosed=_is_enclosed(folder))
+        saves = _with_folders_of_their_step(self._saves_among_files(folder, sorting), below, folder)
+        own = self._gatherer.files(folder, sorting.weights_in_rest) if sorting.weights_in_rest else None
+        parts = _parts(own, below, folder)
+        others = [*saves, *(found for name, founds in below.items() if name not in parts for found in founds)]
+        rest = [*sorting.rest, *(name for name in folder.files if name not in seen and not names.is_weights(name))]
+        kinds = {name: seen[name].content.kind for name in sorting.rest}
+        if not (own or parts or _is_enclosed(folder) or (".metadata" in rest and not others)):
+            # `optim_100/` is of step 100, but the number of a run's folder says nothing of the state in it.
+            self._add_strays(folder, kinds, NOWHERE if others or not place.number else place)
+            return others
+        # An optimizer's file that a later save has written is not the final model's.
+        is_outdated = own and any(found.saved_at > own.saved_at for found in others)
+        later = {name: kind for name, kind in kinds.items() if is_outdated and kind is Kind.OPTIMIZER}
+        self._add_strays(folder, later | {name: kind for name, kind in kinds.items() if kind is Kind.DATA}, NOWHERE)
+        files = [name for name in rest if name not in later]
+        return [*others, self._final_model(folder, place, files, below, parts, others)]
+
+    def _saves_among_files(self, folder: Folder, sorting: Sorting) -> list[Found]:
         saves: list[Found] = []
         for bundle in sorting.bundles:
             if not folder.files[bundle.names[0]].is_symlink():
                 found = self._gatherer.files(folder, bundle.names, bundle.place)
                 (saves if bundle.is_a_save else self.strays).append(found)
-        saves = _with_folders_of_their_step(saves, below, folder)
-        rest = [*sorting.rest, *(name for name in folder.files if name not in seen and not names.is_weights(name))]
-        own = self._gatherer.files(folder, sorting.weights_in_rest) if sorting.weights_in_rest else None
-        parts = _parts(own, below, folder, is_enclosed=is_enclosed)
-        others = [*saves, *(found for name, founds in below.items() if name not in parts for found in founds)]
-        if not (own or parts or is_enclosed or (".metadata" in rest and not others)):
-            self._add_strays(folder, rest, seen)
-            return others
-        # An optimizer's file that a later save has written is not the final model's.
-        if own and any(found.saved_at > own.saved_at for found in others):
-            later = [name for name in rest if name in seen and seen[name].content.kind is Kind.OPTIMIZER]
-            self._add_strays(folder, later, seen)
-            rest = [name for name in rest if name not in later]
-        self._add_strays(folder, [name for name in rest if name in seen and seen[name].content.kind is Kind.DATA], seen)
-        return [
-            *others,
-            self._final_model(folder, place, rest, below, parts, others, first_stray if is_enclosed else None),
-        ]
+        return saves
 
     def _folder(self, folder: Folder, place: Place) -> list[Found]:
         name = folder.path.name
@@ -103,11 +102,10 @@ class Walk:
                     seen[name] = Seen(File.of(os.stat(folder.files[name])), contents[name])  # noqa: PTH116
         return seen
 
-    def _add_strays(self, folder: Folder, files: Collection[str], seen: Mapping[str, Seen]) -> None:
-        kinds = {name: seen[name].content.kind for name in files if name in seen}
+    def _add_strays(self, folder: Folder, kinds: Mapping[str, Kind], place: Place) -> None:
         data = [name for name, kind in kinds.items() if kind is Kind.DATA]
         state = [name for name, kind in kinds.items() if kind > Kind.DATA or belongings.records_progress(name)]
-        self.strays += [self._gatherer.files(folder, group) for group in (data, state) if group]
+        self.strays += [self._gatherer.files(folder, group, place) for group in (data, state) if group]
 
     def _final_model(
         self,
@@ -117,21 +115,18 @@ class Walk:
         below: Below,
         parts: Collection[str],
         others: Sequence[Found],
-        first_stray: int | None,
     ) -> Found:
-        """The model that lies in the folder itself. With `first_stray`, all its subfolders of state are the model's."""
-        is_enclosed, is_loose = first_stray is not None, any(f.has_weights or f.is_numbered for f in others)
-        empty = [name for name, founds in below.items() if not founds and not name.startswith(".")]
-        annexes = [name for name in empty if is_enclosed or re.fullmatch(layouts.ANNEXES, name)]
+        """The model that lies in the folder itself, with the subfolders that are its `parts`, beside `others`."""
+        is_enclosed, is_loose = _is_enclosed(folder), any(found.has_weights or found.is_numbered for found in others)
+        without_saves = [name for name, founds in below.items() if not founds and not name.startswith(".")]
+        annexes = [name for name in without_saves if is_enclosed or re.fullmatch(layouts.ANNEXES, name)]
         # The name of a run's folder says nothing of its final model's step.
-        final = self._gatherer.gather(
-            folder, files, annexes, NOWHERE if is_loose else place, Scope.THE_MODEL, loose=is_loose
-        )
+        place = NOWHERE if is_loose else place
+        final = self._gatherer.gather(folder, files, annexes, place, Scope.THE_MODEL, loose=is_loose)
         final = functools.reduce(Found.joined, (found for name in parts for found in below[name]), final)
-        taken = {final.path(name) for name in final.all_files} if first_stray is not None else set()
-        self.strays[first_stray or 0 :] = [
-            stray for stray in self.strays[first_stray or 0 :] if not taken.issuperset(map(stray.path, stray.all_files))
-        ]
+        if is_enclosed:
+            taken = {final.path(name) for name in final.all_files}
+            self.strays[:] = [stray for stray in self.strays if not taken.issuperset(map(stray.path, stray.all_files))]
         if not is_loose:
             with_state = {stray.base for stray in self.strays if stray.has_optimizer}
             rest = [name for name in below if name not in (*annexes, *parts) and folder.path / name not in with_state]
@@ -139,6 +134,11 @@ class Walk:
         final.is_a_run = is_loose or not fields.parse(folder.path.name).is_only_a_label or _has_logs(folder)
         final.counts_saves = bool(final.number) and not _has_logs(folder)
         return final
+
+
+def _is_enclosed(folder: Folder) -> bool:
+    """Whether a trainer's own file shows it to be one save, subfolders and all."""
+    return bool(layouts.matching(layouts.ENCLOSES, folder.near_files()))
 
 
 def _is_named_as_a_save(folder: Folder, place: Place, saves: Sequence[Found]) -> bool:
@@ -154,28 +154,39 @@ def _is_named_as_a_save(folder: Folder, place: Place, saves: Sequence[Found]) ->
 
 def _is_a_run(folder: Folder, place: Place, saves: Sequence[Found]) -> bool:
     """`checkpoint-5/global_step5` and `step_5/0.pt` are one checkpoint each, and `42/checkpoint-5` is a run."""
-    name, own = folder.path.name, place.number.value if place.number else None
-    steps = [f for f in saves if f.number and f.base / f.basename != folder.path / name and f.number.value != own]
-    steps = [found for found in steps if not (found.base == folder.path and not found.loose)]
-    numbers = {found.number.value for found in steps if found.number}
-    is_worded = any(re.search("step|iter|epoch", found.basename) for found in steps)
-    if steps and not is_worded and min(numbers) <= 1 and series.are_ranks({n - min(numbers) for n in numbers}):
-        is_one_burst = times.in_one_burst(file for found in steps for file in found.files.values())
-        steps = [] if is_one_burst and not any(names.is_plain(found.basename) for found in steps) else steps
-    if names.is_plain(name) or (fields.parse(name).is_only_a_label and not fields.parse(name).is_dated):
-        # DeepSpeed and Megatron put a numbered folder of their own inside a checkpoint.
-        steps = [found for found in steps if not re.fullmatch(r"(global_step|iter_)\d+", found.basename)]
-        if names.is_plain(name):
-            worded = [f for f in steps if f.is_numbered and not names.stem(f.basename).isdigit()]
-            return len(worded) > 1 or any(names.is_plain(names.stem(found.basename)) for found in worded)
-        return bool(steps)
-    is_sure = bool(place.number and place.number.is_deliberate) and not name.isdigit()
-    has_labels = any(
-        found.place.label or fields.parse(found.basename).is_dated
-        for found in saves
-        if found.base != folder.path or found.basename in folder.files
-    )
-    return bool(steps) or (has_labels and not is_sure)
+    name = folder.path.name
+    inner = [found for found in saves if (found.base, found.basename) != (folder.path, name)]
+    steps = [found for found in inner if _has_a_step_of_its_own(found, name, place)]
+    steps = [] if _are_ranks(steps) else steps
+    is_label = fields.parse(name).is_only_a_label and not fields.parse(name).is_dated
+    if names.is_plain(name) or is_label:
+        steps = [found for found in steps if not re.fullmatch(layouts.INNER_FOLDER, found.basename)]
+        worded = [found for found in steps if found.is_numbered and not names.stem(found.basename).isdigit()]
+        return bool(steps) if is_label else len(worded) > 1 or any(_is_plain(found) for found in worded)
+    is_surely_a_save = bool(place.number and place.number.is_deliberate) and not name.isdigit()
+    has_labels = any(found.place.label or fields.parse(found.basename).is_dated for found in inner)
+    return bool(steps) or (has_labels and not is_surely_a_save)
+
+
+def _has_a_step_of_its_own(found: Found, parent: str, place: Place) -> bool:
+    if not (found.number and place.number and found.number.value == place.number.value):
+        return bool(found.number)
+    # The run `max_steps7/` ends with `step_7/`.
+    is_own_folder = not (found.loose or re.fullmatch(layouts.INNER_FOLDER, found.basename))
+    return is_own_folder and _is_plain(found) and not names.is_plain(parent)
+
+
+def _are_ranks(founds: Sequence[Found]) -> bool:
+    """Whether they count from 0 or 1 with no word for a step, and were written together."""
+    numbers = {found.number.value for found in founds if found.number}
+    if not numbers or any(re.search("step|iter|epoch", f.basename) or names.is_plain(f.basename) for f in founds):
+        return False
+    are_counted = min(numbers) <= 1 and series.are_ranks({number - min(numbers) for number in numbers})
+    return are_counted and times.in_one_burst(file for found in founds for file in found.files.values())
+
+
+def _is_plain(found: Found) -> bool:
+    return names.is_plain(names.stem(found.basename))
 
 
 def _with_folders_of_their_step(saves: Sequence[Found], below: Below, folder: Folder) -> list[Found]:
@@ -198,7 +209,7 @@ def _with_folders_of_their_step(saves: Sequence[Found], below: Below, folder: Fo
     return [*(found for found in saves if not found.number), *joined.values()]
 
 
-def _parts(own: Found | None, below: Below, folder: Folder, *, is_enclosed: bool) -> list[str]:
+def _parts(own: Found | None, below: Below, folder: Folder) -> list[str]:
     """The subfolders that make one model with the folder's own weights, or with one another."""
 
     def is_a_save(found: Found) -> bool:
@@ -206,7 +217,7 @@ def _parts(own: Found | None, below: Below, folder: Folder, *, is_enclosed: bool
 
     unnumbered = [name for name, founds in below.items() if founds and not any(map(is_a_save, founds))]
     unnumbered = [name for name in unnumbered if not names.is_log_folder(name)]
-    if is_enclosed:
+    if _is_enclosed(folder):
         return unnumbered
     founds = {name: found for name, found in _whole_folders(below, folder).items() if name in unnumbered}
     together = [*filter(None, [own]), *founds.values()]

@@ -107,16 +107,12 @@ def _by_name(hint: str, kind: Kind) -> Content:
 def _read(file: File, hint: str) -> Content:
     """Raises `Torn` for a file of tensors that is not complete."""
     name, head = file.path.name, file.head(1 << 16)
-    if head and _is_text(head):
+    if contents.is_text(head):
         return _by_name(hint, Kind.PRESUMED if names.is_weights(name) and names.says_model(name) else Kind.OTHER)
     try:
         return _of_tensors(contents.tensors(file), hint, file.size)
     except Unsupported:
         return _by_name(hint, _of_another_format(file, head))
-
-
-def _is_text(head: bytes) -> bool:
-    return not re.search(rb"[\0-\6\x0e-\x1a]", head) and head.decode(errors="replace").count("\ufffd") < 2
 
 
 def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:

@@ -240,7 +240,7 @@ UNFINISHED = ("{folder}/checkpoint-is-incomplete.txt", "{stem}-unfinished")
 
 _ENCLOSING = r"model_index\.json|modules\.json|random_states_\d+\.pkl|\.metadata\.json|saved_model\.pb"
 _TENSORS = r"\.(pth?|bin|safetensors|distcp)"
-_PIECES = rf"(model_and_optim|optim(izer)?(_\d+)?|pytorch_model_fsdp_\d+|mp_rank_[\d_]+)/.*{_TENSORS}"
+_PIECES = rf"(model_and_optim|optim(izer)?(_\d)?|pytorch_model_fsdp_\d+|mp_rank_[\d_]+)/.*{_TENSORS}"
 
 ENCLOSES = f"{_ENCLOSING}|{_PIECES}|{_COMPONENT}|{_MODULE}|{INTERMEDIATE}"
 """A folder with such a file is one checkpoint, subfolders and all."""
@@ -253,6 +253,9 @@ ONE_MODEL = (
 
 ARRAY_STORE = r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt|\.zgroup|\.zarray|zarr\.json"
 """Orbax and Zarr own all that is in a folder with such a file."""
+
+INNER_FOLDER = r"(global_step|iter_)\d+"
+"""DeepSpeed and Megatron put a numbered folder of their own inside a checkpoint."""
 
 ANNEXES = r"tokenizer(_\d)?|processor|additional_chat_templates"
 """Folders that belong to a final model which lies beside them."""

@@ -265,7 +265,7 @@ def folders_of_one_step():
 
 def dated_folders():
     for hour in (11, 12):
-        files = {"generator.pt": saved(net(hour, "g")), "discriminator.pt": saved(net(hour, "d")), "vocab.pkl": b"."}
+        files = {"generator.pt": saved(net(hour, "g")), "discriminator.pt": saved(net(hour, "d")), "vocab.txt": b"a"}
         yield None, {f"2026-03-01_{hour}-00-00/{name}": data for name, data in files.items()}
 
 

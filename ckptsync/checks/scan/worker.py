@@ -16,13 +16,15 @@ from ckptsync.checks.scan.floats import FLOATS
 from ckptsync.checks.scan.tally import Entry, Tally, unreadable
 from ckptsync.formats import contents, dcp
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import MODEL_ROLES, role_of, second_guess
+from ckptsync.formats.roles import MODEL_ROLES, role_of, second_guess, weights_likeness
 from ckptsync.formats.tensor import Tensor
 from ckptsync.model.verdict import Piece, Scan, Unnamed
 
 _OTHER_FORMATS = re.compile(r"\.(npy|msgpack|gguf|onnx|pdparams|nemo|eqx|joblib|distcp|data-00000-of-\d+)$")
 _ORBAX = re.compile(r"(?!.*ocdbt\.process_)(?:(.*)/)?(?:manifest\.ocdbt|[^/]+/(?:\.zarray|zarr\.json))")
 _OPTIMIZER_KEYS = (b"opt_state", b"exp_avg", b"optimizer_weights", b"optimizer_state", b"momentum_buffer")
+_MAY_HOLD_STATE = re.compile(r"(\.pkl|\.pickle|_METADATA|checkpoint_\d+)$")
+"""The last two are Orbax's and Flax's."""
 _SMALL_PICKLE = 1 << 20
 _SAMPLED_SHARDS = re.compile(r"(?!__([89]|\d\d+)_)")
 """Those of the first eight ranks. Every node's samples together would be too many for whoever joins the parts."""
@@ -35,9 +37,9 @@ def scan_here(folder: Path, names: Sequence[str], part: bool, python: str = sys.
         if Path(name).name.startswith("ckptsync-reference"):
             continue
         try:
-            with File(folder / name) as file, _noting_unread(tally, name, _seems_to_hold_tensors(name, file.size)):
+            with File(folder / name) as file, _noting_unread(tally, name, _seems_to_hold_tensors(file, len(names))):
                 _scan_file(file, name, tally, python)
-            if not tally.has_optimizer and (name in tally.unread or name.endswith((".pkl", ".pickle", "_METADATA"))):
+            if not tally.has_optimizer and (name in tally.unread or _MAY_HOLD_STATE.search(name)):
                 tally.has_optimizer = _names_optimizer_state(folder / name)
         except (Torn, OSError) as error:
             return unreadable(name, error)
@@ -128,9 +130,13 @@ def _names_optimizer_state(path: Path) -> bool:
     return False
 
 
-def _seems_to_hold_tensors(name: str, size: int) -> bool:
+def _seems_to_hold_tensors(file: File, files: int) -> bool:
+    name = file.path.name
     if name.endswith((".pkl", ".pickle")):
-        return size > _SMALL_PICKLE
+        return file.size > _SMALL_PICKLE
+    # Text in place of the model is ruin, and SpeechBrain's `counter.ckpt` beside it is not.
+    if files > 1 and not weights_likeness(file.path.stem) and contents.is_text(file.head(4096)):
+        return False
     return name.endswith(contents.TENSOR_SUFFIXES) or bool(_OTHER_FORMATS.search(name))
 
 

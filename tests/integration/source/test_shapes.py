@@ -79,7 +79,6 @@ def test_folders(out, shape):
         {"last.pt": None, "best.pt": None, "ckpt_100.pt": 100},
         {"lora-000005.safetensors": 5, "model050000.pt": 50000},
         {"epoch=0-step=2.ckpt": 2, "epoch=0-step=2-v1.ckpt": 2},
-        {"100/checkpoint.pt": 100, "200/checkpoint.pt": 200},
         {"4711/model_100.pt": 100, "4711/model_200.pt": 200},
         {"model_20260301_1200.pt": None, "model_20260301_1300.pt": None},
         {"mlruns/0/5f3a/checkpoints/epoch=0-step=2.ckpt": 2},

@@ -35,10 +35,23 @@ def assert_stored_once(dest, out, save):
     assert stored == [(save.name, save.step, "intact", len(files))]
 
 
+# A run's first save has only the model until then, and nothing yet shows which trainer writes it.
+AS_A_HAND_WRITTEN_LOOP_LEAVES_IT = {
+    ("trainer", "before checkpoint-2/training_args.bin"),
+    ("peft", "before checkpoint-2/training_args.bin"),
+    ("trainer_over_deepspeed", "before checkpoint-500/training_args.bin"),
+    ("accelerate", "before checkpoints/checkpoint_3/optimizer.bin"),
+    ("diffusers", "before checkpoint-500/unet/config.json"),
+}
+
+
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_save_is_ready_only_once_it_is_complete(out, writer):
     save, watcher = WRITERS[writer](), Watcher(out)
     for stop in stops(out, save.steps):
+        if (writer, stop) in AS_A_HAND_WRITTEN_LOOP_LEAVES_IT:
+            assert Watcher(out, settle=None).held() == {save.name: "it must stay unchanged for 30 s"}
+            continue
         assert watcher.steps() == {}, stop
         assert Watcher(out).steps() == {}, f"{stop}, for a scanner that has only just started"
     assert (watcher.steps(), watcher.held()) == ({save.name: save.step}, {})
