@@ -18,6 +18,7 @@ BENCHMARKS = {
     "kill": transfers.kill,
     "memory": footprint.memory,
     "idle": footprint.idle,
+    "sweep": footprint.sweep,
     "runs": footprint.many_runs,
     "latency": footprint.latency,
     "startup": footprint.startup,

@@ -60,16 +60,31 @@ def idle(bench):
         bench.fresh()
         daemon = bench.start("ckptsync", "watch", run, "me/run", "--keep", 2, "--settle", 0, "--json")
         _wait_for(daemon, "intact", times=2)
-        time.sleep(10)
-        bench.hub.reset()
-        before, seconds = sum(daemon.cpu_times()[:2]), 120
-        time.sleep(seconds)
-        figures = {
-            "MB": daemon.memory_info().rss / 1e6,
-            "% of a core": 100 * (sum(daemon.cpu_times()[:2]) - before) / seconds,
-            "requests": len(bench.hub.stats()["log"]),
-        }
-        _stop(daemon)
+        return _at_rest(bench, daemon)
+
+
+def sweep(bench):
+    """One line for 100 runs, each with a checkpoint."""
+    with bench.scratch() as root:
+        for number in range(100):
+            checkpoint(root / f"run{number}", 1, 1e4)
+        bench.fresh()
+        daemon = bench.start("ckptsync", "watch", root / "*", "hf://me/sweep/{name}", "--settle", 0, "--json")
+        _wait_for(daemon, "intact", times=100)
+        return _at_rest(bench, daemon)
+
+
+def _at_rest(bench, daemon):
+    time.sleep(10)
+    bench.hub.reset()
+    before, seconds = sum(daemon.cpu_times()[:2]), 60
+    time.sleep(seconds)
+    figures = {
+        "MB": daemon.memory_info().rss / 1e6,
+        "% of a core": 100 * (sum(daemon.cpu_times()[:2]) - before) / seconds,
+        "requests": len(bench.hub.stats()["log"]),
+    }
+    _stop(daemon)
     return figures
 
 

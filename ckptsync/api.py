@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptsync import config
-from ckptsync.commands import listing, status
+from ckptsync.commands import listing, parents, status
 from ckptsync.commands import mark as mark_command
 from ckptsync.commands import prune as prune_command
 from ckptsync.commands import pull as pull_command
@@ -34,7 +34,7 @@ def push(
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    with status.keeping_up_to_date(Run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
+    with status.keeping_up_to_date(parents.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
         return prune_command.prune(run, dry_run=dry_run)
 
 
@@ -103,7 +103,7 @@ def receipt(dest: str) -> dict[str, Any]:
 
 
 def _run(dest: str, **settings: Any) -> Run:
-    return Run(config.settings(dest=dest, **settings))
+    return parents.one_run(config.settings(dest=dest, **settings))
 
 
 @contextlib.contextmanager

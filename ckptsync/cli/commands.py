@@ -1,9 +1,9 @@
 """The commands and their arguments."""
 
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,9 @@ import ckptsync
 from ckptsync import config
 from ckptsync.cli import output
 from ckptsync.cli.flags import given, with_settings
-from ckptsync.config import Settings, values
-from ckptsync.errors import Error, NoCheckpoint, UsageError, explained
+from ckptsync.cli.several import for_each
+from ckptsync.config import Settings, sweeps, values
+from ckptsync.errors import NoCheckpoint, UsageError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -72,15 +73,24 @@ def push(
     """Send one checkpoint, or what a run folder holds now."""
     output.begin(as_json)
     runs = _load(config_file, flags | {"source": source, "dest": dest}, needs_source=True).runs
+    is_sweep = any(run.dest.is_sweep for run in runs)
+    if not (matched := sweeps.expanded(runs)):
+        raise UsageError(f"{runs[0].source} matches no folder; check the pattern.")
 
     def job(run: Settings) -> object:
         with output.progress() as progress:
             return ckptsync.push(dry_run=dry_run, progress=progress, **_keywords(run))
 
-    _for_each(runs, job, several=bool(config_file))
+    for_each(matched, job, several=bool(config_file) or is_sweep)
 
 
-@app.command(epilog=_examples("watch out/ me/run --keep 2 --keep-every 10000", "watch out/ me/run -- python train.py"))
+@app.command(
+    epilog=_examples(
+        "watch out/ me/run --keep 2 --keep-every 10000",
+        "watch out/ me/run -- python train.py",
+        "watch 'sweep/*' 'hf://me/sweep/{name}' --keep 2",
+    )
+)
 @with_settings(*_SENDING, "Daemon")
 def watch(
     words: Annotated[list[str] | None, typer.Argument(metavar="SOURCE DEST [-- COMMAND]", show_default=False)] = None,
@@ -105,7 +115,8 @@ def watch(
     with output.progress(enabled=not command) as progress:
         code = Daemon(lambda: _load(config_file, flags), command, progress).run()
     # A request that hangs would hold up an orderly exit past the grace time.
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
     os._exit(code)
 
 
@@ -121,18 +132,22 @@ def prune(
     """Apply the run's retention rules and free the storage."""
     output.begin(as_json)
     runs = _load(config_file, flags | {"dest": dest}).runs
-    _for_each(runs, lambda run: ckptsync.prune(dry_run=dry_run, **_keywords(run)), several=bool(config_file))
+    for_each(runs, lambda run: ckptsync.prune(dry_run=dry_run, **_keywords(run)), several=bool(config_file))
 
 
 @app.command("list", epilog=_examples("list me/run", "list me/run --json"))
 def list_(dest: Dest, as_json: Json = False) -> None:
-    """List a run's checkpoints, newest first."""
+    """List the checkpoints of a run, or of all runs below DEST, newest first."""
     output.begin(as_json)
-    if not (checkpoints := ckptsync.list_checkpoints(dest)):
-        error = NoCheckpoint(f"{dest} holds no checkpoint; send one with `ckptsync push`.")
-        error.result = checkpoints
-        raise error
-    output.result(checkpoints)
+
+    def job(run: Settings) -> object:
+        if not (checkpoints := ckptsync.list_checkpoints(str(run.dest))):
+            error = NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
+            error.result = checkpoints
+            raise error
+        return checkpoints
+
+    for_each([config.settings(dest=dest)], job, several=False)
 
 
 @app.command(epilog=_examples("pull me/run restored/", "pull me/run best/ --best --metric eval_loss"))
@@ -209,7 +224,7 @@ def status(
     from ckptsync.cli import status_view
 
     output.as_json = as_json
-    wanted = [run.dest for run in _load(config_file, {"dest": dest}).runs] if dest or config_file else None
+    wanted = _load(config_file, {"dest": dest}).runs if dest or config_file else None
     status_view.show(wanted, check=check, expect_daemon=bool(config_file))
 
 
@@ -275,19 +290,3 @@ def _load(file: Path | None, flags: dict[str, Any], *, needs_source: bool = Fals
 
 def _keywords(run: Settings) -> dict[str, Any]:
     return {key: getattr(run, key) for key in run.model_fields_set}
-
-
-def _for_each(runs: tuple[Settings, ...], job: Callable[[Settings], object], *, several: bool) -> None:
-    """One run's failure does not stop the next."""
-    if not several:
-        output.result(job(runs[0]))
-        return
-    outcomes: dict[str, object] = {}
-    for run in runs:
-        try:
-            outcomes[str(run.dest)] = job(run)
-        except (Error, OSError) as error:
-            outcomes[str(run.dest)] = explained(error)
-    output.results(outcomes)
-    codes = [outcome.exit_code if isinstance(outcome, Error) else 0 for outcome in outcomes.values()]
-    raise typer.Exit(max([code for code in codes if code != NoCheckpoint.exit_code] or codes))

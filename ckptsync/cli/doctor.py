@@ -1,5 +1,6 @@
 """`doctor`: tries each thing that a run needs, and says how to fix what fails."""
 
+import functools
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from typing import Any, Literal
 from ckptsync import config, hub
 from ckptsync.checks.forward import describe_device
 from ckptsync.cli import output
-from ckptsync.config import Settings
+from ckptsync.config import Settings, sweeps
 from ckptsync.engine.engine import spool_home
 from ckptsync.errors import Error, NeedsPerson, UsageError, explained
 from ckptsync.run import Run, checking
@@ -24,6 +25,8 @@ from ckptsync.util import text
 
 Level = Literal["ok", "warning", "failed"]
 Findings = Iterator[tuple[str, Level, str]]
+# It imports torch, and the runs of a sweep would all get the same answer.
+_device = functools.cache(describe_device)
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,19 @@ def examine(file: Path | None, flags: dict[str, Any]) -> None:
 
     def load() -> Findings:
         if file or "dest" in flags:
-            runs.extend(config.load(file, flags).runs)
+            configured = config.load(file, flags).runs
+            runs.extend(sweeps.expanded(configured))
             yield "config", "ok", text.count(len(runs), "run")
+            for sweep in configured:
+                if sweep.dest.is_sweep and not sweeps.expanded([sweep]):
+                    yield "config", "warning", f"{sweep.source} matches no folder yet, so check the spelling"
         else:
             yield "config", "warning", "no run is named; give SOURCE and DEST, or --config FILE, to check one"
 
     attempt(None, "config", load)
     attempt(None, "token", _token)
-    for run in runs or [config.settings(dest="none/none", source=flags.get("source"))]:
+    source = None if "dest" in flags else flags.get("source")
+    for run in runs or [config.settings(dest="none/none", source=source)]:
         for check, findings_of in (("access", _hub), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
             if check == "gpu" or (runs if check == "access" else run.source):
                 attempt(str(run.dest) if runs else None, check, lambda: findings_of(run))  # noqa: B023
@@ -148,7 +156,7 @@ def _spool(settings: Settings) -> Findings:
 
 
 def _gpu(settings: Settings) -> Findings:
-    device = describe_device(checking.options(settings))
+    device = _device(checking.options(settings))
     if device.startswith("cpu") and settings.device != "cpu":
         yield "gpu", "warning", f"none is visible and free (see nvidia-smi), so forward passes run on the {device}"
     else:

@@ -18,6 +18,9 @@ class _Stderr(logging.Handler):
         # `sys.stderr` is looked up each time, since a progress bar replaces it in order to stay below the lines.
         try:
             sys.stderr.write(self.format(record) + "\n")
+        except BrokenPipeError:
+            # Nobody reads any more, which must change neither the work nor the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         except OSError:
             self.handleError(record)
 

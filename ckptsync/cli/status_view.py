@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from ckptsync import config
 from ckptsync.cli import output
-from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
+from ckptsync.config import Settings, sweeps
+from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
 from ckptsync.model.destination import Destination
 from ckptsync.report import status
 from ckptsync.report.status import RunStatus
@@ -17,16 +19,17 @@ from ckptsync.util import state, text
 _PRIVATE = ("pid_started", "source_seen_until", "discovery")
 
 
-def show(wanted: Sequence[Destination] | None, *, check: bool, expect_daemon: bool) -> None:
+def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool) -> None:
     # Someone who asks how things stand should not wait through a minute of retries.
     os.environ.setdefault("CKPTSYNC_PATIENCE", "5")
-    runs = [_up_to_date(run) for run in status.read_all() if wanted is None or run.dest in map(str, wanted)]
-    for dest in wanted or ():
-        local = [run for run in runs if run.dest == str(dest)]
-        if expect_daemon and not local:
-            runs.append(RunStatus(str(dest), process="stopped"))
-        elif not expect_daemon:
-            runs = [run for run in runs if run not in local] + _with_the_hubs_word(dest, local)
+    runs = status.read_all()
+    if wanted is None:
+        runs = list(map(_up_to_date, runs))
+    elif expect_daemon:
+        dests = [str(settings.dest) for settings in sweeps.expanded(wanted)]
+        runs = [run for dest in dests for run in _of(dest, runs) or [RunStatus(dest, process="stopped")]]
+    else:
+        runs = [run for settings in wanted for run in _with_the_hubs_word(settings.dest, runs)]
     if output.as_json:
         output.result({"runs": [_plain(run) for run in runs]})
     elif runs:
@@ -46,17 +49,31 @@ def _up_to_date(run: RunStatus) -> RunStatus:
     return with_later_saves(run)
 
 
-def _with_the_hubs_word(dest: Destination, local: Sequence[RunStatus]) -> list[RunStatus]:
-    from ckptsync.commands.status import from_hub
-    from ckptsync.config import settings
-    from ckptsync.run import Run
+def _of(dest: str, runs: Sequence[RunStatus]) -> list[RunStatus]:
+    return [_up_to_date(run) for run in runs if run.dest == dest]
 
+
+def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[RunStatus]:
+    """For a parent, that of each run below it: those on the Hub, and those here that have sent nothing yet."""
+    from ckptsync.commands import parents
+    from ckptsync.commands.status import from_hub
+
+    local = _of(str(dest), here)
+    below = set() if local else {other for run in here if dest.covers(other := Destination.parse(run.dest))}
     try:
-        on_hub = from_hub(Run(settings(dest=dest)))
+        on_hub = from_hub(parents.one_run(config.settings(dest=dest)))
+    except parents.IsParent as parent:
+        on_hub, below = None, below.union(parent.runs)
     except Error as error:
-        if all(run.mode == "push" for run in local):
+        affected = local or [run for other in below for run in _of(str(other), here)]
+        if isinstance(error, UsageError) and below:
+            on_hub = None
+        elif all(run.mode == "push" for run in affected):
             raise
-        return [dataclasses.replace(run, error=run.error or str(error)) for run in local]
+        else:
+            return [dataclasses.replace(run, error=run.error or str(error)) for run in affected]
+    if not on_hub or (below and not on_hub.checkpoints):
+        return [run for other in sorted(below, key=str) for run in _with_the_hubs_word(other, here)]
     # The latest push speaks for its source only until a daemon, or another machine, has stored something newer.
     served = [run for run in local if run.mode != "push"]
     pushed = [run for run in local if run.not_stored and run.newest_good == on_hub.newest_good]

@@ -1,5 +1,6 @@
 """`list`: a run's checkpoints. It only reads."""
 
+from ckptsync.commands import parents
 from ckptsync.model.ledger import newest_first
 from ckptsync.multinode import joining
 from ckptsync.report import rows
@@ -9,6 +10,6 @@ from ckptsync.run import Run
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
     entries = newest_first([*run.refresh().listed(), *joining.unjoined(run)])
-    if not run.store.exists:
-        run.store.check_visible()
+    if not entries:
+        parents.check_is_empty(run)
     return [rows.checkpoint(run.dest, entry, run.rules) for entry in entries]

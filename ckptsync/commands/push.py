@@ -26,6 +26,8 @@ _ROUNDS = 4
 
 
 def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pushed:
+    if settings.dest.is_sweep:
+        raise UsageError(f"{settings.dest} stands for a sweep; push each of its folders, or use the command.")
     if settings.source and not settings.source.exists():
         raise UsageError(f"{settings.source} does not exist; give the folder that the trainer saves to.")
     events: list[Event] = []

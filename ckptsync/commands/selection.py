@@ -1,5 +1,6 @@
 """Finds the checkpoints that a command is about, in the ledger as it was last read."""
 
+from ckptsync.commands import parents
 from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint
 from ckptsync.model.ledger import Entry
 from ckptsync.multinode import joining, parts
@@ -26,8 +27,7 @@ def listed(run: Run) -> list[Entry]:
         return entries
     if unjoined := joining.unjoined(run):
         raise BadCheckpoint(f"{unjoined[0].name} is stored in parts that are not joined; run `ckptsync prune`.")
-    if not run.store.exists:
-        run.store.check_visible()
+    parents.check_is_empty(run)
     if waiting := parts.waiting(run.ledger):
         raise NoCheckpoint(f"{run.dest} holds no checkpoint, only parts of {waiting[0].name}: {waiting[0].reason}.")
     raise NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync import config
+from ckptsync.commands import parents
 from ckptsync.errors import Error
 from ckptsync.model.ledger import Ledger
 from ckptsync.multinode import parts
@@ -19,8 +20,8 @@ from ckptsync.source.scanner import Snapshot, scan
 def from_hub(run: Run) -> RunStatus:
     """Also looks whether each checkpoint's files and objects are there."""
     ledger = run.refresh()
-    if not run.store.exists:
-        run.store.check_visible()
+    if not ledger.listed():
+        parents.check_is_empty(run)
     good = [entry for entry in ledger.listed() if entry.good]
     status = _of(run, auditing.with_damage(ledger, auditing.find_damage(run.store, good, good[:1])))
     if not run.store.exists:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ckptsync.config import values
+from ckptsync.config import sweeps, values
 from ckptsync.config.schema import Config, Service, Settings
 from ckptsync.errors import UsageError
 
@@ -57,6 +57,12 @@ def load(file: Path | None, flags: Mapping[str, object]) -> Config:
         f"{file}: two runs have the dest {dest}; give each a prefix of its own."
         for dest in destinations
         if destinations.count(dest) > 1
+    ]
+    mistakes += [
+        f"{run.source} has a wildcard, so each folder needs a place of its own; put {{name}} in DEST, "
+        f"as in '{run.dest}/{{name}}'."
+        for run in runs
+        if run and sweeps.lacks_a_name(run)
     ]
     if mistakes:
         raise UsageError("\n".join(dict.fromkeys(mistakes)))

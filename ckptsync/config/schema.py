@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from ckptsync.config import values
 from ckptsync.config.values import Node
@@ -38,7 +38,9 @@ class Settings(_Schema):
         "Retention", "A,B", "Also keep these steps, or off."
     )
     keep_best: Count = _setting("Retention", "N", "Also keep the N best by --metric, or off.")
-    metric: str | None = _setting("Retention", "NAME", "The metric's dotted name, such as eval_loss.")
+    metric: Annotated[str, AfterValidator(values.unicode)] | None = _setting(
+        "Retention", "NAME", "The metric's dotted name, such as eval_loss."
+    )
     mode: Literal["min", "max"] | None = _setting("Retention", "min|max", "Which end of the metric is better.")
     group_by: Annotated[str | None, BeforeValidator(values.grouping)] = _setting(
         "Retention", "folder,model|none", "Apply the rules to each such group by itself. Default: folder,model."

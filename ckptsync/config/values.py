@@ -99,10 +99,17 @@ def patterns(value: object) -> tuple[str, ...]:
 
 def labels(value: object) -> dict[str, str]:
     if isinstance(value, dict):
-        return {str(key): str(text) for key, text in value.items()}
+        return {unicode(key): unicode(text) for key, text in value.items()}
     if not all(re.match("[^=]+=", label) for label in texts(value)):
         raise ValueError(f"{value!r} is not a label; write KEY=VALUE")
-    return dict(label.split("=", 1) for label in texts(value))
+    return dict(unicode(label).split("=", 1) for label in texts(value))
+
+
+def unicode(value: object) -> str:
+    """For what is stored on the Hub. A shell in another locale can pass bytes that are no text."""
+    if re.search("[\ud800-\udfff]", str(value)):
+        raise ValueError(f"{str(value)!a} is not UTF-8; write it in that encoding")
+    return str(value)
 
 
 def device(value: object) -> str:

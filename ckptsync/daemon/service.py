@@ -10,11 +10,12 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 
-from ckptsync.config import Config
+from ckptsync.config import Config, Settings
+from ckptsync.daemon.crew import Crew
+from ckptsync.daemon.file_events import FileEvents
 from ckptsync.daemon.systemd import Notifier
 from ckptsync.daemon.webhook import Webhook
 from ckptsync.daemon.worker import Worker
-from ckptsync.engine.engine import spool_home
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import BadCheckpoint, Error, UsageError
 from ckptsync.hub import Movers, movers
@@ -35,7 +36,7 @@ class Daemon:
     def __init__(self, load: Callable[[], Config], command: Sequence[str], progress: Progress | None) -> None:
         self._load, self._command, self._progress = load, command, progress
         self._config: Config | None = None
-        self._workers: list[Worker] = []
+        self._crew = Crew(self._new_worker)
         self._notifier, self._webhook = Notifier(), Webhook()
         self._movers = Movers(0)
         self._stop_metrics: Callable[[], None] = lambda: None
@@ -59,7 +60,7 @@ class Daemon:
             self._finish(code, hurried=asked_to_stop)
             return self._exit_code(code)
         finally:
-            _close(self._workers)
+            self._crew.close()
             self._webhook.flush(3)
 
     def _serve(self, trainer: subprocess.Popen[bytes] | None) -> bool:
@@ -68,6 +69,7 @@ class Daemon:
         while not trainer or trainer.poll() is None:
             number = self._tick(0.25 if trainer else 1)
             asked = asked or number in _STOPS
+            _surviving(self._crew.follow_sweeps, "could not look for new runs")
             if number == signal.SIGHUP:
                 self._reload()
             elif number and not trainer:
@@ -75,22 +77,23 @@ class Daemon:
             # A terminal sends Ctrl-C to the trainer itself, and a second one would make it skip its last save.
             elif number and trainer and not (number == signal.SIGINT and _in_foreground()):
                 trainer.send_signal(number)
-            if not trainer and self._workers and all(worker.is_misconfigured for worker in self._workers):
-                self._workers[0].raise_what_is_wrong()
+            if not trainer and self._crew.workers and all(worker.is_misconfigured for worker in self._crew.workers):
+                self._crew.workers[0].raise_what_is_wrong()
         return asked
 
     def _finish(self, trainer_code: int | None, *, hurried: bool) -> None:
         """Lets the workers send what is left. A signal starts the grace time, and a second one ends it."""
         assert self._config
         grace = self._config.service.grace
+        _surviving(self._crew.follow_sweeps_now, "could not look for new runs")
         log.info("finishing", grace=grace if hurried else None, trainer_exit=trainer_code)
         training = Training.STOPPING
         if trainer_code is not None:
             training = Training.FAILED if trainer_code or hurried else Training.SUCCEEDED
         deadline = self._begin_grace(grace, training) if hurried else math.inf
-        for worker in () if hurried else self._workers:
+        for worker in () if hurried else self._crew.workers:
             worker.finish(Phase.FINISHING, training)
-        while not all(worker.is_finished() for worker in self._workers) and time.monotonic() < deadline:
+        while not all(worker.is_finished() for worker in self._crew.workers) and time.monotonic() < deadline:
             if self._tick(0.1) in _STOPS:
                 deadline = self._begin_grace(grace, training) if deadline == math.inf else 0
         self._tick(0)
@@ -98,13 +101,13 @@ class Daemon:
     def _begin_grace(self, grace: float, training: Training) -> float:
         """Returns when it ends."""
         movers.processes.use_normal_priority()
-        for worker in self._workers:
+        for worker in self._crew.workers:
             worker.finish(Phase.GRACE, training)
         return time.monotonic() + grace
 
     def _exit_code(self, trainer_code: int | None) -> int:
         code = trainer_code or 0
-        for worker in self._workers:
+        for worker in self._crew.workers:
             for name in worker.not_sent():
                 log.error("not sent", run=str(worker.settings.dest), checkpoint=name)
             if error := worker.shortfall():
@@ -116,25 +119,21 @@ class Daemon:
 
     def _tick(self, seconds: float) -> int | None:
         """Reports, then waits for a signal."""
-        try:
-            self._report()
-        except Exception:
-            # The trainer's exit code and its last checkpoint depend on this loop.
-            log.exception("could not report")
+        _surviving(self._report, "could not report")
         with contextlib.suppress(queue.Empty):
             return self._signals.get(timeout=min(seconds, self._notifier.interval or seconds))
         return None
 
     def _report(self) -> None:
-        statuses = [worker.status() for worker in self._workers]
-        for worker, now in zip(self._workers, statuses, strict=True):
+        statuses = [worker.status() for worker in self._crew.workers]
+        for worker, now in zip(self._crew.workers, statuses, strict=True):
             self._webhook.observe(worker, now)
             before, saved_at = self._saved.get(now.dest, (None, 0))
             if now != before or time.monotonic() - saved_at > status.HEARTBEAT:
                 worker.save(now)
                 self._saved[now.dest] = dataclasses.replace(now), time.monotonic()
-        self._notifier.status(text.printable("; ".join(map(_summary, statuses))))
-        if all(worker.is_alive() for worker in self._workers):
+        self._notifier.status(text.printable("; ".join(map(_summary, statuses[:20]))))
+        if all(worker.is_alive() for worker in self._crew.workers):
             self._notifier.feed_watchdog()
 
     def _reload(self) -> None:
@@ -148,31 +147,24 @@ class Daemon:
 
     def _configure(self, config: Config) -> None:
         """Whatever can fail comes before any change. A run whose settings are the same is not disturbed."""
-        for settings in config.runs:
-            spool_home(settings)
+        Crew.check(config.runs)
         if config.service.prometheus != (self._config and self._config.service.prometheus):
             stop_old, self._stop_metrics = self._stop_metrics, self._serve_metrics(config)
             stop_old()
         self._config, self._webhook.url = config, config.service.webhook
         self._movers.set_memory(max(settings.transfer_memory for settings in config.runs))
-        _close([worker for worker in self._workers if worker.settings not in config.runs])
-        kept = [worker for worker in self._workers if worker.settings in config.runs]
-        running = [worker.settings for worker in kept]
-        new = [
-            Worker(settings, self._segment, self._movers, self._progress, self._webhook.on_event)
-            for settings in config.runs
-            if settings not in running
-        ]
-        self._workers, self._saved = kept + new, {}
-        for worker in new:
-            worker.start()
+        self._crew.configure(config.runs)
+        self._saved = {}
+
+    def _new_worker(self, settings: Settings, file_events: FileEvents) -> Worker:
+        return Worker(settings, self._segment, self._movers, file_events, self._progress, self._webhook.on_event)
 
     def _serve_metrics(self, config: Config) -> Callable[[], None]:
         if not config.service.prometheus:
             return lambda: None
         from ckptsync.daemon import prometheus
 
-        return prometheus.serve(*config.service.prometheus, lambda: self._workers)
+        return prometheus.serve(*config.service.prometheus, lambda: self._crew.workers)
 
     def _start_trainer(self) -> subprocess.Popen[bytes] | None:
         try:
@@ -183,13 +175,12 @@ class Daemon:
             ) from None
 
 
-def _close(workers: Sequence[Worker]) -> None:
-    """All are told first, so that the waits for their threads do not add up."""
-    for worker in workers:
-        worker.stop()
-    deadline = time.monotonic() + 3
-    for worker in workers:
-        worker.close(max(0, deadline - time.monotonic()))
+def _surviving(work: Callable[[], None], event: str) -> None:
+    """The trainer's exit code and its last checkpoint depend on the main loop."""
+    try:
+        work()
+    except Exception:
+        log.exception(event)
 
 
 def _summary(run: status.RunStatus) -> str:

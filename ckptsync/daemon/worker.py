@@ -6,12 +6,12 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from ckptsync import multinode
 from ckptsync.config import Settings
-from ckptsync.daemon.file_events import Waker
+from ckptsync.daemon.file_events import FileEvents
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.situation import Phase
 from ckptsync.engine.writers import SHARED
@@ -19,7 +19,7 @@ from ckptsync.errors import Error, Unreachable, UsageError, explained
 from ckptsync.hub import Movers
 from ckptsync.model.groups import groups, note_on
 from ckptsync.model.ledger import Ledger, Segment
-from ckptsync.report.status import RunStatus, read_all
+from ckptsync.report.status import RunStatus
 from ckptsync.results import Progress
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Event, Judged, Sent
@@ -29,6 +29,8 @@ _SCAN_SHARE = 1 / 400
 """The most of one core that periodic scans may take."""
 _STUCK_AFTER = 1800
 _POLL_IN_GRACE = 0.2
+_POLL_FOR_THE_SOURCE = 1
+"""No event comes when a source that is missing is made."""
 # glibc keeps what a scan has freed, unless it is asked.
 _give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
@@ -44,10 +46,12 @@ class Worker:
         settings: Settings,
         segment: Segment | None,
         movers: Movers,
+        file_events: FileEvents,
         progress: Progress | None,
         listener: Callable[[str, Event], None],
     ) -> None:
-        self.settings, self._listener = settings, listener
+        self.settings, self._file_events, self._listener = settings, file_events, listener
+        self._source_exists = True
         self._run = Run(settings, sets_rules=True, listener=self._on_event, movers=movers)
         self._publisher = multinode.publisher_for(self._run, segment)
         self._engine = Engine(self._publisher, Phase.WATCHING, progress)
@@ -66,10 +70,10 @@ class Worker:
         self._counting = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
-    def start(self) -> None:
+    def start(self, on_this_machine: Collection[RunStatus]) -> None:
         missing = None if os.path.lexists(self.settings.source or "") else "it does not exist yet"
         self._run.log.info("watching", source=str(self.settings.source), note=missing)
-        others = (s for s in read_all() if (s.dest, s.process) == (self._status.dest, "running"))
+        others = (s for s in on_this_machine if (s.dest, s.process) == (self._status.dest, "running"))
         if not self.settings.node and any(other.source != self._status.source for other in others):
             self._publisher.notes.add(SHARED, "shared destination")
         self._thread.start()
@@ -119,6 +123,15 @@ class Worker:
     def not_sent(self) -> list[str]:
         return self._engine.outlook.not_sent()
 
+    def has_nothing_left(self) -> bool:
+        """Whether its source is empty or gone, and so is its spool."""
+        outlook = self._engine.outlook
+        return outlook.is_idle and not (outlook.situation.snapshot.found or outlook.situation.local)
+
+    def forget(self) -> None:
+        """Takes it out of `status`, once it is closed."""
+        RunStatus.delete(self._engine.state_folder)
+
     def shortfall(self) -> Error | None:
         """Why the newest checkpoint is not safe, once the worker has finished or run out of time."""
         shortfall = self._engine.outlook.shortfall(self.settings.require)
@@ -137,28 +150,30 @@ class Worker:
 
     def _serve(self) -> None:
         assert self.settings.source
-        engine, waker = self._engine, Waker(self.settings.source, self._engine.nudge, self._publisher.notes.add)
+        engine = self._engine
+        self._file_events.listen(self.settings.source, engine.nudge)
         try:
             engine.read_ledger(2)
             while not self._stopped.is_set():
                 ending, cpu = self._ending, time.thread_time()
-                if self._turn(waker, ending) and ending:
+                if self._turn(ending) and ending:
                     return
                 cost = time.thread_time() - cpu
                 poll = max(self.settings.poll, cost / _SCAN_SHARE)
+                poll = poll if self._source_exists else min(poll, _POLL_FOR_THE_SOURCE)
                 is_grace = ending is not None and ending[0] is Phase.GRACE
                 engine.sleep(_POLL_IN_GRACE if is_grace else poll, at_least=min(max(0.02, cost), 1))
         finally:
-            waker.close()
+            self._file_events.leave(engine.nudge)
             engine.close()
 
-    def _turn(self, waker: Waker, ending: tuple[Phase, Training] | None) -> bool:
+    def _turn(self, ending: tuple[Phase, Training] | None) -> bool:
         """Returns whether nothing is left to do. Whatever goes wrong, the daemon says so once and stays up."""
         self._turning_since = time.monotonic()
         try:
             if ending:
                 self._engine.finish(*ending)
-            waker.renew()
+            self._source_exists = self._file_events.renew(self._publisher.notes.add)
             outlook = self._engine.turn()
             self._status = outlook.status(self.settings, self._mode, self._status)
         except Exception as error:

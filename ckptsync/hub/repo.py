@@ -1,7 +1,7 @@
 """A run in a model repo. Each change is one commit that names its parent."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, cast
 
@@ -23,6 +23,7 @@ from ckptsync.util.log import log
 _LEDGER = ".ckptsync/run.json"
 _BASE = ".ckptsync/run-base.json"
 _RECORD = ".ckptsync/repo.json"
+_CARD = "README.md"
 _MAX_BLOB_BYTES = 64_000_000
 _MOST_PROBES = 50
 
@@ -34,8 +35,11 @@ class RepoRecord(Document):
     keep_history: tuple[str, ...] = ()
     """The prefixes whose runs forbid a squash."""
     nonce: str = ""
+    runs: tuple[str, ...] | None = None
+    """The prefixes that the root's card lists."""
+    card: Payload | None = None
 
-    # It is unchanged, and an earlier release must be able to go on with its own runs in the same repo.
+    # An earlier release carries new keys along, and must be able to go on with its own runs in the same repo.
     written_as: ClassVar[int] = 1
 
 
@@ -221,6 +225,9 @@ class RepoStore(Store):
         if not (change or lease):
             return before, None
         put = {self.dest.path(path): content for path, content in (change.put if change else {}).items()}
+        if change and change.root_card and self.dest.prefix not in ("", *(record.runs or ())):
+            record, card = self._with_this_run(record, change.root_card)
+            put |= card
         changes, base = ledger_files.split(ledger, self._base)
         files = {self.dest.path(_LEDGER): (changes.encode(), changes)}
         if base and base is not self._base:
@@ -229,6 +236,19 @@ class RepoStore(Store):
         self._documents |= {path: (blob_payload(data).git_blob, known) for path, (data, known) in files.items()}
         self._base = base
         return ledger, lease
+
+    def _with_this_run(
+        self, record: RepoRecord, render: Callable[[Sequence[str]], bytes]
+    ) -> tuple[RepoRecord, dict[str, bytes]]:
+        """Returns the record, and the root's new card unless someone else's is there."""
+        runs = tuple(sorted({*(record.runs or ()), self.dest.prefix}))
+        there = self._git.stat(self._history[0].id, [_CARD]).get(_CARD)
+        if there and not self.is_root_card(there):
+            return record.replace(runs=runs), {}
+        return record.replace(runs=runs, card=blob_payload(card := render(runs))), {_CARD: card}
+
+    def is_root_card(self, stored: Stored) -> bool:
+        return bool(self._record and self._record.card and stored.is_copy_of(self._record.card))
 
     def _commit(
         self, title: str, record: RepoRecord, put: Mapping[str, Payload | bytes], remove: Collection[str]

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,6 +23,8 @@ from ckptsync.util.log import log
 D = TypeVar("D", bound=Document)
 T = TypeVar("T")
 
+_RUN_RECORD = ".ckptsync/run"
+"""The paths of a ledger's files begin like this, in a repo and in a bucket."""
 _MAX_RECORD = 50_000_000
 _CACHED_FILES = 4_000
 """Manifests are remembered for up to this many files, and each counts as twenty more."""
@@ -61,6 +63,8 @@ class Change:
     put: Mapping[str, Payload | bytes] = field(default_factory=dict)
     remove: Mapping[str, Payload | None] = field(default_factory=dict)
     """A file with a payload is removed only if it still has those bytes."""
+    root_card: Callable[[Sequence[str]], bytes] | None = None
+    """Makes the card of a repo's root from the prefixes of its runs."""
 
 
 Edit = Callable[[Ledger], Change | None]
@@ -111,6 +115,16 @@ class Store(ABC):
     @abstractmethod
     def id_of(self, data: bytes) -> str | None:
         """The `Stored.id` that a record with these bytes will have."""
+
+    def runs_below(self) -> Sequence[Destination]:
+        """The runs under longer prefixes. It lists every file below this one."""
+        records = (path.partition(f"/{_RUN_RECORD}") for path in self.list(""))
+        prefixes = {prefix for prefix, is_record, _ in records if is_record}
+        return [replace(self.dest, prefix=self.dest.path(prefix)) for prefix in sorted(prefixes)]
+
+    def is_root_card(self, stored: Stored) -> bool:
+        """Whether it is our list of the repo's runs, which gives way to the card of a run at the root."""
+        return False
 
     def head(self) -> str | None:
         """The commit that was last read, where there are commits."""

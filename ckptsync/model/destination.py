@@ -1,7 +1,8 @@
 """DEST: a repo or a bucket, and a prefix inside it."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
@@ -9,11 +10,12 @@ from ckptsync.errors import UsageError
 from ckptsync.model.record import fingerprint
 
 _NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?", re.ASCII)
+_SLOT = "{name}"
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Where one run is stored."""
+    """Where one run is stored or, with `{name}` in it, each run of a sweep."""
 
     id: str
     bucket: bool = False
@@ -32,7 +34,8 @@ class Destination:
             if kind == "models" and rest[1:2] not in ([], ["main"]):
                 raise UsageError(f"{text!r} names the branch {rest[1]!r}; runs live on main, so give that.")
             rest = rest[1 if kind == "buckets" else 2 :]
-        if len(names) < 2 or not all(map(_NAME.fullmatch, names)) or not all(map(storable, rest)):
+        has_names = len(names) == 2 and _NAME.fullmatch(names[0]) and _NAME.fullmatch(names[1].replace(_SLOT, "x"))
+        if not has_names or not all(map(storable, rest)):
             raise UsageError(
                 f"{text!r} is not a destination; write user/repo, hf://user/repo/prefix or hf://buckets/user/name/prefix."
             )
@@ -45,6 +48,37 @@ class Destination:
 
     def path(self, inside: str) -> str:
         return f"{self.prefix}/{inside}" if self.prefix else inside
+
+    @property
+    def is_sweep(self) -> bool:
+        return _SLOT in str(self)
+
+    def named(self, folders: Sequence[str]) -> Self:
+        """A sweep's destination for one run. A name that the Hub cannot take is changed, and gets a hash."""
+        name, mark = "/".join(folders), fingerprint(folders)[:6]
+        plain = re.sub(r"[^a-zA-Z0-9_]*[^a-zA-Z0-9_.][^a-zA-Z0-9_]*|\.\.+", "-", name)
+        room = 96 - len(self.id.partition("/")[2].replace(_SLOT, ""))
+        changed = f"{plain[: max(room - 7, 0)].strip('.-')}-{mark}".lstrip("-")
+        fits_a_repo = _NAME.fullmatch(name) and len(name) <= room
+        fits_a_path = all(map(storable, folders)) and _SLOT not in name and ".ckptsync" not in folders
+        return replace(
+            self,
+            id=self.id.replace(_SLOT, name if fits_a_repo else changed),
+            prefix=self.prefix.replace(_SLOT, name if fits_a_path else changed),
+        )
+
+    @property
+    def parent(self) -> Self | None:
+        """The place below which all a sweep's runs lie. There is none if each has a repo of its own."""
+        fixed = self.prefix.partition(_SLOT)[0].rpartition("/")[0] if self.is_sweep else self.prefix
+        return None if _SLOT in self.id else replace(self, prefix=fixed)
+
+    def covers(self, other: "Destination") -> bool:
+        """Whether the other is one of this sweep's runs, or lies below this place."""
+        pattern = (
+            re.escape(str(self)).replace(re.escape(_SLOT), ".+") if self.is_sweep else re.escape(f"{self}/") + ".+"
+        )
+        return bool(re.fullmatch(pattern, str(other)))
 
     @property
     def branch(self) -> str:

@@ -4,12 +4,15 @@ import html
 import json
 import re
 import shlex
+from collections.abc import Sequence
+from urllib.parse import quote
 
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import Entry, Ledger
 from ckptsync.util import text
 
 _PLOT = ".ckptsync/plot.svg"
+_METADATA = ("---", "tags:", "- ckptsync", "- checkpoints", "---", "")
 _ROWS, _POINTS = 50, 25
 
 
@@ -17,7 +20,7 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     listed = ledger.listed()
     metric = shown_metric(ledger)
     plot = _plot(ledger, metric) if metric else None
-    lines = ["---", "tags:", "- ckptsync", "- checkpoints", "---", "", f"# {_text(dest.path('')[:-1] or dest.id)}", ""]
+    lines = [*_METADATA, f"# {_text(dest.path('')[:-1] or dest.id)}", ""]
     lines += ["Training checkpoints, copied here and checked by ckptsync.", ""]
     if plot and metric:
         lines += [f"![{_text(metric)} by step](./{_PLOT})", ""]
@@ -49,6 +52,15 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
         f'    trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, "out"))',
     ]
     return {"README.md": "\n".join([*lines, ""]).encode()} | ({_PLOT: plot.encode()} if plot else {})
+
+
+def of_root(repo: str, prefixes: Sequence[str]) -> bytes:
+    """The page of a repo whose runs lie under prefixes."""
+    lines = [*_METADATA, f"# {_text(repo)}", "", "Training runs, copied here and checked by ckptsync.", ""]
+    lines += [f"- [{_text(prefix)}](./{quote(prefix)}/README.md)" for prefix in prefixes]
+    lines += ["", "List the checkpoints of all, or fetch the newest good one of a run:", ""]
+    lines += [f"    ckptsync list {repo}", f"    ckptsync pull {shlex.quote(f'hf://{repo}/{prefixes[0]}')} checkpoint"]
+    return "\n".join([*lines, ""]).encode()
 
 
 def shown_metric(ledger: Ledger) -> str | None:

@@ -103,6 +103,11 @@ class RunStatus:
     def save(self, folder: Path) -> None:
         state.save(folder / "status.json", asdict(self) | {"updated_at": time.time()})
 
+    @staticmethod
+    def delete(folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            (folder / "status.json").unlink()
+
     def save_for_all(self) -> None:
         """For one that comes from the Hub alone. It brings the status of an idle daemon of that run up to date."""
         self.save(_hub_folder(self.dest))

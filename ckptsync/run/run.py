@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections import deque
@@ -136,8 +137,9 @@ class Run:
         return ledger.replace(rules=changed.replace(changed_at=time.time()), labels=labels)
 
     def _with_card(self, change: Change) -> Change:
+        change = dataclasses.replace(change, root_card=functools.partial(card.of_root, self.dest.id))
         files = card.render(self.dest, change.ledger)
-        there = self.store.stat(files)
+        there = {path: stored for path, stored in self.store.stat(files).items() if not self.store.is_root_card(stored)}
         # Anyone else's file at either path, an edited card included, stays as it is.
         foreign = {
             p for p, stored in there.items() if not (ours := change.ledger.card.get(p)) or not stored.is_copy_of(ours)

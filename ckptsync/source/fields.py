@@ -27,7 +27,7 @@ class Counts(IntEnum):
 _WORDS = {
     Counts.STEPS: r".*(step|iter|iteration|update)s?|it|itr|ba|gs|kimg",
     Counts.SAVES: r".*(checkpoint|ckpt|chkpt|snapshot)s?",
-    Counts.EPOCHS: r".*epochs?|ep|e|episodes?|round",
+    Counts.EPOCHS: r".*epochs?|ep|episodes?|round",
     Counts.RANKS: r".*rank|shard|part|of|[tpdm]p|layer|expert|agent|node|worker|gpu|device|process|stage",
     Counts.RUNS: r"seed|version|v|fold|run|exp|trial|job|sweep",
     Counts.NOTHING: r".*(loss|acc|accuracy|score|reward)|rew|ppl|fid|bleu|wer|map|top|lr|bs|dim|size|fp|bf|int",
@@ -114,6 +114,9 @@ def _counts(match: re.Match[str], previous: Counts | None) -> Counts:
         return Counts.RANKS
     if unit := re.match(r"[-_ ]?(steps?|iters?|epochs?)(?![a-z]|[-_= ]?\d)", after):
         return Counts.EPOCHS if unit[1].startswith("e") else Counts.STEPS
+    # By itself, `e1` is more often an experiment than an epoch.
+    if word == "e" and match.string != f"e{match[0]}":
+        return Counts.EPOCHS
     if by_word:
         return by_word
     if previous and not word and re.search(r"\d[-_]$", before):

@@ -121,7 +121,7 @@ class Walk:
         without_saves = [name for name, founds in below.items() if not founds and not name.startswith(".")]
         annexes = [name for name in without_saves if is_enclosed or re.fullmatch(layouts.ANNEXES, name)]
         # The name of a run's folder says nothing of its final model's step.
-        place = NOWHERE if is_loose else place
+        place = NOWHERE if is_loose or _has_logs(folder) else place
         final = self._gatherer.gather(folder, files, annexes, place, Scope.THE_MODEL, loose=is_loose)
         final = functools.reduce(Found.joined, (found for name in parts for found in below[name]), final)
         if is_enclosed:
@@ -132,7 +132,7 @@ class Walk:
             rest = [name for name in below if name not in (*annexes, *parts) and folder.path / name not in with_state]
             self._gatherer.leave_out_unrelated(final, rest)
         final.is_a_run = is_loose or not fields.parse(folder.path.name).is_only_a_label or _has_logs(folder)
-        final.counts_saves = bool(final.number) and not _has_logs(folder)
+        final.counts_saves = bool(final.number)
         return final
 
 
@@ -143,8 +143,12 @@ def _is_enclosed(folder: Folder) -> bool:
 
 def _is_named_as_a_save(folder: Folder, place: Place, saves: Sequence[Found]) -> bool:
     name = fields.parse(folder.path.name)
-    if (place.number and place.number.is_deliberate) or folder.path.name.endswith(".ckpt"):
+    if folder.path.name.endswith(".ckpt"):
         return True
+    if place.number and place.number.is_deliberate:
+        # `sft-3epochs/` with a log in it is a run that is named after its length.
+        is_sure = names.is_plain(folder.path.name) or folder.path.name.isdigit() or names.says_model(folder.path.name)
+        return is_sure or not any(map(names.is_log, folder.files)) or (place.has_siblings and _is_high(place))
     if name.is_only_a_label and not name.is_dated:
         return bool(saves)
     # Runs are numbered and dated too, but they have logs, and few of them count as high as steps do.

@@ -179,6 +179,9 @@ LAYOUTS = (
         is_format=True,
     ),
     Layout(
+        "diffusers", r"config\.json", "unet|vae|transformer", guess=True, markers=(r"diffusion_[^/]*",), is_last=False
+    ),
+    Layout(
         "PEFT", r"adapter_model\.\w+", guess=True, markers=(r"adapter_config\.json",), is_last=False, is_format=True
     ),
     Layout("sentence-transformers", _MODULE, guess=True, markers=(r"modules\.json",), is_last=False, is_format=True),

@@ -120,7 +120,8 @@ def test_doctor_finds_what_is_wrong_and_changes_nothing(hub, out):
     save(out, 1)
     levels = lambda report: {check["check"]: check["level"] for check in report["checks"]}  # noqa: E731
     found = levels(cli_json("doctor", out, "me/run", "--device", "cpu"))
-    assert found == dict.fromkeys(["config", "token", "access", "xet", "source", "trainer", "spool", "gpu"], "ok")
+    checks = ["config", "token", "access", "xet", "source", "series", "trainer", "spool", "gpu"]
+    assert found == dict.fromkeys(checks, "ok")
     assert steps("me/run") == []
     push(out, "me/run")
     assert levels(cli_json("doctor", out, "me/run", env={"HF_HUB_DISABLE_XET": "1"}))["xet"] == "warning"

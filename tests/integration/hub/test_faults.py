@@ -430,7 +430,10 @@ def test_a_folder_that_cannot_be_made_is_refused(hub, out):
 
 def test_a_manifest_that_only_arrives_wrong_leaves_no_files_behind(dest, hub, out):
     for step in (1, 2):
-        push(save(out, step), dest)
+        # With enough files, the bit that is flipped is in their list.
+        for number in range(10):
+            (save(out, step) / f"{number}.txt").write_text("text")
+        push(out / f"checkpoint-{step}", dest)
     hub.faults({"match": "resolve.*manifests.*checkpoint-1", "do": "corrupt", "times": -1})
     assert "cannot be read" in ckptsync.prune(dest, keep=1).checkpoints[1].reasons[0]
     hub.faults()

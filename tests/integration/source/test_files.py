@@ -117,3 +117,33 @@ def test_a_snapshot_of_a_growing_log_is_a_prefix_of_it(out):
     assert all(log.read_bytes().startswith(copy) for copy in copies)
     snapshot(log, out / "copy")
     assert json.loads((out / "copy").read_bytes().splitlines()[-1]) == {"step": 49_999}
+
+
+PRIVATE = {
+    ".env": b"A=1",
+    ".ssh/id_rsa": b"key",
+    ".aws/credentials": b"key",
+    "deploy.pem": b"-----BEGIN OPENSSH " + b"PRIVATE KEY-----\nb3Blbg\n",
+}
+
+
+def test_of_a_project_folder_only_the_model_is_sent(hub, out):
+    model = ["config.json", "model.safetensors", "tokenizer.json", "generation_config.json"]
+    make(out, *model, "train.py", "notes.txt", "taxes/2026.pdf", "customers.json", "README.md")
+    notes = push(play(out, PRIVATE.items()), "me/run", check_python="false").notes
+    assert pulled("me/run").keys() == set(model)
+    assert ".env holds credentials, so it is left out" in notes and any("no part of the model" in n for n in notes)
+
+
+def test_a_home_folder_with_a_bin_that_is_no_model_has_no_checkpoint(hub, out):
+    play(make(out, "Documents/cv.pdf"), [*PRIVATE.items(), ("firmware.bin", bytes(range(256)))])
+    with pytest.raises(ckptsync.NoCheckpoint):
+        push(out, "me/run")
+
+
+def test_keys_and_credentials_are_left_out_of_a_numbered_checkpoint_and_of_attached_files(hub, out):
+    own = contents(folder := save(out, 1))
+    play(folder, PRIVATE.items())
+    notes = "\n".join(push(play(out, PRIVATE.items()), "me/run", attach=["*.pem", ".env", ".ssh"]).notes)
+    assert (pulled("me/run"), ckptsync.receipt("me/run")["attached"]) == (own, {})
+    assert all(f"checkpoint-1/{name} holds" in notes for name in PRIVATE)

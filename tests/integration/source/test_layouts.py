@@ -230,3 +230,9 @@ CONTENTS = {
     name: saved(adam(1) if name.startswith("opt") else net(1, name))
     for name in ("model", "optim", "gen", "disc", "opt")
 }
+
+
+@pytest.mark.parametrize("name", ["e1", "sft-3epochs", "llama-3", "max_steps500"])
+def test_the_number_in_the_name_of_a_run_with_a_log_is_no_step(out, name):
+    write(out / name, {"model.safetensors": safe(net(1)), "train.log": b'{"step": 250}', "todo.txt": b"private"})
+    assert understood(out / name, attach="train.log") == [(250, ["model.safetensors"])]

@@ -1,7 +1,9 @@
 """A checkpoint's metrics, from each place that a trainer leaves them."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 from support import push, save, steps
@@ -139,3 +141,75 @@ def test_a_late_metric_does_not_come_from_another_run_s_log(hub, out):
     push(out, "me/run", attach="*/train.log", metric="acc", mode="max")
     found = {c.name: c.metrics.get("acc") for c in ckptsync.list_checkpoints("me/run")}
     assert found == {"a/step_5.pt": 0.1, "b/step_5.pt": None}
+
+
+def numbered(out, *numbers):
+    return make(out, *(f"model_{number}.pt" for number in numbers))
+
+
+def test_a_checkpoint_s_own_value_wins_over_a_log_whose_epochs_count_from_one(out):
+    values = (0.3, 0.9, 0.5)
+    log = "epoch,mAP,recall\n" + "".join(f"{epoch + 1},0.1,{value}\n" for epoch, value in enumerate(values))
+    files = [(f"epoch{e}.pt", pickled(e, epoch=e, train_metrics={"mAP": value})) for e, value in enumerate(values)]
+    play(out, [*files, ("results.csv", log.encode())])
+    for metric in ("mAP", "recall"):
+        assert scores(out, metric, attach="results.csv") == dict(enumerate(values))
+
+
+def test_trainer_s_console_lines(out):
+    for step, epoch in ((10, 0.5), (20, 1.0)):
+        play(save(out, step), [("trainer_state.json", as_json(global_step=step, epoch=epoch, log_history=[]))])
+    lines = " 50%|#| 10/20\r{'eval_loss': 0.25, 'epoch': 0.5}\n{'eval_loss': '0.125', 'epoch': '1'}\n"
+    assert scores(play(out, [("train.log", lines.encode())]), "eval_loss", attach="train.log") == {10: 0.25, 20: 0.125}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("log.json", '[\n {\n  "step": 10,\n  "acc": 0.5\n },\n {"step": 20, "acc": 0.75}\n]'),
+        ("log.csv", "step,acc\n10,0.5\n20,0.75"),
+        ("log.txt", "INFO {'step': 10, 'acc': np.float32(0.5)}\r\nINFO {'step': '20', 'acc': '0.75'}"),
+    ],
+)
+def test_other_shapes_of_log(out, name, text):
+    assert scores(play(numbered(out, 10, 20), [(name, text.encode())]), "acc", attach=name) == {10: 0.5, 20: 0.75}
+
+
+def test_a_log_with_no_rows_and_an_attach_with_no_match_get_a_warning(out):
+    (numbered(out, 10) / "train.log").write_text("step 10: loss 0.5\n")
+    first, second = Watcher(out, attach=["train.log", "*.csv"]).notes().splitlines()
+    assert first.startswith("--attach *.csv matches no file") and second.startswith("train.log has no row")
+
+
+def test_a_misspelt_metric_is_refused_before_a_mode_is_asked_for(hub, out):
+    save(out, 1, accuracy=0.5)
+    with pytest.raises(ckptsync.UsageError, match="choose one of: accuracy"):
+        push(out, "me/run", metric="acuracy", keep_best=1)
+    with pytest.raises(ckptsync.UsageError, match="add --mode"):
+        push(out, "me/run", metric="accuracy", keep_best=1)
+
+
+def test_settings_are_not_metrics(out):
+    state = pickled(loss=0.5, ds_config={"fp16": {"loss_scale": 0}}, args={"eval_interval": 5})
+    [checkpoint] = Watcher(play(out, [("model_10.pt", state)])).scan().values()
+    assert checkpoint.save.metrics == {"loss": 0.5}
+
+
+def test_a_long_log_costs_only_what_was_added(hub, out):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    def grow(steps):
+        with (out / "train.jsonl").open("a") as log:
+            log.writelines(json.dumps({"step": n, "loss": 1 / n, "id": os.urandom(50).hex()}) + "\n" for n in steps)
+        save(out, steps[-1], size=400)
+
+    grow(range(1, 60_000))
+    push(out, "me/run", attach="train.jsonl")
+    grow(range(60_000, 60_101))
+    before = bytes_read()
+    assert in_logs([out / "train.jsonl"], [Moment(60_100)])[Moment(60_100)]["loss"] == 1 / 60_100
+    assert bytes_read() - before < 2e6 < (out / "train.jsonl").stat().st_size / 4
+    hub.reset()
+    push(out, "me/run", attach="train.jsonl")
+    assert hub.stats()["bytes_up"] < 500_000

@@ -11,8 +11,8 @@ from ckptsync.model.ledger import Entry, Ledger, Rules
 from ckptsync.model.manifest import Order
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.found import File, Found
-from ckptsync.source.names import Number
 from ckptsync.source.scanner import Snapshot
+from ckptsync.source.series import Number, Place
 
 OPTIONS = "the settings of this process"
 
@@ -20,7 +20,9 @@ OPTIONS = "the settings of this process"
 def local(step, state=State.READY, *, loss=1.0, pin=Pin.NONE, ready_at=0):
     """A checkpoint that was saved at the time `step`."""
     files = Files(Path(f"/out/c{step}"), {"model.safetensors": File(100, 0, 0), "optimizer.pt": File(200, 0, 0)})
-    candidate = Candidate(f"c{step}", f"c{step}", files, Number(step, True, True), False, step, step + 0.5)
+    candidate = Candidate(
+        f"c{step}", f"c{step}", files, Number(step, True, True), False, step, step + 0.5, has_optimizer=True
+    )
     save = candidate.outline().replace(order=Order(0, 0, step), sample_hash=f"s{step}", metrics={"loss": loss})
     return LocalCheckpoint(state, candidate, save, files, pin, step, ready_at)
 
@@ -38,7 +40,7 @@ def situation(on_disk, on_hub=(), *, rules=None, rotated=(), ledger=None, **fiel
     rules = Rules(metric="loss", mode="min", **rules or {})
     ledger = (ledger or Ledger()).replace(rules=rules).with_entries(*on_hub)
     found = {
-        one.stat_hash: Found(one.name, one.files.folder, dict(one.files.stats), False, one.candidate.number)
+        one.stat_hash: Found(one.name, one.files.folder, dict(one.files.stats), False, Place(one.candidate.number))
         for one in on_disk
         if one.save.step not in rotated
     }
