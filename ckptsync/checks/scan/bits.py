@@ -80,14 +80,14 @@ class _Survey:
 
     def largest(self, magnitudes: NDArray[Any]) -> int:
         """Also counts the elements in stretches that are zero or faded."""
-        if not len(magnitudes):
-            return 0
+        # Such a stretch begins with such an element, and most chunks have none there.
+        if not len(magnitudes) or magnitudes[::_STRETCH].min() >= self._kind.faded:
+            return int(magnitudes.max(initial=0))
         starts = _STRETCH_STARTS[: -(-len(magnitudes) // _STRETCH)]
         peaks = np.maximum.reduceat(magnitudes, starts)
-        if peaks.min() < self._kind.faded:
-            lengths = np.diff(starts, append=len(magnitudes))
-            self._zeros += int(lengths[peaks == 0].sum())
-            self._faded += int(lengths[(peaks > 0) & (peaks < self._kind.faded)].sum())
+        lengths = np.diff(starts, append=len(magnitudes))
+        self._zeros += int(lengths[peaks == 0].sum())
+        self._faded += int(lengths[(peaks > 0) & (peaks < self._kind.faded)].sum())
         return int(peaks.max())
 
     def values(self, peak: int) -> Values:
