@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptsync.errors import Error
+from ckptsync.errors import Error, NoCheckpoint
 from ckptsync.results import Progress
 from ckptsync.util import text
 
@@ -38,7 +38,12 @@ def results(outcomes: Mapping[str, object]) -> None:
         return
     for dest, outcome in outcomes.items():
         print(text.printable(dest))
-        failure(outcome) if isinstance(outcome, Error) else result(outcome)
+        if isinstance(outcome, NoCheckpoint):
+            print(text.printable(str(outcome)))
+        elif isinstance(outcome, Error):
+            failure(outcome)
+        else:
+            result(outcome)
 
 
 def failure(error: Error) -> None:

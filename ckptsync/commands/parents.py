@@ -25,6 +25,12 @@ def check_is_empty(run: Run) -> None:
         raise IsParent(run.dest, runs)
 
 
+def notes_on(run: Run) -> list[str]:
+    """A push that forgot `{name}` makes a sweep's parent a run, which then no longer stands for the others."""
+    note = f"{run.dest} is a run itself, so it does not cover the runs below it; '{run.dest}/{{name}}' does"
+    return [note] if run.store.is_known_parent() else []
+
+
 def one_run(settings: Settings, *, sets_rules: bool = False) -> Run:
     """Raises if DEST has `{name}` in it."""
     if not settings.dest.is_sweep:

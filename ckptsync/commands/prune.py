@@ -1,6 +1,8 @@
 """`prune`: applies a run's rules, with no local files."""
 
-from ckptsync.commands import selection
+import dataclasses
+
+from ckptsync.commands import parents, selection
 from ckptsync.errors import NoCheckpoint
 from ckptsync.multinode import leftovers
 from ckptsync.multinode.parts import complete_saves
@@ -20,7 +22,8 @@ def prune(run: Run, *, dry_run: bool) -> Pruned:
         if run.store.exists and not dry_run:
             pruning.prune(run)
         raise
-    return pruning.prune(run, dry_run=dry_run)
+    pruned = pruning.prune(run, dry_run=dry_run)
+    return dataclasses.replace(pruned, notes=[*pruned.notes, *parents.notes_on(run)])
 
 
 def _check_metric_before_any_write(run: Run) -> None:

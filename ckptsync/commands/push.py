@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from ckptsync import multinode
+from ckptsync.commands import parents
 from ckptsync.config import Settings
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.lifecycle import State
@@ -149,6 +150,7 @@ def _result(run: Run, outlook: Outlook, events: list[Event]) -> Pushed:
         notes.append(f"{newest.name} is not sent, since no rule would keep it")
     notes += [event.words for event in events if isinstance(event, WentBack)]
     notes += filter(None, [note_on(run.ledger.listed(), run.rules)])
+    notes += parents.notes_on(run)
     removed = [event.entry.name for event in events if isinstance(event, Removed)]
     entries = newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(

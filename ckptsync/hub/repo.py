@@ -247,6 +247,10 @@ class RepoStore(Store):
             return record.replace(runs=runs), {}
         return record.replace(runs=runs, card=blob_payload(card := render(runs))), {_CARD: card}
 
+    def is_known_parent(self) -> bool:
+        runs = self._record and self._record.runs
+        return any(prefix.startswith(self.dest.path("")) for prefix in runs or ())
+
     def is_root_card(self, stored: Stored) -> bool:
         return bool(self._record and self._record.card and stored.is_copy_of(self._record.card))
 

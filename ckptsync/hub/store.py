@@ -122,6 +122,10 @@ class Store(ABC):
         prefixes = {prefix for prefix, is_record, _ in records if is_record}
         return [replace(self.dest, prefix=self.dest.path(prefix)) for prefix in sorted(prefixes)]
 
+    def is_known_parent(self) -> bool:
+        """Whether the last read showed runs under longer prefixes. Only a repo keeps a list of them."""
+        return False
+
     def is_root_card(self, stored: Stored) -> bool:
         """Whether it is our list of the repo's runs, which gives way to the card of a run at the root."""
         return False

@@ -10,12 +10,20 @@ from ckptsync.source import names
 
 _RECORD = r"\.(json|ya?ml|toml|gin)"
 _PROGRESS = re.compile(r"(.*[-_.])?(meta|metadata|state|step|progress)\.json")
+_CONFIGURES = (
+    "(model|train|run|exp|generation|token|adapter|lora|peft|quant|(pre|post|video_pre)?process|sentence|scheduler|ds"
+    "|deepspeed|fsdp|vision|text|audio|open_clip|encoder|decoder|policy|infer)"
+)
+_PASSWORD = re.compile(
+    r"""(password|passwd|secret|secret_\w*key|api_?key)["']?\s*[:=]\s*["']?(?!null|none)[a-z]""", re.I
+)
 _BELONGS = re.compile(
     "|".join(
         [
-            rf"(.*[-_.])?(config|configuration|params|hparams|hyperparams|args|plans|manifest|results|metrics){_RECORD}",
+            rf"({_CONFIGURES}\w*[-_.])?(config|configuration){_RECORD}",
+            rf"(.*[-_.])?(params|hparams|hyperparams|args|plans|manifest|results|metrics){_RECORD}",
             rf"(.*[-_.])?(index|modules|stats|labels?|classes|id2label|normali[sz]er|(pre|post)?processor){_RECORD}",
-            r"(labels|classes|merges|tokens|dict(\.\w+)?|(.*[-_.])?vocab.*)\.txt|.*vocab.*\.(json|bpe)|dataset\.json",
+            r"(labels|classes|merges|dict(\.\w+)?|(.*[-_.])?vocab.*)\.txt|.*vocab.*\.(json|bpe)|dataset\.json",
             r"(.*[-_.])?(tokenizer|spiece|sentencepiece|spm).*\.(json|model|pkl)|.*\.(tiktoken|spm|jinja|pb)|tekken\.json",
             r"(special_tokens_map|added_tokens|chat_template|config_sentence_transformers|.*\.weights)\.json",
             r"(modeling|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py",
@@ -30,7 +38,7 @@ _CREDENTIALS = re.compile(
     r"\.(ssh|aws|gnupg|kube|docker|azure|huggingface)/.*"
     r"|[^/]*\.(env|p12|pfx|ppk|jks|kdbx)|\.env\.[^/]*|\.envrc|[._]netrc|\.(git-credentials|npmrc|pypirc|pgpass|s3cfg|boto)"
     r"|id_(rsa|dsa|ecdsa|ed25519)(_sk)?|kubeconfig|kaggle\.json|rclone\.conf"
-    r"|\.?([^/]*[-_])?(credentials|secrets?|api[-_]?keys?|passwords?)(\.(json|ya?ml|toml|txt|ini))?"
+    r"|\.?([^/]*[-_])?(credentials|secrets?|api[-_]?keys?|passwords?)(\.(json|ya?ml|toml|txt|ini|pkl))?"
     r"|\.?((hf|hub|access|auth|api|wandb)[-_])?token(\.txt)?"
     r")",
     re.I,
@@ -56,6 +64,9 @@ def is_companion(name: str, weights: Collection[str]) -> bool:
 def of_a_model(folder: Path, files: Collection[str], weights: Collection[str]) -> set[str]:
     """Those of a folder's other files that are needed to load its model, or that say how it was made."""
     chosen = {name for name in files if _BELONGS.fullmatch(name) or is_companion(name, weights)}
+    chosen -= {
+        name for name in chosen if re.search("config|params|args", name) and _PASSWORD.search(_text(folder / name))
+    }
     if "README.md" in files and _text(folder / "README.md").startswith("---"):
         chosen.add("README.md")
     waiting = [name for name in chosen if name.endswith((".json", ".py"))]

@@ -73,6 +73,7 @@ def _in_folder(listing: Listing, gatherer: Gatherer, kinds: Kinds, chosen: Seque
 def _plausible(founds: Sequence[Found], listing: Listing) -> tuple[list[Found], list[Found]]:
     """Returns the checkpoints and the others. Outputs are numbered by step too, and would hold up a push."""
     has_others = any(found.has_weights and not _side_folder(found, listing) for found in founds)
+    has_networks = any(found.has_weights and not _looks_like_data(found) for found in founds)
     checkpoints: list[Found] = []
     others: list[Found] = []
     for found in founds:
@@ -82,12 +83,18 @@ def _plausible(founds: Sequence[Found], listing: Listing) -> tuple[list[Found], 
         if is_excluded and not (found.has_weights if found.loose else found.files):
             continue
         if found.has_weights or found.problem or found.loose:
-            is_plausible = not (is_aside and has_others)
+            is_plausible = not ((is_aside and has_others) or (has_networks and _looks_like_data(found)))
         else:
             has_begun = found.sibling or found.temporary or not has_others
             is_plausible = bool(has_begun) and not is_aside
         (checkpoints if is_plausible else others).append(found)
     return checkpoints, others
+
+
+def _looks_like_data(found: Found) -> bool:
+    weights = found.at_least(Kind.PRESUMED)
+    is_named = found.is_numbered or any(map(names.says_model, [found.basename, *weights]))
+    return bool(weights) and not is_named and all(found.contents[name].is_like_data for name in weights)
 
 
 def _side_folder(found: Found, listing: Listing) -> str | None:

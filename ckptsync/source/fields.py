@@ -39,7 +39,9 @@ _DATE = (
 )
 _HASH = r"(?<![a-z])(?=[a-f\d]{8})[a-f]*(\d+[a-f]+){2}[a-f\d]*(?![a-z])"
 _MEASURE = r"((?<=[_=])-)?\d+(\.\d+(e[-+]?\d+)?|e[-+]\d+)|(?<==)(-\d+|nan|-?inf)|\d+(x\d+)?[bm](?![a-z])|\d+x\d+"
-_NUMBER = re.compile(rf"(?<!\d)(?:(?P<time>{_DATE})(?!\d)|(?P<measure>{_HASH}|{_MEASURE})|\d+(k(?![a-z]))?)")
+_NUMBER = re.compile(
+    rf"(?<!\d)(?:\d{{1,9}}\.\d{{1,3}}k(?![a-z])|(?P<time>{_DATE})(?!\d)|(?P<measure>{_HASH}|{_MEASURE})|\d+(k(?![a-z]))?)"
+)
 _SUFFIX = re.compile(r"(\.[a-z]+\d?|\.data-\d+-of-\d+)*$")
 _USUAL_SIZES = (128, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 
@@ -54,7 +56,7 @@ class Field(NamedTuple):
 
     @property
     def value(self) -> int:
-        return int(self.text.removesuffix("k")) * (1000 if self.text.endswith("k") else 1)
+        return round(float(self.text[:-1]) * 1000) if self.text.endswith("k") else int(self.text)
 
     @property
     def is_usual_size(self) -> bool:
@@ -125,7 +127,7 @@ def _counts(match: re.Match[str], previous: Counts | None) -> Counts:
 
 
 def _stands_out(field: Field, match: re.Match[str], label: str) -> bool:
-    if field.counts >= Counts.NEXT or (len(field.text) > 1 and field.text.startswith("0")):
+    if field.counts >= Counts.NEXT or len(field.text) > 5 or (len(field.text) > 1 and field.text.startswith("0")):
         return True
     is_at_an_end = not match.start() or match.end() == len(match.string)
     if field.counts is Counts.GLUED:

@@ -39,6 +39,7 @@ class Walk:
         seen = self._seen(folder)
         sorting = Sorting(seen, enclosed=_is_enclosed(folder))
         saves = _with_folders_of_their_step(self._saves_among_files(folder, sorting), below, folder)
+        saves += _across_roles(below, folder)
         own = self._gatherer.files(folder, sorting.weights_in_rest) if sorting.weights_in_rest else None
         parts = _parts(own, below, folder)
         others = [*saves, *(found for name, founds in below.items() if name not in parts for found in founds)]
@@ -185,8 +186,7 @@ def _are_ranks(founds: Sequence[Found]) -> bool:
     numbers = {found.number.value for found in founds if found.number}
     if not numbers or any(re.search("step|iter|epoch", f.basename) or names.is_plain(f.basename) for f in founds):
         return False
-    are_counted = min(numbers) <= 1 and series.are_ranks({number - min(numbers) for number in numbers})
-    return are_counted and times.in_one_burst(file for found in founds for file in found.files.values())
+    return series.are_ranks(numbers) and times.in_one_burst(file for found in founds for file in found.files.values())
 
 
 def _is_plain(found: Found) -> bool:
@@ -211,6 +211,18 @@ def _with_folders_of_their_step(saves: Sequence[Found], below: Below, folder: Fo
         for found in founds:
             del below[found.basename]
     return [*(found for found in saves if not found.number), *joined.values()]
+
+
+def _across_roles(below: Below, folder: Folder) -> list[Found]:
+    """Joins `actor/step_5` with `critic/step_5`, and removes them from `below`. Under other names they are two runs."""
+    roles = [name for name, founds in below.items() if re.fullmatch(layouts.ROLES, name) and founds]
+    if len(roles) < 2 or not all(found.number for name in roles for found in below[name]):
+        return []
+    joined: dict[object, Found] = {}
+    for found in (found for name in roles for found in below.pop(name)):
+        first = joined.get(found.place.key) or Found(found.name, folder.path, {}, True, found.place)
+        joined[found.place.key] = first.joined(found)
+    return list(joined.values())
 
 
 def _parts(own: Found | None, below: Below, folder: Folder) -> list[str]:

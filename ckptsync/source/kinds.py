@@ -39,6 +39,8 @@ class Content(NamedTuple):
     """A hash of the weights' names."""
     model: str | None = None
     """A hash of their names and shapes."""
+    is_like_data: bool = False
+    """It is one tensor, with no name or a name like `latent`."""
 
 
 NOTHING = Content(Kind.OTHER)
@@ -49,6 +51,9 @@ _ENOUGH = 16
 """So many files of one pattern and one kind speak for the rest, so that a folder of data is not read file by file."""
 _LARGE = 1 << 20
 _IN_A_PICKLE = re.compile(rb"torch\._utils|flax|haiku|[./](weight|kernel)\b|\x06(params|kernel)|state_dict")
+_DATA_TENSOR = re.compile(r"|\w*(latent|spec|mel|feature|embed|logit|image|audio|input|target)\w*")
+_STATE_PICKLE = re.compile(r"state|opt|sched|rng|random|scaler|normali|buffer|vocab|args|meta|stats|encoder|ema")
+"""Any other pickle without tensors may be anything, such as a table of customers."""
 _OPTIMIZER_FOLDER = re.compile(r"(optim|optimizer|opt_state)s?([-_]?\d+)?")
 
 
@@ -73,8 +78,11 @@ class Kinds:
         try:
             size = Path(path).stat().st_size
             if size not in by_size:
-                if len(by_size) >= _ENOUGH and len(kinds := {content[:2] for content in by_size.values()}) == 1:
-                    return Content(*kinds.pop())
+                if (
+                    len(by_size) >= _ENOUGH
+                    and len(kinds := {c._replace(tensor_names=None, model=None) for c in by_size.values()}) == 1
+                ):
+                    return kinds.pop()
                 with File(Path(path)) as file:
                     by_size[size] = _read(file, hint)
         except Torn:
@@ -127,7 +135,12 @@ def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
             shapes = sorted((plain_name(tensor.name), tensor.shape) for tensor in weights)
             is_sure = (role is Role.WEIGHT or has_optimizer) and any(tensor.name for tensor in weights)
             hashes = fingerprint([name for name, _ in shapes]), fingerprint(shapes)
-            return Content(Kind.WEIGHTS if is_sure else Kind.PRESUMED, has_optimizer, *hashes)
+            return Content(
+                Kind.WEIGHTS if is_sure else Kind.PRESUMED,
+                has_optimizer,
+                *hashes,
+                len(tensors) == 1 and "weight" not in weights[0].name,
+            )
     name = hint.rpartition("/")[2]
     # A model that has lost its tensors must be found, so that its checks can say so.
     if names.says_model(name) or (not tensors and (size > _LARGE or name.endswith(".safetensors"))):
@@ -155,11 +168,9 @@ def _of_another_format(file: File, head: bytes) -> Kind:
     if head.startswith(b"\x93NUMPY"):
         return Kind.PRESUMED if names.says_model(name) else Kind.DATA
     if head.startswith(contents.PICKLE_STARTS):
-        return (
-            Kind.PRESUMED
-            if names.is_weights(name) or names.says_model(name) or _IN_A_PICKLE.search(head)
-            else Kind.STATE
-        )
+        if names.is_weights(name) or names.says_model(name) or _IN_A_PICKLE.search(head):
+            return Kind.PRESUMED
+        return Kind.STATE if _STATE_PICKLE.search(name) else Kind.OTHER
     # Firmware and datasets are called `.bin` too.
     is_named = names.says_model(name) or (names.is_weights(name) and not name.endswith(".bin"))
     if is_named or head.startswith(hdf5.MAGIC):

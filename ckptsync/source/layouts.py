@@ -260,5 +260,8 @@ ARRAY_STORE = r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt|\.zgroup|\.zarray
 INNER_FOLDER = r"(global_step|iter_)\d+"
 """DeepSpeed and Megatron put a numbered folder of their own inside a checkpoint."""
 
+ROLES = r"_?(actor|critic|policy|value|generator|discriminator)"
+"""Folders for the networks of one run."""
+
 ANNEXES = r"tokenizer(_\d)?|processor|additional_chat_templates"
 """Folders that belong to a final model which lies beside them."""

@@ -98,7 +98,9 @@ class Sorting:
             if belongings.is_companion(name, tensors):
                 return True
             is_tied = place.number or place.tag or name.endswith(".json")
-            return bool(is_tied) and not names.is_log(name) and self._together([tensors[0], name])
+            # A picture or a table may have the number by chance.
+            is_the_trainers = name.endswith((".json", ".yaml", ".yml")) or not names.is_document(name)
+            return bool(is_tied) and is_the_trainers and self._together([tensors[0], name])
 
         if not place.number and self._are_separate_saves(weights):
             yield from (Bundle(place, self._with_companions(name, group), True) for name in weights)

@@ -37,11 +37,12 @@ class Moment(NamedTuple):
 
     step: int
     epoch: float | None = None
+    is_keras: bool = False
 
     @classmethod
     def of(cls, name: str, step: int, metrics: Metrics) -> "Moment":
         in_name = (f.value for f in fields.parse(name.rpartition("/")[2]).fields if f.counts is fields.Counts.EPOCHS)
-        return cls(step, next(in_name, metrics.get("epoch")))
+        return cls(step, next(in_name, metrics.get("epoch")), name.endswith((".keras", ".h5")))
 
 
 def of(
@@ -109,6 +110,8 @@ def inside(
 
 def in_name(name: str) -> Metrics:
     pairs = re.findall(r"([A-Za-z][\w/]*)=(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|-?inf)", name)
+    # Ignite puts the step before the metric: `best_model_2_accuracy=0.93.pt`.
+    pairs = [(re.sub(r".*_\d+_", "", key), value) for key, value in pairs]
     # In `checkpoints/val/loss=0.5.ckpt`, nothing shows where the folder's name ends and the metric's begins.
     return _numbers({"/".join(key.split("/")[-depth:]): float(value) for key, value in pairs for depth in (1, 2, 3)})
 
@@ -187,9 +190,7 @@ def _at_steps(rows: Iterable[Row], steps: Sequence[int]) -> dict[int, Metrics]:
 
 
 def _at_epochs(log: Log, moments: Collection[Moment], numbers: Collection[int]) -> dict[Moment, Metrics]:
-    spans = [block.epochs for block in log.blocks if block.epochs]
-    # A log that has no epoch 0, and is ahead of saves that have one, counts from 1.
-    shift = bool(spans and 0 in numbers and min(s[0] for s in spans) == 1 and max(s[1] for s in spans) > max(numbers))
+    shift = _epoch_shift(log, numbers, is_keras=any(moment.is_keras for moment in moments))
     epochs = {moment: (moment.step if moment.epoch is None else moment.epoch) + shift for moment in moments}
     wanted, by_epoch = sorted(epochs.values()), defaultdict(list)
     for row in log.rows(lambda block: _has_any(block.epochs, wanted, _EPOCH_ROUNDING)):
@@ -202,6 +203,18 @@ def _at_epochs(log: Log, moments: Collection[Moment], numbers: Collection[int]) 
             if moment.epoch is not None or isinstance(row.epoch, int):
                 found[moment] |= _numbers(row.values)
     return found
+
+
+def _epoch_shift(log: Log, numbers: Collection[int], *, is_keras: bool) -> int:
+    """What to add to a save's epoch to get the log's, where one of the two counts from 0 and the other from 1."""
+    logged = [epoch for block in log.blocks for epoch in block.epochs]
+    if not (logged and numbers):
+        return 0
+    if (min(logged), min(numbers)) == (1, 0) and max(logged) > max(numbers):
+        return 1
+    # Keras always does so, also when it saves only some epochs.
+    is_behind = is_keras or (min(numbers) == 1 and max(logged) == max(numbers) - 1)
+    return -1 if min(logged) == 0 and min(numbers) > 0 and is_behind else 0
 
 
 def _numbers(values: Mapping[str, object], prefix: str = "", depth: int = 0) -> Metrics:

@@ -5,6 +5,7 @@ save, wherever it stands. Numbers that repeat within a save are ranks or shards.
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -64,12 +65,14 @@ def place_of(name: str) -> Place:
 
 
 def are_ranks(values: Collection[int]) -> bool:
-    """Whether they count from 0, with at most a few that are yet to be written."""
-    return min(values) == 0 and max(values) < 2 * len(values)
+    """Whether they count from 0 or 1, with at most a few that are yet to be written."""
+    return min(values) <= 1 and max(values) < min(values) + 2 * len(values)
 
 
 def _places(family: Sequence[str], written_at: Callable[[str], float]) -> Iterator[tuple[str, Place]]:
     rows = {name: parse(name).fields for name in family}
+    if _only_sounds_like_ranks(rows):
+        rows = {name: (Field(row[0].text, Counts.BARE, looks_like_a_step=True),) for name, row in rows.items()}
     step = None if names.is_small_state(family[0]) else _step_column(rows, written_at)
     keys = {name: (None if step is None else row[step].value, _remainder(row, step)) for name, row in rows.items()}
     has_siblings = len(set(keys.values())) > 1
@@ -88,6 +91,14 @@ def _places(family: Sequence[str], written_at: Callable[[str], float]) -> Iterat
         is_deliberate = field.counts >= Counts.NEXT or names.stem(name).isdigit()
         number = Number(field.value, field.counts is Counts.STEPS, is_deliberate)
         yield name, Place(number, parse(name).label, remainder if is_another else " ".join(runs), has_siblings)
+
+
+def _only_sounds_like_ranks(rows: dict[str, tuple[Field, ...]]) -> bool:
+    """`agent_0` and `agent_1` are one save, but `agent_100` and `agent_200` are two."""
+    return all(
+        len(row) == 1 and row[0].counts is Counts.RANKS and row[0].value >= 10 and not re.search("rank|shard", name)
+        for name, row in rows.items()
+    )
 
 
 def _remainder(row: Sequence[Field], step: int | None) -> str:

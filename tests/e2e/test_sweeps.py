@@ -77,7 +77,7 @@ def test_the_root_s_card_lists_the_runs_until_a_run_or_a_person_writes_one(hub, 
     for prefix in ("b", "a <x>"):
         push(out, f"me/sweep/{prefix}")
     assert "- [a &#60;x&#62;](./a%20%3Cx%3E/README.md)\n- [b](./b/README.md)\n" in card("me/sweep")
-    push(out, "me/sweep")
+    assert "does not cover the runs below it" in push(out, "me/sweep").notes[0]
     assert "| checkpoint-1 |" in card("me/sweep")
     HfApi().upload_file(path_or_fileobj=b"Mine", path_in_repo="README.md", repo_id="me/sweep")
     push(out, "me/sweep/c")

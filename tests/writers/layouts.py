@@ -185,7 +185,10 @@ def stylegan():
     for kimg in (0, 200):
         networks = pickle.dumps({"G": np.full(64, kimg, np.float32)})
         folder = "00000-stylegan3-t-afhq-gpus8-batch32-gamma8.2"
-        yield kimg, {f"{folder}/network-snapshot-{kimg:06d}.pkl": networks, f"{folder}/fakes{kimg:06d}.png": b"png"}
+        yield (
+            kimg,
+            {f"{folder}/network-snapshot-{kimg:06d}.pkl": networks, f"{folder}/fakes{kimg:06d}.png": Stray(b"png")},
+        )
 
 
 def guided_diffusion():
@@ -274,7 +277,33 @@ def batches_within_epochs():
         yield None, {f"model_epoch{epoch}_batch{batch}.pt": saved(net(epoch + batch))}
 
 
+def skrl():
+    for step in (100, 200, 300):
+        yield step, {f"checkpoints/agent_{step}.pt": saved({"policy": net(step), "optimizer": adam(step)})}
+
+
+def twin_critics():
+    for step in (1000, 2000):
+        yield step, {f"{name}_{step}.pt": saved(net(step, name)) for name in ("actor", "critic1", "critic2")}
+
+
+def sample_factory():
+    yield 819200, {"checkpoint_000000200_819200.pth": saved({"model": net(1), "train_step": 200})}
+    yield 1024000, {"best_000000250_1024000_reward_21.500.pth": saved({"model": net(2), "train_step": 250})}
+
+
+def openrlhf():
+    for step in (10, 20):
+        yield step, {f"_{name}/step{step}/model.pt": saved(net(step, name)) for name in ("actor", "critic")}
+
+
+def thousands():
+    for step, name in ((1000, "1k"), (1500, "1.5k"), (2000, "2k")):
+        yield step, {f"model_{name}.pt": saved(net(step)), f"patients_{name}.csv": Stray(b"name")}
+
+
 ALL = [
+    *(skrl, twin_critics, sample_factory, openrlhf, thousands),
     *(lerobot, stable_baselines, torchtune, nanochat, kohya, composer, litgpt, megatron_bridge, verl_sft, keras_backup),
     *(keras_shards, fairseq, mmengine, speechbrain, cyclegan, basicsr, stylegan, guided_diffusion, hifi_gan, nnunet),
     *(rl_games, ai_toolkit, llm_c, nanotron, tensorflow, flax, paddle, networks_side_by_side, networks_in_folders),

@@ -1,6 +1,7 @@
 """What is left out of a checkpoint, and what travels beside it."""
 
 import json
+import pickle
 import shutil
 import threading
 
@@ -129,7 +130,8 @@ PRIVATE = {
 
 def test_of_a_project_folder_only_the_model_is_sent(hub, out):
     model = ["config.json", "model.safetensors", "tokenizer.json", "generation_config.json"]
-    make(out, *model, "train.py", "notes.txt", "taxes/2026.pdf", "customers.json", "README.md")
+    make(out, *model, "train.py", "notes.txt", "taxes/2026.pdf", "customers.json", "README.md", "db_config.json")
+    play(out, [("customers.pkl", pickle.dumps(["a"])), ("run_config.yaml", b"wandb:\n  api_key: abc123\n")])
     notes = push(play(out, PRIVATE.items()), "me/run", check_python="false").notes
     assert pulled("me/run").keys() == set(model)
     assert ".env holds credentials, so it is left out" in notes and any("no part of the model" in n for n in notes)

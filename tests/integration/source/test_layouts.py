@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cli, contents, pulled, push, save, steps
@@ -236,3 +237,12 @@ CONTENTS = {
 def test_the_number_in_the_name_of_a_run_with_a_log_is_no_step(out, name):
     write(out / name, {"model.safetensors": safe(net(1)), "train.log": b'{"step": 250}', "todo.txt": b"private"})
     assert understood(out / name, attach="train.log") == [(250, ["model.safetensors"])]
+
+
+def test_cached_tensors_of_the_training_data_are_no_checkpoints(out):
+    write(out, {"G_600.pth": saved(net(1))})
+    for number in range(20):
+        write(out, {f"wavs/0_{number}.spec.pt": saved(torch.ones(4, 4 + number)), f"wavs/0_{number}.wav": b"voice"})
+        write(out, {f"photos/IMG_{number}.safetensors": safe({"latent": torch.ones(4, 4)})})
+    assert understood(out) == [(600, ["G_600.pth"])]
+    assert "wavs/*_*.spec.pt does not look like a model" in Watcher(out).notes()

@@ -213,3 +213,17 @@ def test_a_long_log_costs_only_what_was_added(hub, out):
     hub.reset()
     push(out, "me/run", attach="train.jsonl")
     assert hub.stats()["bytes_up"] < 500_000
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("model_{:02}.pt", (1, 2, 3)), ("model_{:02}.weights.h5", (2,))])
+def test_a_log_whose_epochs_count_from_zero_where_the_files_count_from_one(out, name, epochs):
+    data = rebuilt.keras_weights().steps[0][1] if name.endswith(".h5") else pickled()
+    play(out, [*((name.format(epoch), data) for epoch in epochs), ("log.csv", b"epoch,loss\n0,1\n1,2\n2,3\n")])
+    assert scores(out, "loss", attach="log.csv") == {epoch: epoch for epoch in epochs}
+
+
+def test_ignite_s_names(out):
+    assert scores(make(out, "best_model_2_accuracy=0.9300.pt", "best_model_4_accuracy=0.9500.pt"), "accuracy") == {
+        2: 0.93,
+        4: 0.95,
+    }
