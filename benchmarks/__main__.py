@@ -10,6 +10,7 @@ from benchmarks.bench import Bench
 
 BENCHMARKS = {
     "upload": transfers.upload,
+    "long-path": transfers.long_path,
     "unthrottled": transfers.unthrottled,
     "bucket": transfers.bucket,
     "pull": transfers.pull,

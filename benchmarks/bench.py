@@ -18,6 +18,8 @@ import psutil
 from ckptsync.testing import LoopbackHub
 
 GIGABIT = 125e6
+LONG_PATH = {"rate": 200e6, "connection_rate": 20e6, "latency": 0.04}
+"""A link that no one connection fills."""
 BUCKET = "hf://buckets/me/store"
 
 
@@ -89,7 +91,7 @@ class Bench(contextlib.ExitStack):
     def fresh(self, rate=0):
         """An empty Hub, and a client with empty caches."""
         self.hub.clear()
-        self.hub.set(rate=rate, page=1000)
+        self.hub.set(page=1000, **link(rate))
         self.fresh_client()
 
     def fresh_client(self):
@@ -117,6 +119,11 @@ class Bench(contextlib.ExitStack):
                 for key, value in result.items() if isinstance(result, dict) else [("", result)]:
                     samples.setdefault(f"{name} {key}".strip(), []).append(value)
         return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def link(rate):
+    """The Hub's settings for a plain rate, or for a link that is given as settings already."""
+    return rate if isinstance(rate, dict) else {"rate": rate, "connection_rate": 0, "latency": 0}
 
 
 def finish(process):

@@ -3,7 +3,7 @@
 import shutil
 import time
 
-from benchmarks.bench import BUCKET, GIGABIT, checkpoint, finish, peak_memory, write_tensors
+from benchmarks.bench import BUCKET, GIGABIT, LONG_PATH, checkpoint, finish, link, peak_memory, write_tensors
 
 
 def _sending(bench, rate, program, *arguments):
@@ -32,6 +32,10 @@ def upload(bench, rate=GIGABIT):
     push = ("ckptsync", "push", bench.gpt2, "me/run", "--require", "verified")
     cases = {"hf": ("hf", "upload", "me/run", bench.gpt2), "full": push, "sampled": (*push, "--read-back", "sampled")}
     return _with_ratios(bench.alternate(**{name: _sending(bench, rate, *case) for name, case in cases.items()}))
+
+
+def long_path(bench):
+    return upload(bench, rate=LONG_PATH)
 
 
 def unthrottled(bench):
@@ -65,8 +69,8 @@ def pull(bench):
         return case
 
     figures = {}
-    for label, rate in (("125 MB/s", GIGABIT), ("unthrottled", 0)):
-        bench.hub.set(rate=rate)
+    for label, rate in (("long path", LONG_PATH), ("125 MB/s", GIGABIT), ("unthrottled", 0)):
+        bench.hub.set(**link(rate))
         ours, theirs = fetching("ckptsync", "pull", "me/run"), fetching("hf", "download", "me/run", "--local-dir")
         seconds = bench.alternate(pull=ours, hf=theirs)
         figures |= {f"{key} {label}": value for key, value in seconds.items()}

@@ -15,7 +15,7 @@ from ckptsync.commands import push as push_command
 from ckptsync.commands import receipt as receipt_command
 from ckptsync.commands import verify as verify_command
 from ckptsync.config import values
-from ckptsync.errors import UsageError
+from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.results import Checkpoint, Progress, Pruned, Pulled, Pushed, Verified
 from ckptsync.run import Run, Task
 
@@ -40,7 +40,9 @@ def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
 
 def list_checkpoints(dest: str) -> list[Checkpoint]:
     """Newest first. It is empty only if an authenticated look found none."""
-    return listing.list_checkpoints(_run(dest))
+    with contextlib.suppress(NoCheckpoint):
+        return listing.list_checkpoints(_run(dest))
+    return []
 
 
 def pull(

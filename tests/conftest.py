@@ -18,7 +18,7 @@ from ckptsync.testing import LoopbackHub
 
 pytest.register_assert_rewrite("support")
 
-QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
+QUICK = {"CKPTSYNC_PATIENCE": "1", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1", "CKPTSYNC_TURN": "0.001"}
 # The models are tiny, and threads that spin for one another only take the cores from other tests.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 

@@ -15,7 +15,7 @@ from ckptsync.cli import output
 from ckptsync.cli.flags import given, with_settings
 from ckptsync.cli.several import for_each
 from ckptsync.config import Settings, sweeps, values
-from ckptsync.errors import NoCheckpoint, UsageError
+from ckptsync.errors import UsageError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -139,19 +139,13 @@ def prune(
 def list_(dest: Dest, as_json: Json = False) -> None:
     """List the checkpoints of a run, or of all runs below DEST, newest first."""
     output.begin(as_json)
+    from ckptsync.commands import listing, parents
 
-    def job(run: Settings) -> object:
-        if not (checkpoints := ckptsync.list_checkpoints(str(run.dest))):
-            error = NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
-            error.result = checkpoints
-            raise error
-        return checkpoints
-
-    for_each([config.settings(dest=dest)], job, several=False)
+    for_each([config.settings(dest=dest)], lambda run: listing.list_checkpoints(parents.one_run(run)), several=False)
 
 
 @app.command(epilog=_examples("pull me/run restored/", "pull me/run best/ --best --metric eval_loss"))
-@with_settings("metric", "mode", "node", "transfer_memory", *_FORWARD)
+@with_settings("metric", "mode", "node", "transfer_memory", "max_rate", *_FORWARD)
 def pull(
     dest: Dest,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
@@ -174,7 +168,7 @@ def pull(
 
 
 @app.command(epilog=_examples("verify me/run --device cuda", "verify me/run checkpoint-500 --local restored/"))
-@with_settings("spool", "transfer_memory", *_FORWARD)
+@with_settings("spool", "transfer_memory", "max_rate", *_FORWARD)
 def verify(
     dest: Dest,
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="Default: the newest.")] = None,

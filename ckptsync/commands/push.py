@@ -94,6 +94,9 @@ def _wait_for_the_quiet_time(run: Run, engine: Engine) -> Outlook:
             pause = max(0, outlook.quiet_until - time.time())
             if pause > 1:
                 run.log.info("waiting for the newest to stay unchanged", seconds=round(pause))
+            # A metric that turns out to be misspelled must be refused before anything is sent.
+            if not run.settings.metric or run.ledger.checkpoints:
+                engine.send_ahead()
             time.sleep(pause + 0.01)
             outlook = engine.look()
     return outlook

@@ -30,7 +30,15 @@ def listed(run: Run) -> list[Entry]:
     parents.check_is_empty(run)
     if waiting := parts.waiting(run.ledger):
         raise NoCheckpoint(f"{run.dest} holds no checkpoint, only parts of {waiting[0].name}: {waiting[0].reason}.")
-    raise NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
+    raise none_in(run)
+
+
+def none_in(run: Run) -> NoCheckpoint:
+    if not run.store.exists:
+        return NoCheckpoint(
+            f"{run.dest} does not exist; check its spelling, or send a checkpoint with `ckptsync push`."
+        )
+    return NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
 
 
 def named(run: Run, name: str | None) -> list[Entry]:

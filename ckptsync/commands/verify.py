@@ -1,24 +1,20 @@
 """`verify`: checks a stored checkpoint again, from the Hub's own bytes."""
 
-import tempfile
-from pathlib import Path
-
 from ckptsync.commands import selection
 from ckptsync.errors import BadCheckpoint, Error
 from ckptsync.report import rows
 from ckptsync.results import Verified
 from ckptsync.run import Run, Task, auditing, fetching, verdicts
-from ckptsync.util import state
+from ckptsync.util import scratch, state
 
 
 def verify(run: Run, task: Task, name: str | None) -> Verified:
     run.refresh()
     selection.join_parts(run, task)
     entry = selection.named(run, name)[0]
-    (home := run.settings.spool or state.home()).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="verify-", dir=home) as scratch:
+    with scratch.download_folder(run.settings.spool or state.home()) as folder:
         try:
-            verdict = verdicts.download_and_check(run, task, entry, Path(scratch))
+            verdict = verdicts.download_and_check(run, task, entry, folder)
         except fetching.BadCopy as bad:
             auditing.record_bad_copy(run, entry, bad)
             raise

@@ -106,7 +106,13 @@ class Settings(_Schema):
     spool_max: Size = _setting("This machine", "SIZE", "The spool's cap. Default: a quarter of its disk.")
     min_free: Size = _setting("This machine", "SIZE", "The disk space to leave free. Default: two checkpoints.")
     transfer_memory: Annotated[int, BeforeValidator(values.size)] = _setting(
-        "This machine", "SIZE", "Memory for all transfers together; more can be faster on a fast link.", 1_000_000_000
+        "This machine",
+        "SIZE",
+        "The most memory for all transfers together. Default: 2GB, used only as needed.",
+        2_000_000_000,
+    )
+    max_rate: Annotated[int | None, BeforeValidator(values.rate)] = _setting(
+        "This machine", "SIZE", "The most bytes a second in each direction, for all runs together."
     )
 
     poll: Annotated[Duration, Field(gt=0)] = _setting(

@@ -13,6 +13,7 @@ DEFAULTS = {
     "clock_skew": 0.2,  # how far the clocks of a job's nodes may differ
     "save_gap": 0,  # if set, parts are one save whenever each node began within this of any other's end
     "peer": 10,  # how long a node waits to learn whether the others share its disk
+    "turn": 2.5,  # how long a writer waits for one that should commit before it
     "backoff": 300,  # the daemon's longest pause between attempts
 }
 

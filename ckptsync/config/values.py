@@ -31,6 +31,14 @@ def size(value: object) -> int:
     return int(float(match[1]) * base)
 
 
+def rate(value: object) -> int | None:
+    if value == "off":
+        return None
+    if re.search(r"bit|bps", str(value), re.I) or (limit := size(str(value).removesuffix("/s"))) < 10_000:
+        raise ValueError(f"{value!r} is not a rate of 10kB or more; write bytes a second, like 20MB, or off")
+    return limit
+
+
 def duration(value: object) -> float:
     units = {"ms": 0.001, "sec": 1, "s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
     piece, text = rf"{_NUMBER} *({'|'.join(units)}) *", str(value).strip().lower()

@@ -152,8 +152,11 @@ class Daemon:
             stop_old, self._stop_metrics = self._stop_metrics, self._serve_metrics(config)
             stop_old()
         self._config, self._webhook.url = config, config.service.webhook
-        self._movers.set_memory(max(settings.transfer_memory for settings in config.runs))
-        self._crew.configure(config.runs)
+        given = [run.transfer_memory for run in config.runs if "transfer_memory" in run.model_fields_set]
+        rate = min((run.max_rate for run in config.runs if run.max_rate), default=None)
+        self._movers.set_limits(max(given or [config.runs[0].transfer_memory]), rate)
+        # A new rate is no reason to start a run's worker anew.
+        self._crew.configure([run.model_copy(update={"max_rate": None}) for run in config.runs])
         self._saved = {}
 
     def _new_worker(self, settings: Settings, file_events: FileEvents) -> Worker:

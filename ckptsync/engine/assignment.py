@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.jobs import CheckpointJob
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
@@ -20,6 +21,8 @@ class Assignment:
     plan: Plan
     is_alone: bool = False
     """The run has no other job in flight, so this one may begin its checks while it uploads."""
+    head_start: HeadStart | None = None
+    """For an upload that was begun during the quiet time."""
 
     def backlog(self, job: CheckpointJob) -> list[Entry]:
         """The other checkpoints that are ready here and not on the Hub, newest first."""

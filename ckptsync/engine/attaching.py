@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync import hub
@@ -15,6 +15,7 @@ from ckptsync.run import Run, Task, fetching
 from ckptsync.source import attachments, metrics, secrets
 from ckptsync.source.notes import Notes
 from ckptsync.source.scanner import Snapshot
+from ckptsync.util import scratch
 
 _LARGEST_BLOB = 256_000
 """A larger file goes over Xet, which sends only what was added to it."""
@@ -55,7 +56,7 @@ class Attachments:
         """Returns the change extended by the files, less those whose paths on the Hub are someone else's."""
         attached = dict(change.ledger.attached)
         put, remove = dict(change.put), dict(change.remove)
-        there = self._run.store.stat(self._uploads)
+        there = self._run.store.stat_as_read(self._uploads)
         for name, (payload, content) in self._uploads.items():
             earlier = attached.get(name)
             ours = earlier and (name not in there or there[name].is_copy_of(earlier) or self._run.store.was_interrupted)
@@ -71,16 +72,30 @@ class Attachments:
 
     def _upload(self, task: Task) -> dict[str, tuple[Payload, Payload | bytes]]:
         run = self._run
-        with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
-            copies = {}
-            for number, (name, path) in enumerate(_find(run.settings).items()):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    attachments.snapshot(path, copy := Path(scratch, str(number)))
+        files, copies = _find(run.settings), {}
+        with scratch.small_folder(sum(map(_size, files.values()))) as folder:
+            for number, (name, path) in enumerate(files.items()):
+                with self._unless_it_fails(name):
+                    attachments.snapshot(path, copy := folder / str(number))
                     unchanged = (stored := run.ledger.attached.get(name)) and fetching.matches(copy, stored)
                     if not unchanged and not secrets.noted(copy, name, hub.current_token(), self._notes):
                         copies[name] = copy
             payloads = run.store.upload(copies, Control(task.cancel), largest_blob=_LARGEST_BLOB) if copies else {}
             return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self, name: str) -> Iterator[None]:
+        """No log may hold up a checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            self._notes.add(f"{name} could not be copied to be attached ({error.strerror})")
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
 
 
 def _find(settings: Settings) -> dict[str, Path]:

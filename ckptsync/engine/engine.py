@@ -10,13 +10,15 @@ from pathlib import Path
 
 from ckptsync import hub
 from ckptsync.config import Settings, tuning
+from ckptsync.engine import head_start
 from ckptsync.engine.attempts import Attempts
 from ckptsync.engine.chores import Chores
+from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.identity import Identities
 from ckptsync.engine.inventory import Inventory
 from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
 from ckptsync.engine.lanes import Lanes, Started
-from ckptsync.engine.lifecycle import Trigger
+from ckptsync.engine.lifecycle import State, Trigger
 from ckptsync.engine.outlook import Outlook
 from ckptsync.engine.pins import Pins
 from ckptsync.engine.plan import Plan, plan
@@ -82,6 +84,7 @@ class Engine:
         self._has_read = self._has_tried = False
         self._began_at, self._read_at = time.time(), 0.0
         self._newest_stored: Entry | None = None
+        self._head_start: HeadStart | None = None
         self.outlook = Outlook(self._situation)
 
     def turn(self) -> Outlook:
@@ -105,6 +108,7 @@ class Engine:
             self._cancel(key)
         for job in orders.start:
             self._start(job)
+        self.send_ahead()
         self._wake_at = orders.wake_at
         return self._new_outlook(is_idle=not (self._lanes.running() or orders.waits_for_a_copy or orders.cancel))
 
@@ -112,6 +116,19 @@ class Engine:
         """Scans, plans and pins, but starts nothing."""
         self._survey()
         return self._new_outlook(is_idle=not self._lanes.running())
+
+    def send_ahead(self) -> None:
+        """Begins to send a checkpoint in its quiet time, if the link is free, and ends that once it is of no use."""
+        situation, ahead = self._situation, self._head_start
+        if ahead:
+            local, wanted = situation.local.get(ahead.stat_hash), {job.key for job in self._plan.jobs}
+            if not local or not (local.state is State.SETTLING or local.stat_hash in wanted):
+                self._end_head_start()
+        is_free = not (self._head_start or self._plan.uploads or Lane.UPLOAD in self._attempts.failures)
+        # A node's share of the files is not known yet, and wrong rules must be refused before anything is sent.
+        may_send = self._publisher.sees_all_files and (self._has_read or not situation.daemon) and not situation.scope
+        if is_free and may_send and (local := head_start.candidate(situation)):
+            self._head_start = HeadStart(self._run, self._publisher.notes, local)
 
     def sleep(self, at_most: float = math.inf, *, at_least: float = 0) -> None:
         """Waits until a turn may be of use. Only `wake` cuts `at_least` short."""
@@ -150,6 +167,7 @@ class Engine:
     def close(self) -> None:
         """Ends the jobs, and releases the pins that the trainer still has."""
         self._run.close()
+        self._end_head_start()
         self._lanes.close(1)
         self._inventory.close(self._situation.snapshot)
         self._slot.close()
@@ -239,7 +257,17 @@ class Engine:
         if isinstance(job, CheckpointJob) and type(job) in _STARTS:
             self._inventory.advance(job.key, _STARTS[type(job)])
         self._started[Lane.of(job)] += isinstance(job, Upload | Check)
-        self._lanes.start(job, self._situation, self._plan)
+        ahead = None
+        if isinstance(job, Upload):
+            if self._head_start and self._head_start.stat_hash == job.key:
+                ahead, self._head_start = self._head_start, None
+            self._end_head_start()
+        self._lanes.start(job, self._situation, self._plan, ahead)
+
+    def _end_head_start(self) -> None:
+        if self._head_start:
+            self._head_start.cancel()
+        self._head_start = None
 
     def _cancel(self, key: str) -> None:
         if self._lanes.cancel(key):

@@ -5,6 +5,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.jobs import Check, CheckpointJob, Job, Lane
 from ckptsync.engine.pipeline import Pipeline
 from ckptsync.engine.plan import Plan
@@ -35,10 +36,10 @@ class Lanes:
     def running(self) -> dict[Lane, Job]:
         return {lane: started.job for lane, started in self._running.items()}
 
-    def start(self, job: Job, situation: Situation, plan: Plan) -> None:
+    def start(self, job: Job, situation: Situation, plan: Plan, head_start: HeadStart | None) -> None:
         pipeline = self._awaiting_check.pop(job.key, None) if isinstance(job, Check) else None
         task = pipeline.task if pipeline else Task(self._board.reporter())
-        assignment = Assignment(task, situation, plan, is_alone=not (self._running or self._awaiting_check))
+        assignment = Assignment(task, situation, plan, not (self._running or self._awaiting_check), head_start)
         report = in_background(lambda: self._work.do(job, assignment, pipeline))
         self._running[Lane.of(job)] = Started(job, assignment, report)
         report.add_done_callback(lambda _: self._wake())
@@ -48,6 +49,8 @@ class Lanes:
         for lane in [lane for lane, started in self._running.items() if started.report.done()]:
             started = self._running.pop(lane)
             started.assignment.task.progress(None)
+            if started.assignment.head_start:
+                started.assignment.head_start.cancel()
             if pipeline := started.report.result().pipeline:
                 self._awaiting_check[pipeline.publication.job.key] = pipeline
             else:

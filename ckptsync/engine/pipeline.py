@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 
 from ckptsync.engine.assignment import Assignment
+from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.jobs import CheckpointJob, Outcome
 from ckptsync.model.ledger import Entry
 from ckptsync.model.manifest import Payload, carried
@@ -66,13 +67,13 @@ class Pipeline:
         self._folder = ""
         self._is_new = False
 
-    def upload(self, *, head_start: bool) -> None:
+    def upload(self, assignment: Assignment) -> None:
         """Sends the bytes and, unless they are a part, lists the checkpoint as pending."""
         self._is_new = True
-        if head_start:
+        if assignment.is_alone:
             self._checks.start_early()
         self._proof.inherit()
-        self._send(self._subject.scanned)
+        self._send(self._subject.scanned, head_start=assignment.head_start)
         if not self._subject.is_part:
             self._publish_new()
 
@@ -109,12 +110,14 @@ class Pipeline:
         self.publication.ensure_unchanged()
         return self.publication.conclude(self._proof.record, findings, assignment)
 
-    def _send(self, names: Collection[str], *, afresh: bool = False) -> None:
+    def _send(self, names: Collection[str], *, afresh: bool = False, head_start: HeadStart | None = None) -> None:
         files = self.publication.files
         total = sum(files.stats[name].size for name in names)
         self._run.log.info("sending", checkpoint=self._name, bytes=total)
         control = self.task.begin("sending", self._name, total)
-        paths = {name: files.folder / name for name in names}
+        sent = head_start.take_over(control, self._proof.read_early) if head_start else {}
+        self._payloads |= {name: sent[name] for name in names if name in sent}
+        paths = {name: files.folder / name for name in names if name not in sent}
         self._payloads |= self._run.store.upload(paths, control, self._proof.read_early, afresh)
 
     def _publish_new(self) -> None:

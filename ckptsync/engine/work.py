@@ -127,7 +127,7 @@ class Work:
         if not (publication := self._publisher.begin(job, files, assignment)):
             return Report(Outcome.FINISHED)
         pipeline = Pipeline(self._run, assignment.task, publication)
-        pipeline.upload(head_start=assignment.is_alone)
+        pipeline.upload(assignment)
         if not publication.entry:
             return Report(Outcome.HALFWAY, pipeline=pipeline)
         return Report(Outcome.PROGRESSED, match=Match(publication.entry, "same"), pipeline=pipeline)

@@ -1,7 +1,6 @@
 """Repos and buckets, behind one interface."""
 
 import threading
-from pathlib import Path
 
 from ckptsync.hub.bucket import BucketStore
 from ckptsync.hub.client import Client, Missing, Vanished, current_token, endpoint
@@ -9,7 +8,10 @@ from ckptsync.hub.movers import Movers
 from ckptsync.hub.repo import RepoStore
 from ckptsync.hub.store import Change, Edit, Store
 from ckptsync.hub.transfers import Control, Wanted
+from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model.destination import Destination
+from ckptsync.model.record import fingerprint
+from ckptsync.util import state
 
 __all__ = [
     "Change",
@@ -26,6 +28,7 @@ __all__ = [
 ]
 
 
-def open_store(dest: Destination, cache: Path, memory: int, movers: Movers, cancel: threading.Event) -> Store:
+def open_store(dest: Destination, movers: Movers, cancel: threading.Event) -> Store:
     """Makes no request yet."""
-    return (BucketStore if dest.bucket else RepoStore)(dest, Client(str(dest), cancel), cache, memory, movers)
+    cache = XetCache(f"{fingerprint([endpoint(), dest.id])}.{state.host()}")
+    return (BucketStore if dest.bucket else RepoStore)(dest, Client(str(dest), cancel, movers.throttle), cache, movers)

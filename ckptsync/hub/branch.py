@@ -1,9 +1,11 @@
 """The verified branch: one commit, with the newest verified checkpoint at its root."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from ckptsync.hub import attributes
 from ckptsync.hub.client import Missing
-from ckptsync.hub.git import Commit, Git
+from ckptsync.hub.git import FOLDER, Commit, Git
+from ckptsync.hub.head import Head
 from ckptsync.hub.store import Store
 from ckptsync.model.ledger import Entry
 from ckptsync.model.record import fingerprint
@@ -13,7 +15,8 @@ from ckptsync.util.log import log
 class VerifiedBranch:
     """Keeps one run's branch at its newest verified checkpoint."""
 
-    def __init__(self, store: Store, git: Git) -> None:
+    def __init__(self, store: Store, git: Git, head: Head) -> None:
+        self._head = head
         self._store, self._git, self._name = store, git, store.dest.branch
         self.claim = f"[ckptsync branch {fingerprint(store.dest.prefix)[:8]}]"
         """The branch is ours while its head's title has this. It starts from a commit that has it, too."""
@@ -50,14 +53,22 @@ class VerifiedBranch:
                 # The Hub would validate the one and obey the others.
                 if name != "README.md" and not name.rpartition("/")[2].startswith(".git")
             }
+            put[attributes.PATH] = self._head.attributes_for(put)
             if not history:
                 if self.claim not in lease_commit.title:
                     return
                 self._git.create_branch(self._name, lease_commit.id)
                 history = [lease_commit]
-            old = self._git.tree(history[0].id).keys() - {".gitattributes"}
-            self._git.commit(self._name, history[0].id, self._title(entry), put, old)
+            self._git.commit(self._name, history[0].id, self._title(entry), put, self._all_at(history[0], put))
         self._git.squash(self._name, self._title(entry), guard)
+
+    def _all_at(self, commit: Commit, put: Collection[str]) -> list[str]:
+        """A new branch has all of main's files, which may be too many to name. So whole folders are deleted."""
+        top, refilled = self._git.top(commit.id), {path.partition("/")[0] for path in put}
+        paths = [f"{name}/" if stored is FOLDER else name for name, stored in top.items() if name not in refilled]
+        # What is deleted and what is added must not overlap.
+        folders = (name for name in refilled if top.get(name) is FOLDER)
+        return [*paths, *(path for name in folders for path in self._git.tree(commit.id, name))]
 
     def _title(self, entry: Entry) -> str:
         return f"Verified {entry.folder[:80]} ({entry.digest[:12]}) {self.claim}"

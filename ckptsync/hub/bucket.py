@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -22,6 +21,7 @@ from ckptsync.hub.client import Client, Conflict, Missing, Transient, is_quota
 from ckptsync.hub.movers import Movers
 from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
 from ckptsync.hub.transfers import Control, Transfers
+from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import MANIFESTS, Ledger
@@ -42,9 +42,9 @@ class Intent(Document):
 class BucketStore(Store):
     """A run under a prefix of a bucket."""
 
-    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int, movers: Movers) -> None:
+    def __init__(self, dest: Destination, client: Client, cache: XetCache, movers: Movers) -> None:
         self._api = f"/api/buckets/{dest.id}"
-        super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, memory, movers, None))
+        super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, movers, None))
         self._snapshots: dict[str, Ledger | None] = {}
         self._written_at: dict[str, float] = {}
 
@@ -167,7 +167,7 @@ class BucketStore(Store):
     def _reclaim(self, ledger: Ledger) -> Ledger:
         if not ledger.pending_deletes:
             return ledger
-        in_use = _in_use(ledger)
+        in_use = ledger.paths_in_use()
         free = {path: size for path, size in ledger.pending_deletes.items() if not in_use(path)}
         self._delete([path for path in free if path.startswith(MANIFESTS)])
         self._delete([path for path in free if not path.startswith(MANIFESTS)])
@@ -181,7 +181,7 @@ class BucketStore(Store):
         kinds = Counter(_BASE in path for path, read in self._snapshots.items() if read)
         if max(kinds.values(), default=0) > 1:
             self._write(ledger, {})
-        in_use = _in_use(ledger)
+        in_use = ledger.paths_in_use()
         for path in [path for path in self._written_at if path.endswith(".intent")]:
             with contextlib.suppress(Damaged):
                 paths = self.document(Intent, path).paths
@@ -219,18 +219,11 @@ class BucketStore(Store):
             self.client.retrying(attempt)
 
     def _rows(self, folder: str) -> dict[str, Mapping[str, Any]]:
-        # A bucket's prefix is a plain string, so without the slash `run` would list `run-2` as well.
         prefix = self.dest.path(folder).rstrip("/")
-        rows = self.client.pages(f"{self._api}/tree/{quote(prefix and prefix + '/', safe='')}?recursive=true")
-        return {self._relative(row): row for row in rows if row["type"] == "file"}
+        rows = self.client.pages(f"{self._api}/tree{prefix and '/' + quote(prefix, safe='')}?recursive=true")
+        # A bucket's prefix is a plain string, so `run` lists `run-2` as well. The Hub's client never adds a slash.
+        inside = prefix and f"{prefix}/"
+        return {self._relative(row): row for row in rows if row["type"] == "file" and row["path"].startswith(inside)}
 
     def _relative(self, row: Mapping[str, Any]) -> str:
         return str(row["path"]).removeprefix(self.dest.path(""))
-
-
-def _in_use(ledger: Ledger) -> Callable[[str], bool]:
-    listed = ledger.listed()
-    files = {*ledger.attached, *(path for entry in listed for path in entry.record_paths)}
-    files |= {part.manifest_path for part in ledger.parts.values()}
-    folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in ledger.parts.values()))
-    return lambda path: path in files or path.startswith(folders)

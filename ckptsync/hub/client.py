@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import functools
 import os
+import random
 import re
 import threading
 import time
@@ -14,16 +16,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import httpx2
 import tenacity
-from huggingface_hub import constants, get_session, get_token
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants, get_token
 
 from ckptsync.config import tuning
 from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
+from ckptsync.hub.throttle import Throttle
 from ckptsync.util import text
 from ckptsync.util.log import log
 
 T = TypeVar("T")
+
+_INSIDE_A_BUCKET = r"/buckets/[^/]+/[^/]+/"
+"""A bucket has no preconditions, so a 409 there means that its directory is being rebuilt."""
+_COMMIT_LIMIT = "repository commit"
+"""The Hub says "repository commits" or "repository commit creation"."""
 
 
 class Missing(Error):
@@ -70,8 +78,8 @@ def current_token() -> str | None:
 class Client:
     """Makes the requests of one run. Any thread may use it, and `cancel` ends them all."""
 
-    def __init__(self, subject: str, cancel: threading.Event) -> None:
-        self.subject = subject
+    def __init__(self, subject: str, cancel: threading.Event, throttle: Throttle) -> None:
+        self.subject, self._throttle = subject, throttle
         self.cancel = cancel
         self.retries = 0
         self._clock_offset = 0.0
@@ -88,26 +96,45 @@ class Client:
         token = current_token()
         if token and not re.fullmatch(r"[!-~]+", token):
             raise NeedsPerson("The Hub token holds a space or an odd character; set it again with `hf auth login`.")
-        return build_hf_headers(token=token or False, library_name="ckptsync")
+        return {"User-Agent": "ckptsync"} | ({"Authorization": f"Bearer {token}"} if token else {})
 
     def retrying(
         self,
         attempt: Callable[[], T],
         on: type[Exception] | tuple[type[Exception], ...] = Transient,
         cancel: threading.Event | None = None,
+        headway: Callable[[], int] = lambda: 0,
     ) -> T:
-        """Calls `attempt` until it succeeds or patience runs out. A job's own `cancel` can end the pauses."""
+        """Calls `attempt` until it succeeds or patience runs out. A job's own `cancel` can end the pauses.
+
+        Patience runs from the first failure, and starts afresh whenever `headway` has grown since the last.
+        """
         patience = tuning.seconds("patience")
-        first_failure: list[float] = []
+        failures, failing_since, furthest, began_at = 0, 0.0, -1, time.monotonic()
 
         def asked_pause(state: tenacity.RetryCallState) -> float:
             return getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
 
+        def begin(_: tenacity.RetryCallState) -> None:
+            nonlocal began_at
+            began_at = time.monotonic()
+
+        def count(_: tenacity.RetryCallState) -> None:
+            nonlocal failures, failing_since, furthest
+            if headway() > furthest:
+                failures, failing_since, furthest = 0, time.monotonic(), headway()
+            failures += 1
+
         def stop(state: tenacity.RetryCallState) -> bool:
-            # Patience runs from the first failure, so that a transfer which went well for an hour gets all of it.
-            first_failure[:] = first_failure or [time.monotonic()]
-            worn_out = state.attempt_number >= 3 and time.monotonic() - first_failure[0] > patience
+            worn_out = failures >= 3 and time.monotonic() - failing_since > patience
             return worn_out or asked_pause(state) > 5 * patience
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            unit = min(0.25, patience / 8)
+            # Writers that collide must spread out over as long as their commits take.
+            if isinstance(state.outcome and state.outcome.exception(), Conflict):
+                unit = max(unit, 4 * (time.monotonic() - began_at))
+            return asked_pause(state) + random.uniform(0, min(unit * 2 ** min(failures - 1, 20), patience / 4))
 
         def report(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()
@@ -115,10 +142,11 @@ class Client:
                 self.retries += 1
                 log.warning("retrying", run=self.subject, cause=str(error).split(";")[0])
 
-        backoff = tenacity.wait_random_exponential(multiplier=min(0.25, patience / 8), max=patience / 6)
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(on),
-            wait=lambda state: asked_pause(state) + backoff(state),
+            before=begin,
+            after=count,
+            wait=pause,
             stop=stop,
             sleep=lambda seconds: self.sleep(seconds, cancel),
             before_sleep=report,
@@ -159,17 +187,17 @@ class Client:
         headers = self.headers() | options.pop("headers", {})
         timeout = tuning.seconds("timeout") * (2 if slow else 1)
         try:
-            with get_session().stream(method, endpoint() + path, headers=headers, timeout=timeout, **options) as reply:
+            with _session(self._throttle.url, os.getpid()).stream(
+                method, endpoint() + path, headers=headers, timeout=timeout, **options
+            ) as reply:
                 self._set_clock(reply.headers.get("Date"))
                 if reply.status_code >= 400 and reply.status_code != accept:
                     reply.read()
                     raise self._refusal(reply)
                 yield reply
-        except Exception as error:
-            # Versions of huggingface_hub use httpx or httpx2, whose exceptions share nothing but their names.
-            if not any(kind.__name__ == "RequestError" for kind in type(error).__mro__):
-                raise
-            cause = "no answer in time" if "Timeout" in type(error).__name__ else str(error) or type(error).__name__
+        except httpx2.RequestError as error:
+            is_late = isinstance(error, httpx2.TimeoutException)
+            cause = "no answer in time" if is_late else str(error) or type(error).__name__
             raise Unanswered(
                 f"Cannot reach the Hub at {urlsplit(endpoint()).hostname} ({cause.rstrip('.')}); "
                 "check the network and try again."
@@ -198,7 +226,7 @@ class Client:
             return NeedsPerson("The account's download allowance is used up; raise it, or use --read-back sampled.")
         if status == 429:
             pause = _pause(response.headers, said)
-            what = "commits" if "repository commits" in said else "requests"
+            what = "commits" if _COMMIT_LIMIT in said else "requests"
             return Transient(f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", pause)
         if status >= 500 or status == 408:
             kind = Transient if status == 503 else Unanswered
@@ -210,25 +238,33 @@ class Client:
         if status == 404:
             message = f"Something is missing from {self.subject} ({said}); check DEST and try again."
             return Missing(message, response.headers.get("X-Error-Code", ""))
+        if status == 409 and ("conflicting operation" in said or re.search(_INSIDE_A_BUCKET, response.url.path)):
+            return Transient(f"The Hub is busy with {self.subject} ({said}); try again in a moment.")
         if status in (409, 412):
             return Conflict(f"Other commits to {self.subject} keep coming first; try again when it is quieter.")
         if "LFS pointer" in said:
             return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}; try again.")
-        if status == 402 or "valid token" in said:
+        if status == 402 or re.search("valid (token|Hugging Face secrets)", said):
             return NeedsPerson(f"The Hub refuses this ({said}); put that right and try again.")
         return Error(f"The Hub refuses a request for {self.subject} ({status}: {said}); run `ckptsync doctor`.")
 
 
+@functools.lru_cache(maxsize=4)
+def _session(proxy: str | None, _pid: int) -> httpx2.Client:
+    """A forked process gets its own. With no `proxy`, the environment may name one."""
+    return httpx2.Client(proxy=proxy, follow_redirects=True)
+
+
 def is_quota(message: str) -> bool:
-    return bool(re.search(r"storage (limit|space|quota)", message, re.IGNORECASE))
+    return bool(re.search(r"storage (limit|space|quota)|credit recharge", message, re.IGNORECASE))
 
 
 def _pause(headers: Any, said: str) -> float:
-    if "repository commits" in said:
+    if _COMMIT_LIMIT in said:
         # The RateLimit header counts other requests, and says nothing about this limit.
         if named := re.search(r"in (?:about )?(\d+) (second|minute|hour)", said):
             return int(named[1]) * {"second": 1, "minute": 60, "hour": 3600}[named[2]]
     elif window := re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", "")):
         return int(window[1])
     retry_after = headers.get("Retry-After", "")
-    return int(retry_after) if retry_after.isdigit() else 600 if "repository commits" in said else 0
+    return int(retry_after) if retry_after.isdigit() else 600 if _COMMIT_LIMIT in said else 0

@@ -12,6 +12,8 @@ from ckptsync.hub.client import Client, Conflict, Missing, Unanswered
 from ckptsync.hub.store import Stored, chunks
 from ckptsync.model.manifest import Payload
 
+FOLDER = Stored(-1)
+
 
 class InDoubt(Unreachable):
     """A call that has no precondition got no answer."""
@@ -47,20 +49,25 @@ class Git:
         rows = self._client.json("GET", f"{self._api}/commits/{quote(branch, safe='')}")
         return [Commit(row["id"], row["title"]) for row in rows]
 
-    def stat(self, revision: str, paths: Collection[str]) -> dict[str, Stored]:
+    def entries(self, revision: str, paths: Collection[str]) -> dict[str, Stored]:
+        """The files, and the folders as `FOLDER`."""
         route = f"{self._api}/paths-info/{revision}"
-        return _files(
-            row for some in chunks(paths, 1000) for row in self._client.json("POST", route, data={"paths": some})
-        )
+        rows = (row for some in chunks(paths, 1000) for row in self._client.json("POST", route, data={"paths": some}))
+        return _entries(rows)
 
     def tree(self, revision: str, folder: str = "") -> dict[str, Stored]:
         inside = f"/{quote(folder, safe='')}" if folder else ""
-        return _files(self._client.pages(f"{self._api}/tree/{revision}{inside}?recursive=true"))
+        rows = self._client.pages(f"{self._api}/tree/{quote(revision, safe='')}{inside}?recursive=true")
+        return {row["path"]: Stored.from_row(row) for row in rows if row["type"] == "file"}
 
-    def heads(self) -> set[str]:
-        """The commits that any branch, tag or pull request points to."""
+    def top(self, revision: str) -> dict[str, Stored]:
+        """What lies at the root, with folders as `FOLDER`."""
+        return _entries(self._client.pages(f"{self._api}/tree/{revision}?recursive=false"))
+
+    def heads(self) -> dict[str, str]:
+        """The commits that any branch, tag or pull request points to, each with the name of one of those."""
         refs = self._client.json("GET", f"{self._api}/refs?include_prs=1")
-        return {ref["targetCommit"] for kind in refs.values() for ref in kind}
+        return {ref["targetCommit"]: ref["ref"] for kind in refs.values() for ref in kind}
 
     def objects(self) -> set[str]:
         return {row["fileOid"] for row in self._client.pages(f"{self._api}/lfs-files")}
@@ -77,7 +84,11 @@ class Git:
     ) -> str:
         """Safe to repeat: if a first try landed unseen, the second is a `Conflict`."""
         lines: list[tuple[str, dict[str, Any]]] = [("header", {"summary": title, "parentCommit": parent})]
-        lines += [("deletedFile", {"path": path}) for path in remove if path not in put]
+        lines += [
+            ("deletedFolder" if path.endswith("/") else "deletedFile", {"path": path})
+            for path in remove
+            if path not in put
+        ]
         lines += [
             ("file", {"path": path, "content": _base64(content), "encoding": "base64"})
             if isinstance(content, bytes)
@@ -95,28 +106,32 @@ class Git:
         with contextlib.suppress(Missing):
             self._client.request("DELETE", f"{self._api}/branch/{quote(branch, safe='')}")
 
-    def squash(self, branch: str, title: str, guard: Callable[[], None]) -> None:
-        self._guarded(f"super-squash/{quote(branch, safe='')}", {"message": title}, guard)
+    def squash(self, branch: str, title: str, guard: Callable[[], None]) -> str | None:
+        """Returns the new commit, if the Hub names it."""
+        reply = self._guarded(f"super-squash/{quote(branch, safe='')}", {"message": title}, guard)
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return str(reply.json()["commitId"])
+        return None
 
     def delete_objects(self, hashes: Collection[str], guard: Callable[[], None]) -> None:
         for some in chunks(hashes, 1000):
             self._guarded("lfs-files/batch", {"deletions": {"sha": some, "rewriteHistory": False}}, guard)
 
-    def _guarded(self, route: str, body: object, guard: Callable[[], None]) -> None:
+    def _guarded(self, route: str, body: object, guard: Callable[[], None]) -> Any:
         """For calls with no precondition. One that got no answer may yet act, so it is not repeated."""
 
-        def attempt() -> None:
+        def attempt() -> Any:
             guard()
             try:
-                self._client.request_once("POST", f"{self._api}/{route}", json=body)
+                return self._client.request_once("POST", f"{self._api}/{route}", json=body)
             except Unanswered as error:
                 raise InDoubt(str(error)) from error
 
-        self._client.retrying(attempt)
+        return self._client.retrying(attempt)
 
 
-def _files(rows: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
-    return {row["path"]: Stored.from_row(row) for row in rows if row["type"] == "file"}
+def _entries(rows: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
+    return {row["path"]: Stored.from_row(row) if row["type"] == "file" else FOLDER for row in rows}
 
 
 def _base64(data: bytes) -> str:

@@ -1,32 +1,81 @@
-"""The transfer processes, and the memory that those of one command or daemon may take together."""
+"""The transfer processes, and the memory and the rate that those of one command or daemon may take together."""
 
+import math
 import sys
-from pathlib import Path
+from typing import NamedTuple
 
+from ckptsync.hub.throttle import Throttle
 from ckptsync.util.children import Pool
 from ckptsync.util.limit import Limit
 
-_UPLOADS_SHARE = 0.7
-_SMALLEST = 125_000_000
-"""What any transfer is counted as. Its process takes a third of that, and the rest allows for the daemon's own."""
+LEAST_MEMORY = 500_000_000
+"""One upload and one read-back need this much, with one connection each."""
 
-processes = Pool([sys.executable, "-P", str(Path(__file__).with_name("mover.py"))], nice=10)
+_OWN = 140_000_000
+"""The daemon itself, and a scan."""
+_PROCESS = 50_000_000
+_DOWNLOADS_SHARE = 0.2
+_BLOCK = 67_000_000
+_PIECE = 8 << 20
+_SLOWEST_CONNECTION = 10_000_000
+
+processes = Pool([sys.executable, "-P", "-m", "ckptsync.mover"], nice=10)
+
+
+class Allowance(NamedTuple):
+    """What one transfer may use."""
+
+    memory: float
+    """At its peak. It takes less where fewer connections fill the link."""
+    connections: int
+    feeders: int = 1
+    """The files that an upload may read at once."""
+    piece: int = _PIECE
+    """The bytes that a download asks for at a time."""
 
 
 class Movers:
     """Each kind of transfer has a limit of its own, so that no read-back holds up an upload, and neither a commit."""
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: int, rate: int | None = None) -> None:
         self.uploads, self.downloads = Limit(0), Limit(0)
-        self.records = Limit(2 * _SMALLEST)
+        self.records = Limit(2)
         """For a bucket's ledger, manifests and verdicts. They fit into what the other transfers are rounded up by."""
-        self.set_memory(memory)
+        self.throttle = Throttle()
+        self.set_limits(memory, rate)
 
-    def set_memory(self, memory: int) -> None:
-        self.uploads.capacity, self.downloads.capacity = memory * _UPLOADS_SHARE, memory * (1 - _UPLOADS_SHARE)
+    def set_limits(self, memory: int, rate: int | None) -> None:
+        self._memory = max(memory, LEAST_MEMORY)
+        self.downloads.capacity = self._memory * _DOWNLOADS_SHARE
+        self.uploads.capacity = self._memory - self.downloads.capacity - _OWN
+        self.throttle.set_rate(rate)
 
+    def for_upload(self, size: int) -> Allowance:
+        # Where there is room, a large upload leaves enough for another run's small one.
+        most = self.uploads.capacity - (self._smallest if self._memory >= 2 * LEAST_MEMORY else 0)
+        feeders = max(1, int(most // 500_000_000))
+        # A feeder holds one block as it was read and one compressed.
+        connections = int((most - _PROCESS) // _BLOCK) - 2 * feeders
+        return Allowance(self._cost(size, most), self._within_the_rate(connections), feeders)
 
-def memory_for(size: int, transfer_memory: int, *, upload: bool) -> float:
-    """Estimates what a transfer of `size` bytes holds at its peak, with buffers that are sized by `transfer_memory`."""
-    with_full_buffers = max(transfer_memory, 500_000_000) * (0.55 if upload else 0.25)
-    return max(_SMALLEST, min(50_000_000 + 3 * size, with_full_buffers))
+    def for_download(self, size: int) -> Allowance:
+        most = self.downloads.capacity
+        # A piece is held compressed and plain.
+        pieces = int((most - _PROCESS) // (2.5 * _PIECE))
+        connections = min(pieces, 32)
+        return Allowance(
+            self._cost(size, most), self._within_the_rate(connections), piece=_PIECE * max(1, pieces // 32)
+        )
+
+    @property
+    def _smallest(self) -> float:
+        """What any transfer is counted as, so that a few processes serve many small runs."""
+        return max(100_000_000, self._memory / 10)
+
+    def _cost(self, size: int, most: float) -> float:
+        return min(max(self._smallest, _PROCESS + 3 * size), most)
+
+    def _within_the_rate(self, connections: int) -> int:
+        """More would only fill more buffers on the way, from which bytes then come in a burst."""
+        rate = self.throttle.rate
+        return max(1, min(connections, 1 + math.ceil(rate / _SLOWEST_CONNECTION) if rate else connections))

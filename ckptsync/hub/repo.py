@@ -3,29 +3,41 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import ClassVar
 
+from ckptsync.config import tuning
 from ckptsync.errors import Error, NeedsPerson, Unreachable
+from ckptsync.hub import attributes, overflow
 from ckptsync.hub.branch import VerifiedBranch
 from ckptsync.hub.client import Client, Conflict, Forbidden, Missing
-from ckptsync.hub.git import Commit, Git, InDoubt
+from ckptsync.hub.git import FOLDER, Commit, Git, InDoubt
+from ckptsync.hub.head import Head
 from ckptsync.hub.lease import Expiring, Lease, without_tags
 from ckptsync.hub.movers import Movers
-from ckptsync.hub.store import Change, D, Edit, Store, Stored
+from ckptsync.hub.overflow import Unlisted
+from ckptsync.hub.store import Change, Edit, Store, Stored, chunks
 from ckptsync.hub.transfers import Transfers
+from ckptsync.hub.turns import local_turn
+from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import Entry, Ledger, Rules
+from ckptsync.model.ledger import MANIFESTS, MAX_IN_A_COMMIT, Entry, Ledger, Rules
 from ckptsync.model.manifest import Payload, blob_payload
 from ckptsync.model.record import Damaged, Document
 from ckptsync.util.log import log
 
 _LEDGER = ".ckptsync/run.json"
 _BASE = ".ckptsync/run-base.json"
+_UNLISTED = ".ckptsync/unlisted.json"
 _RECORD = ".ckptsync/repo.json"
-_CARD = "README.md"
+_CARD, _PLOT = "README.md", ".ckptsync/plot.svg"
 _MAX_BLOB_BYTES = 64_000_000
+_MOST_BLOBS = 200
+"""Each takes a request to read, and the Hub limits those. Further small files go as large ones."""
 _MOST_PROBES = 50
+_FEW_PROBES = 12
+
+Documents = dict[str, tuple[bytes, Document]]
 
 
 class RepoRecord(Document):
@@ -46,15 +58,15 @@ class RepoRecord(Document):
 class RepoStore(Store):
     """A run under a prefix of a model repo's main branch."""
 
-    def __init__(self, dest: Destination, client: Client, cache: Path, memory: int, movers: Movers) -> None:
+    def __init__(self, dest: Destination, client: Client, cache: XetCache, movers: Movers) -> None:
         route = f"/api/models/{dest.id}/xet-{{}}-token/main"
-        super().__init__(dest, client, Transfers(client, route, cache, memory, movers, dest.id))
+        super().__init__(dest, client, Transfers(client, route, cache, movers, dest.id))
         self._git = Git(client, dest.id)
-        self._branch = VerifiedBranch(self, self._git)
-        self._history: list[Commit] = []
+        self._head = Head(self, self._git)
+        self._branch = VerifiedBranch(self, self._git, self._head)
         self._record: RepoRecord | None = None
         self._base: Ledger | None = None
-        self._documents: dict[str, tuple[str | None, Document]] = {}
+        self._unlisted = Unlisted()
 
     def create(self, public: bool) -> None:
         if not self.exists:
@@ -68,7 +80,15 @@ class RepoStore(Store):
         return self.client.retrying(self._read, Conflict)
 
     def stat(self, paths: Collection[str]) -> dict[str, Stored]:
-        return self._relative(self._git.stat("main", [self.dest.path(path) for path in paths]))
+        entries = self._git.entries("main", [self.dest.path(path) for path in paths])
+        return self._relative({path: stored for path, stored in entries.items() if stored is not FOLDER})
+
+    def stat_as_read(self, paths: Collection[str]) -> dict[str, Stored]:
+        return self._relative(self._head.files([self.dest.path(path) for path in paths]))
+
+    def is_free(self, folder: str) -> bool:
+        is_begun_by_us = any(path.startswith(f"{folder}/") for path in self._unlisted.coming)
+        return is_begun_by_us or not self._head.entries([self.dest.path(folder)])
 
     def list(self, folder: str) -> dict[str, Stored]:
         try:
@@ -85,6 +105,10 @@ class RepoStore(Store):
     def purged(self, files: Mapping[str, Stored]) -> set[str]:
         by_size = sorted(files, key=lambda path: -files[path].bytes)
         large = {sha256: path for path in by_size if (sha256 := files[path].sha256)}
+        # The list has the objects of all the repo's runs.
+        is_shared = bool(self._record and len(self._record.runs or ()) > 1)
+        if is_shared and len(large) <= _FEW_PROBES and all(map(self._resolves, large.values())):
+            return set()
         try:
             doubtful = list(large.keys() - self._git.objects()) if large else []
         except (NeedsPerson, Missing):
@@ -96,7 +120,7 @@ class RepoStore(Store):
         return {path for path, stored in files.items() if stored.sha256 in gone}
 
     def head(self) -> str | None:
-        return self._history[0].id
+        return self._head.id
 
     def revision(self, entry: Entry) -> str | None:
         history = self._branch.history()
@@ -104,75 +128,62 @@ class RepoStore(Store):
 
     def update(self, edit: Edit, seen: Callable[[Ledger], None], *, tidy: bool = False) -> None:
         ours: set[str] = set()
+        commits = 0
 
         def attempt() -> None:
+            nonlocal edit, commits
             ledger, lease = self._read_when_free(ours, seen)
-            if not lease:
-                ledger, lease = self._apply(edit(ledger), ledger, tidy, ours)
+            while not lease:
+                abandoned_before = self.client.now() - tuning.seconds("abandon")
+                change = edit(ledger) or self._unlisted.removal(ledger, abandoned_before)
+                ledger, lease = self._apply(change, ledger, tidy, ours)
+                edit, commits = lambda _: None, commits + 1
                 seen(ledger)
+                if not (change and self._unlisted.going):
+                    break
             if lease:
                 self._tidy(ledger, lease, ours)
 
-        self.client.retrying(attempt, (Conflict, Expiring))
+        def in_turn() -> None:
+            with local_turn(self.dest.id, self.client):
+                attempt()
+
+        self.client.retrying(in_turn, (Conflict, Expiring), headway=lambda: commits if self._unlisted else 0)
 
     def _blobs(self, files: Mapping[str, Path], largest: int) -> dict[str, Payload]:
-        small = {}
-        for name, file in files.items():
-            with file.open("rb") as stream:
-                if (size := file.stat().st_size) <= largest:
-                    small[f"new/{name}"] = size, stream.read(512)
-        wanted = {*self._git.blobs_among(small), *(path for path, (size, _) in small.items() if not size)}
+        sizes = {name: size for name, file in files.items() if (size := file.stat().st_size) <= largest}
+        # The config and the tokenizer are among the first.
+        first = sorted((name for name in sizes if sizes[name]), key=lambda name: (name.count("/"), len(name)))
+        asked = {f"new/{name}": (sizes[name], _start_of(files[name])) for name in first[:_MOST_BLOBS]}
+        wanted = [path.removeprefix("new/") for path in self._git.blobs_among(asked)]
         blobs, room = {}, _MAX_BLOB_BYTES
-        for path in sorted(wanted, key=lambda path: small[path][0]):
+        for name in sorted([*wanted, *(name for name in sizes if not sizes[name])], key=sizes.__getitem__):
             # A commit is built in memory, so past a point the rest go as large files.
-            if (room := room - small[path][0]) >= 0:
-                name = path.removeprefix("new/")
+            if (room := room - sizes[name]) >= 0:
                 blobs[name] = blob_payload(files[name].read_bytes())
         return blobs
 
     def _read(self) -> Ledger:
         try:
-            self._history = self._git.history("main")
+            self._head.read()
         except Missing as missing:
             return self._absent(missing)
         self.exists = True
-        try:
-            found = self._git.stat(self._history[0].id, [_RECORD, *map(self.dest.path, (_LEDGER, _BASE))])
-            self._record = self._document(RepoRecord.decode, _RECORD, found) or (
-                RepoRecord() if _RECORD in found else None
-            )
-            ledger = self._ledger(found)
-        except Missing as missing:
-            raise Conflict(f"{self.dest} keeps being squashed while it is read; try again.") from missing
-        return ledger or self._rebuilt()
+        # One request answers all that a usual change asks about.
+        own = map(self.dest.path, (_LEDGER, _BASE, _UNLISTED, MANIFESTS, _CARD, _PLOT))
+        found = self._head.entries({_RECORD, _CARD, attributes.PATH, *own})
+        self._record = self._head.document(RepoRecord.decode, _RECORD) or (RepoRecord() if _RECORD in found else None)
+        self._unlisted = self._head.document(Unlisted.decode, self.dest.path(_UNLISTED)) or Unlisted()
+        has_records = any(self.dest.path(path) in found for path in (_LEDGER, _BASE, MANIFESTS))
+        return self._ledger() or (self._rebuilt() if has_records else Ledger())
 
-    def _ledger(self, found: Mapping[str, Stored]) -> Ledger | None:
-        changes, self._base = self._document(Ledger.decode, self.dest.path(_LEDGER), found), None
+    def _ledger(self) -> Ledger | None:
+        changes, self._base = self._head.document(Ledger.decode, self.dest.path(_LEDGER)), None
         if not (changes and changes.has_base):
             return changes
-        self._base = self._document(ledger_files.decode_base, self.dest.path(_BASE), found)
+        self._base = self._head.document(ledger_files.decode_base, self.dest.path(_BASE))
         # What the base had is rebuilt from the manifests if it is lost, and the rules are still known.
         return ledger_files.joined(changes, self._base or self._rebuilt())
-
-    def _document(self, decode: Callable[[bytes, str], D], path: str, found: Mapping[str, Stored]) -> D | None:
-        if path not in found:
-            return None
-        blob, known = self._documents.get(path, (None, None))
-        if known and blob == found[path].git_blob:
-            return cast(D, known)
-
-        def checked(data: bytes) -> D:
-            # A record that only arrives wrong must be neither used nor replaced.
-            if not found[path].is_copy_of(blob_payload(data)):
-                raise Conflict(f"{path} keeps arriving damaged from the Hub; try again later.")
-            return decode(data, path)
-
-        try:
-            document = self._read_file(self._git.url(self._history[0].id, path), path, checked)
-        except Damaged:
-            return None
-        self._documents[path] = found[path].git_blob, document
-        return document
 
     def _resolves(self, path: str) -> bool:
         def attempt() -> bool:
@@ -194,7 +205,7 @@ class RepoStore(Store):
             seen(ledger := self._read())
             if not self.exists:
                 raise Error(f"{self.dest} no longer exists; run this again to create it.")
-            live = next((x for x in Lease.unreleased(self._history) if x.expires_at > self.client.now()), None)
+            live = next((x for x in Lease.unreleased(self._head.history) if x.expires_at > self.client.now()), None)
             if not live or live.nonce in ours:
                 return ledger, live
             if 1 < pause <= 1.5:
@@ -205,44 +216,55 @@ class RepoStore(Store):
     def _apply(self, change: Change | None, ledger: Ledger, tidy: bool, ours: set[str]) -> tuple[Ledger, Lease | None]:
         if not change and not (tidy and self._record):
             return ledger, None
-        before, removed = ledger, {}
-        if change:
-            ledger = change.ledger
-            there = self.stat(change.remove)
-            removed = {p: s for p, s in there.items() if not (payload := change.remove[p]) or s.is_copy_of(payload)}
-        record, may_squash = self._record_for(ledger.rules), not self.why_history_stays(ledger.rules)
-        ledger = self._with_pending_deletes(ledger, change, forget_deleted=tidy and may_squash)
-        title, lease = without_tags(change.title) if change else "Tidy up", None
+        step = change or Change("Tidy up", ledger)
+        record, may_squash = self._record_for(step.ledger.rules), not self.why_history_stays(step.ledger.rules)
+        ahead, at_once = self._commit_ahead(step, record), overflow.removed_at_once(step)
+        there = self.stat_as_read(at_once)
+        removed = [path for path, stored in there.items() if not (p := step.remove[path]) or stored.is_copy_of(p)]
+        unlisted = self._unlisted.after(step, {path: step.remove[path] for path in step.remove.keys() - at_once})
+        tidy = tidy and not unlisted.going
+        after = self._with_pending_deletes(step.ledger, change, forget_deleted=tidy and may_squash)
+        title, lease = without_tags(step.title), None
         if tidy:
             branch = self._branch.history()
-            died_squashing = any(lease.squashes for lease in Lease.unreleased(self._history))
-            squashes = may_squash and bool(removed or died_squashing or self._unreferenced(ledger))
-            if squashes or self._branch.is_stale(branch, ledger.newest_verified()):
+            died_squashing = any(lease.squashes for lease in Lease.unreleased(self._head.history))
+            squashes = may_squash and bool(removed or died_squashing or self._unreferenced(after))
+            if squashes or self._branch.is_stale(branch, after.for_the_branch()):
                 lease = Lease.new(self.client.now(), squashes)
                 ours.add(lease.nonce)
                 record = record.replace(nonce=lease.nonce)
                 title = f"{title}{'' if branch else ' ' + self._branch.claim} {lease.tag}"
         if not (change or lease):
-            return before, None
-        put = {self.dest.path(path): content for path, content in (change.put if change else {}).items()}
-        if change and change.root_card and self.dest.prefix not in ("", *(record.runs or ())):
-            record, card = self._with_this_run(record, change.root_card)
+            return ledger, None
+        put = {self.dest.path(path): content for path, content in step.put.items() if path not in ahead}
+        if step.root_card and self.dest.prefix not in ("", *(record.runs or ())):
+            record, card = self._with_this_run(record, step.root_card)
             put |= card
-        changes, base = ledger_files.split(ledger, self._base)
-        files = {self.dest.path(_LEDGER): (changes.encode(), changes)}
+        changes, base = ledger_files.split(after, self._base)
+        documents: Documents = {self.dest.path(_LEDGER): (changes.encode(), changes)}
         if base and base is not self._base:
-            files[self.dest.path(_BASE)] = ledger_files.encode_base(base), base
-        self._commit(title, record, put | {path: data for path, (data, _) in files.items()}, removed)
-        self._documents |= {path: (blob_payload(data).git_blob, known) for path, (data, known) in files.items()}
+            documents[self.dest.path(_BASE)] = ledger_files.encode_base(base), base
+        self._commit(title, record, unlisted, put, removed, documents)
         self._base = base
-        return ledger, lease
+        return after, lease
+
+    def _commit_ahead(self, change: Change, record: RepoRecord) -> Collection[str]:
+        """Commits the files that do not fit into the change's own commit, and returns their paths."""
+        ahead = overflow.ahead_of(change)
+        there = self.stat_as_read(ahead.keys() & self._unlisted.coming.keys())
+        missing = [path for path, payload in ahead.items() if not (path in there and there[path].is_copy_of(payload))]
+        for some in chunks(missing, MAX_IN_A_COMMIT):
+            put = {self.dest.path(path): ahead[path] for path in some}
+            unlisted = self._unlisted.with_coming(ahead, self.client.now())
+            self._commit(without_tags(f"{change.title} (some of its files)"), record, unlisted, put, (), {})
+        return ahead.keys()
 
     def _with_this_run(
         self, record: RepoRecord, render: Callable[[Sequence[str]], bytes]
     ) -> tuple[RepoRecord, dict[str, bytes]]:
         """Returns the record, and the root's new card unless someone else's is there."""
         runs = tuple(sorted({*(record.runs or ()), self.dest.prefix}))
-        there = self._git.stat(self._history[0].id, [_CARD]).get(_CARD)
+        there = self._head.files([_CARD]).get(_CARD)
         if there and not self.is_root_card(there):
             return record.replace(runs=runs), {}
         return record.replace(runs=runs, card=blob_payload(card := render(runs))), {_CARD: card}
@@ -255,19 +277,27 @@ class RepoStore(Store):
         return bool(self._record and self._record.card and stored.is_copy_of(self._record.card))
 
     def _commit(
-        self, title: str, record: RepoRecord, put: Mapping[str, Payload | bytes], remove: Collection[str]
+        self,
+        title: str,
+        record: RepoRecord,
+        unlisted: Unlisted,
+        put: Mapping[str, Payload | bytes],
+        remove: Collection[str],
+        documents: Documents,
     ) -> None:
         if record != self._record:
-            put = {**put, _RECORD: record.encode()}
-        made = self._git.commit("main", self._history[0].id, title, put, map(self.dest.path, remove))
-        self._history.insert(0, Commit(made, title))
-        self._record = record
-        self._documents[_RECORD] = blob_payload(record.encode()).git_blob, record
+            documents = documents | {_RECORD: (record.encode(), record)}
+        if unlisted and unlisted != self._unlisted:
+            documents = documents | {self.dest.path(_UNLISTED): (unlisted.encode(), unlisted)}
+        elif self._unlisted and not unlisted:
+            remove = [*remove, _UNLISTED]
+        self._head.commit(title, put, set(map(self.dest.path, remove)), documents)
+        self._record, self._unlisted = record, unlisted
 
     def _record_for(self, rules: Rules) -> RepoRecord:
         record = self._record
         if not record:
-            untouched = [commit.title for commit in self._history] == ["initial commit"]
+            untouched = [commit.title for commit in self._head.history] == ["initial commit"]
             was_new = untouched and self._git.tree("main").keys() <= {".gitattributes", "README.md"}
             record = RepoRecord(was_new=was_new)
         forbidding = set(record.keep_history)
@@ -304,27 +334,21 @@ class RepoStore(Store):
         return ledger.with_pending_deletes(unlisted)
 
     def _unreferenced(self, ledger: Ledger) -> dict[str, int]:
-        free = dict(ledger.pending_deletes)
-        try:
-            for head in self._git.heads() if free else ():
-                for stored in self._git.tree(head).values():
-                    free.pop(stored.sha256 or "", None)
-        except Missing as missing:
-            raise Conflict(f"The refs of {self.dest} keep changing while they are listed; try again.") from missing
-        return free
+        in_use = self._head.objects_in_use() if ledger.pending_deletes else ()
+        return {sha256: size for sha256, size in ledger.pending_deletes.items() if sha256 not in in_use}
 
     def _tidy(self, ledger: Ledger, lease: Lease, ours: set[str]) -> None:
         def guard() -> None:
             lease.check(self.client.now())
 
         try:
-            taken = next(commit for commit in self._history if lease.nonce in commit.title)
+            taken = next(commit for commit in self._head.history if lease.nonce in commit.title)
             refusal = self._update_branch(ledger, taken, guard)
             if lease.squashes:
                 free = self._unreferenced(ledger)
                 self._git.delete_objects(free, guard)
                 self.reclaimed += sum(free.values())
-                self._git.squash("main", "Squash the history to free storage", guard)
+                self._head.squash("Squash the history to free storage", guard)
                 log.info("reclaimed", run=str(self.dest), bytes=sum(free.values()))
             else:
                 self._release(lease)
@@ -346,7 +370,7 @@ class RepoStore(Store):
     def _update_branch(self, ledger: Ledger, taken: Commit, guard: Callable[[], None]) -> Error | None:
         """Returns a plain refusal, which must not hold up the reclaim: at a full quota, only that can clear it."""
         try:
-            self._branch.update(ledger.newest_verified(), taken, guard)
+            self._branch.update(ledger.for_the_branch(), taken, guard)
         except Damaged as damage:
             log.warning("could not fill the verified branch", run=str(self.dest), cause=str(damage))
         except Unreachable:
@@ -357,7 +381,12 @@ class RepoStore(Store):
 
     def _release(self, lease: Lease) -> None:
         assert self._record
-        self._commit(lease.release_title, self._record.replace(nonce=""), {}, ())
+        self._commit(lease.release_title, self._record.replace(nonce=""), self._unlisted, {}, (), {})
 
     def _relative(self, files: Mapping[str, Stored]) -> dict[str, Stored]:
         return {path.removeprefix(self.dest.path("")): stored for path, stored in files.items()}
+
+
+def _start_of(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(512)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from huggingface_hub import constants
 
 from ckptsync.errors import NeedsPerson, Unreachable
+from ckptsync.hub import identity
 from ckptsync.hub.client import Client, Missing, current_token
 from ckptsync.hub.transfers import Control, Transfers, Wanted
 from ckptsync.model.destination import Destination
@@ -83,6 +84,7 @@ class Store(ABC):
         self.dest, self.client, self.transfers = dest, client, transfers
         self.reclaimed = 0
         self._has_rebuilt = False
+        self._identity: tuple[str | None, Any] = None, {}
         self._manifests: dict[tuple[str, str, str | None], Manifest] = {}
 
     @abstractmethod
@@ -128,6 +130,14 @@ class Store(ABC):
 
     def is_root_card(self, stored: Stored) -> bool:
         """Whether it is our list of the repo's runs, which gives way to the card of a run at the root."""
+        return False
+
+    def stat_as_read(self, paths: Collection[str]) -> dict[str, Stored]:
+        """As `stat`, for an edit. A repo answers for the commit that the change will follow, often from memory."""
+        return self.stat(paths)
+
+    def is_free(self, folder: str) -> bool:
+        """For an edit: whether a change can be sure to have this folder to itself. In a bucket none can."""
         return False
 
     def head(self) -> str | None:
@@ -188,10 +198,10 @@ class Store(ABC):
                 raise Damaged(f"{path} on the Hub is not what was stored; run `ckptsync verify`.")
             return data
 
-        return self._read_file(self.url(path), path, checked, limit)
+        return self.read_file(self.url(path), path, checked, limit)
 
     def document(self, kind: type[D], path: str) -> D:
-        return self._read_file(self.url(path), path, lambda data: kind.decode(data, path))
+        return self.read_file(self.url(path), path, lambda data: kind.decode(data, path))
 
     def manifest(self, entry: Entry, *, afresh: bool = False) -> Manifest:
         path = entry.manifest_path
@@ -206,7 +216,7 @@ class Store(ABC):
         # A folder's name alone would not do: a repo that is deleted and made again has other files under it.
         key = entry.folder, entry.digest, entry.manifest_id
         if afresh or not (manifest := self._manifests.get(key)):
-            manifest = self._read_file(self.url(path), path, checked)
+            manifest = self.read_file(self.url(path), path, checked)
             kept = [*self._manifests.items(), (key, manifest)]
             while len(kept) > 1 and sum(20 + len(other.payloads) for _, other in kept) > _CACHED_FILES:
                 del kept[0]
@@ -230,7 +240,7 @@ class Store(ABC):
             raise NeedsPerson("There is no token; run `hf auth login`, or set HF_TOKEN.")
         if not self.exists:
             self.check_visible()
-            if self._token_details().get("role") == "read":
+            if identity.token_of(self.whoami()).get("role") == "read":
                 raise NeedsPerson("The token can only read; make one with write access.")
             return self.dest.bucket or not constants.HF_HUB_DISABLE_XET
         if not self.dest.bucket:
@@ -238,14 +248,17 @@ class Store(ABC):
         return self.transfers.has_xet("write")
 
     def check_visible(self) -> None:
-        """A private repo that the token may not see looks just like a missing one."""
+        """A private repo that the token may not see looks just like a missing one. Raises unless it would see it."""
         if not current_token():
             raise NeedsPerson(f"{self.dest} is missing or private; run `hf auth login`, or set HF_TOKEN.")
-        token = self._token_details()
-        if token.get("role") == "fineGrained":
-            scopes = {scope.get("entity", {}).get("name") for scope in token.get("fineGrained", {}).get("scoped", [])}
-            if scopes.isdisjoint({self.dest.id, self.dest.id.split("/")[0]}):
-                raise NeedsPerson(f"The token's scope does not cover {self.dest}; use one that does.")
+        if why := identity.why_it_may_be_hidden(self.whoami(), self.dest.id):
+            raise NeedsPerson(f"{self.dest} is missing or private, and {why}; check DEST, or use a token for it.")
+
+    def whoami(self) -> Any:
+        """The Hub allows few of these requests."""
+        if self._identity[0] != (token := current_token()):
+            self._identity = token, self.client.json("GET", "/api/whoami-v2")
+        return self._identity[1]
 
     def _blobs(self, files: Mapping[str, Path], largest: int) -> dict[str, Payload]:
         """Those of the files that are stored in git itself."""
@@ -258,14 +271,11 @@ class Store(ABC):
         self.exists = False
         return Ledger()
 
-    def _token_details(self) -> Any:
-        return self.client.json("GET", "/api/whoami-v2").get("auth", {}).get("accessToken", {})
-
     def _is_purged(self, payload: Payload) -> bool:
         """Whether the Hub refuses this file because its object was deleted, and not because of who asks."""
         return False
 
-    def _read_file(self, url: str, path: str, parse: Callable[[bytes], T], limit: int = _MAX_RECORD) -> T:
+    def read_file(self, url: str, path: str, parse: Callable[[bytes], T], limit: int = _MAX_RECORD) -> T:
         """One bad download does not condemn a file."""
         for _ in range(2):
             data = self._get(url, path, limit)

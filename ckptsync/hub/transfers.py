@@ -6,7 +6,6 @@ import functools
 import hashlib
 import os
 import re
-import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +19,8 @@ from huggingface_hub import constants
 from ckptsync.config import tuning
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
-from ckptsync.hub.movers import Movers, memory_for, processes
+from ckptsync.hub.movers import Allowance, Movers, processes
+from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model.manifest import Payload
 from ckptsync.util import text
 from ckptsync.util.children import Child, ChildDied
@@ -29,11 +29,15 @@ from ckptsync.util.limit import Limit
 Row = dict[str, Any]
 
 _DISK_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EFBIG)
+_FEW_FILES = 50
+"""The Hub limits plain downloads, so more small files than this are fetched over Xet."""
+_PLAINLY_THE_NETWORK = re.compile(r"\b(5\d\d|40[138]|418|429) [A-Z]|error sending request|connection|timed out", re.I)
+_HEADWAY = 1_000_000
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """A file to fetch and hash. With no `to`, nothing is written."""
+    """A file to fetch and hash. With no `to`, nothing is written. What `to` holds already is taken as its start."""
 
     payload: Payload
     to: Path | None = None
@@ -56,15 +60,17 @@ class _GaveWay(Exception):
     """A transfer stood still while others waited for its memory."""
 
 
+class _Rerouted(Exception):
+    """--max-rate was set or lifted, and a mover cannot change its proxy."""
+
+
 class Transfers:
     """Moves the bytes of one run. Several threads may use it at once."""
 
-    def __init__(
-        self, client: Client, token_route: str, cache: Path, memory: int, movers: Movers, repo: str | None
-    ) -> None:
+    def __init__(self, client: Client, token_route: str, cache: XetCache, movers: Movers, repo: str | None) -> None:
         """`repo` is `None` for a bucket, which has no route but Xet."""
         self._client, self._token_route, self._repo = client, token_route, repo
-        self._cache, self._memory, self._movers = cache, memory, movers
+        self._cache, self._movers = cache, movers
         self._tokens: dict[str, Row] = {}
 
     def has_xet(self, right: str) -> bool:
@@ -98,7 +104,7 @@ class Transfers:
         def job() -> Row:
             if not self.has_xet("write"):
                 return {"do": "upload_lfs", "endpoint": endpoint(), "token": current_token(), "repo": self._repo}
-            config = self._config() | {"deduplication.global_dedup_query_enabled": not afresh}
+            config = {"deduplication.global_dedup_query_enabled": not afresh}
             return {"do": "upload", "access": self._access("write"), "config": config}
 
         self._move(job, rows, lambda name, fields: arrived(name, Payload(**fields)), control)
@@ -113,10 +119,11 @@ class Transfers:
     ) -> None:
         """Reports each file's sha256. One that the Hub does not have gets none, or an empty one.
 
-        With no `url`, only what can be fetched by its Xet hash is.
+        With no `url`, only what can be fetched by its Xet hash is, and only one try is made: the Hub may refuse that.
         """
         # Starting the mover costs more than a plain request for a small file does.
-        large = {n: w for n, w in wanted.items() if w.payload.xet_hash and w.bytes > (1_000_000 if url else 0)}
+        smallest = 1_000_000 if url and len(wanted) <= _FEW_FILES else 0
+        large = {name: w for name, w in wanted.items() if w.payload.xet_hash and w.bytes > smallest}
         rows = {
             name: {"xet_hash": w.payload.xet_hash, "size": w.payload.bytes, "bytes": w.bytes, "ranges": w.ranges}
             | {"to": w.to and str(w.to)}
@@ -134,28 +141,34 @@ class Transfers:
             assert url
             try:
                 attempt = functools.partial(self._get, url(name), plain[name], name, advance)
-                arrived(name, self._client.retrying(attempt, cancel=control.cancel))
+                arrived(
+                    name, self._client.retrying(attempt, cancel=control.cancel, headway=lambda: _written(plain[name]))
+                )
             except (Missing, Forbidden) as error:
                 if isinstance(error, Forbidden) and not is_purged(plain[name].payload):
                     raise
 
         def job() -> Row:
-            return {"do": "fetch", "access": self._access("read"), "config": self._config()}
+            return {"do": "fetch", "access": self._access("read")}
 
         pool = ThreadPoolExecutor(4)
         try:
             results = pool.map(get, plain if url else ())
-            self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)))
+            self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)), patient=bool(url))
             list(results)
         finally:
             pool.shutdown(cancel_futures=True)
 
     def _get(self, url: str, wanted: Wanted, name: str, advance: Callable[[str, int], None]) -> str:
-        digest, count = hashlib.sha256(), 0
-        with wanted.to.open("wb") if wanted.to else contextlib.nullcontext() as out:
-            for headers in [{"Range": f"bytes={start}-{end - 1}"} for start, end in wanted.ranges] or [{}]:
-                with self._client.stream("GET", url, headers=headers | {"Cache-Control": "no-cache"}) as response:
-                    for block in response.iter_bytes(1 << 20):
+        with wanted.to.open("a+b") if wanted.to else contextlib.nullcontext() as out:
+            digest, count = hashlib.sha256(), 0
+            if out:
+                out.seek(0)
+                digest, count = hashlib.file_digest(out, "sha256"), out.tell()
+            for start, end in wanted.ranges or [(count, wanted.bytes)] * (count < wanted.bytes):
+                span = {"Range": f"bytes={start}-{end - 1}"} if start or wanted.ranges else {}
+                with self._client.stream("GET", url, headers=span | {"Cache-Control": "no-cache"}) as response:
+                    for block in response.iter_bytes():
                         digest.update(block)
                         advance(name, count := count + len(block))
                         if count > wanted.bytes:
@@ -165,22 +178,32 @@ class Transfers:
         return digest.hexdigest()
 
     def _move(
-        self, job: Callable[[], Row], rows: Mapping[str, Row], arrived: Callable[[str, Any], None], control: Control
+        self,
+        job: Callable[[], Row],
+        rows: Mapping[str, Row],
+        arrived: Callable[[str, Any], None],
+        control: Control,
+        *,
+        patient: bool = True,
     ) -> None:
         """Has a mover carry out `job` for all the rows. Each new try takes only the files that have not arrived."""
-        left = dict(rows)
+        left, furthest = dict(rows), 0
         stall = tuning.seconds("timeout")
         stall_with_queue = stall / 6
 
-        def follow(child: Child, order: Row, limit: Limit) -> None:
+        def follow(child: Child, order: Row, limit: Limit, proxy: str | None) -> None:
+            nonlocal furthest
             before = sum(row["bytes"] for name, row in rows.items() if name not in left)
             state, moved_at = None, time.monotonic()
             while "end" not in (message := child.receive(max(stall, 10))):
+                furthest = max(furthest, before + message.get("done", 0))
                 if "error" in message:
                     raise self._failure(order, message)
                 for name, result in message.get("finished", {}).items():
                     del left[name]
                     arrived(name, result)
+                if self._movers.throttle.url != proxy:
+                    raise _Rerouted
                 if message != state:
                     state, moved_at = message, time.monotonic()
                     if "done" in message:
@@ -192,19 +215,14 @@ class Transfers:
 
         def take_turn() -> None:
             # The requests for this come before the turn, so that one which hangs holds no other run's memory.
-            order = job() | {"files": [row | {"name": name} for name, row in left.items()]}
-            order["files_at_once"] = max(2, self._memory // 500_000_000)
-            upload = order["do"] != "fetch"
-            limit = self._movers.uploads if upload else self._movers.downloads
-            if all("text" in row for row in left.values()):
-                limit = self._movers.records
-            memory = memory_for(sum(row["bytes"] for row in left.values()), self._memory, upload=upload)
-            with (
-                limit.turn(control.cancel, memory),
-                processes.child(self._environment(), control.cancel) as child,
-            ):
-                child.send(order)
-                follow(child, order, limit)
+            order: Row = job() | {"files": [row | {"name": name} for name, row in left.items()]}
+            limit, allowance = self._limit_for(order)
+            order |= allowance._asdict() | {"config": _xet_config(allowance) | order.get("config", {})}
+            with limit.turn(control.cancel, allowance.memory), self._cache.in_use() as cache:
+                proxy, environment = self._movers.throttle.url, self._movers.throttle.applied_to(_environment(cache))
+                with processes.child(environment, control.cancel) as child:
+                    child.send(order)
+                    follow(child, order, limit, proxy)
 
         def attempt() -> None:
             # Both limits double when they are hit: the Hub may really need longer, as it can for a very large file.
@@ -213,6 +231,8 @@ class Transfers:
                 try:
                     take_turn()
                     return
+                except _Rerouted:
+                    pass
                 except _GaveWay:
                     stall_with_queue *= 2
                 except TimeoutError:
@@ -221,7 +241,18 @@ class Transfers:
                 except ChildDied as death:
                     raise Transient(f"The transfer process died ({death}); try again.") from None
 
-        self._client.retrying(attempt, cancel=control.cancel)
+        if patient:
+            self._client.retrying(attempt, cancel=control.cancel, headway=lambda: furthest // _HEADWAY)
+        else:
+            attempt()
+
+    def _limit_for(self, order: Row) -> tuple[Limit, Allowance]:
+        movers, size = self._movers, sum(row["bytes"] for row in order["files"])
+        if order["do"] == "fetch":
+            return movers.downloads, movers.for_download(size)
+        if all("text" in row for row in order["files"]):
+            return movers.records, movers.for_upload(size)._replace(memory=1)
+        return movers.uploads, movers.for_upload(size)
 
     def _failure(self, order: Row, message: Row) -> Exception:
         # Signed URLs are credentials.
@@ -231,8 +262,8 @@ class Transfers:
             return OSError(number, os.strerror(number))
         if is_quota(said):
             return QuotaFull("The Hub's storage quota is full; free some or raise it.")
-        if order["do"] == "upload" and re.search(r"\b4(00|04|22) [A-Z]", said):
-            # The cache may name chunks that the Hub has deleted since.
+        # The cache may name chunks that the Hub has deleted since. /v2/shards says so with no status, in any words.
+        if order["do"] == "upload" and not _PLAINLY_THE_NETWORK.search(said):
             self.forget()
         self._tokens.clear()
         return Transient(f"A transfer failed ({said}); try again later.")
@@ -250,48 +281,57 @@ class Transfers:
             "token_refresh_headers": self._client.headers(),
         }
 
-    def _config(self) -> Row:
-        streams = max(2, self._memory // 250_000_000)
-        buffer = max(self._memory // 8, 64_000_000)
-        return {
-            "client.ac_initial_upload_concurrency": streams - 1,
-            "client.ac_max_upload_concurrency": streams - 1,
-            "client.ac_max_download_concurrency": 2 * streams,
-            "data.max_concurrent_file_ingestion": streams // 2,
-            "reconstruction.download_buffer_size": buffer,
-            "reconstruction.download_buffer_perfile_size": 0,
-            "reconstruction.download_buffer_limit": buffer,
-            # What has arrived is noted often, so that a killed upload starts again near where it was.
-            "data.session_xorb_metadata_flush_interval": "2s",
-            "data.session_xorb_metadata_flush_max_count": 4,
-            "shard.cache_size_limit": 1_000_000_000,
-            # A read-back from this machine's own disk would prove nothing.
-            "chunk_cache.size_bytes": 0,
-            # A slow link is no fault. Standing still is, and that is watched for from here.
-            "client.read_timeout": "86400s",
-            "client.retry_max_attempts": 3,
-            "client.retry_base_delay": f"{min(10, tuning.seconds('patience')):.0f}ms",
-            "telemetry.enabled": False,
-        }
-
-    def _environment(self) -> dict[str, str]:
-        inherited = {
-            k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)|CKPTSYNC_.*", k)
-        }
-        return inherited | {
-            "HF_XET_CACHE": str(self._cache),
-            "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
-            # The mover calls hf_xet itself, and wants huggingface_hub only for the route without Xet.
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            # Else the allocator keeps a freed block for each thread that ever used one.
-            "MALLOC_ARENA_MAX": "2",
-            # Xet's blocks are 64 MB each, and touching them a small page at a time takes a quarter of a fast pull.
-            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
-        }
-
     def forget(self) -> None:
-        """Empties the Xet cache, so that nothing is taken to be on the Hub already."""
-        # A mover remembers some of it.
-        processes.end_idle()
-        shutil.rmtree(self._cache, ignore_errors=True)
+        """Drops the Xet cache and tokens, which may be from before a purge, or before the repo was made again."""
+        self._tokens.clear()
+        self._cache.forget()
+
+
+def _written(wanted: Wanted) -> int:
+    return wanted.to.stat().st_size if wanted.to and wanted.to.exists() else 0
+
+
+def _xet_config(allowance: Allowance) -> Row:
+    # Xet's pauses are the powers of its first one in seconds, so a shorter one would never grow.
+    first_pause = "2s" if tuning.seconds("patience") >= 30 else "10ms"
+    buffer = 2 * allowance.connections * allowance.piece
+    return {
+        # The mover decides how many of them are busy.
+        **{
+            f"client.ac_{bound}_{direction}_concurrency": allowance.connections
+            for bound in ("min", "initial", "max")
+            for direction in ("upload", "download")
+        },
+        "client.max_idle_connections": 2 * allowance.connections,
+        "reconstruction.download_buffer_size": buffer,
+        "reconstruction.download_buffer_perfile_size": 0,
+        "reconstruction.download_buffer_limit": buffer,
+        # What has arrived is noted often, so that a killed upload starts again near where it was.
+        "data.session_xorb_metadata_flush_interval": "2s",
+        "data.session_xorb_metadata_flush_max_count": 4,
+        "shard.cache_size_limit": 1_000_000_000,
+        # A read-back from this machine's own disk would prove nothing.
+        "chunk_cache.size_bytes": 0,
+        # A slow link is no fault. Standing still is, and that is watched for from here.
+        "client.read_timeout": "86400s",
+        "client.retry_max_attempts": 4 if first_pause == "2s" else 3,
+        "client.retry_base_delay": first_pause,
+        "telemetry.enabled": False,
+    }
+
+
+def _environment(cache: Path) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("HF_XET_(HP|HIGH_PERFORMANCE)|CKPTSYNC_.*", k)}
+    return inherited | {
+        "HF_XET_CACHE": str(cache),
+        "HF_XET_LOG_DIR_MAX_SIZE": "10mb",
+        # Xet gathers an upload's list of chunks there, and the usual one may be full.
+        "TMPDIR": str(cache),
+        # The mover calls hf_xet itself, and wants huggingface_hub only for the route without Xet.
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        # Else the allocator keeps a freed block for each thread that ever used one.
+        "MALLOC_ARENA_MAX": "2",
+        # Xet's blocks are 64 MB each, and touching them a small page at a time is slow.
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+    }

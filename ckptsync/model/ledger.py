@@ -1,7 +1,7 @@
 """The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field
@@ -15,6 +15,9 @@ from ckptsync.model.verdict import Scanned, Status, Verdict
 MAX_LISTED = 4_000
 MAX_TOMBSTONES = 1_000
 MAX_PENDING_DELETES = 25_000
+
+MAX_IN_A_COMMIT = 1_000
+"""The Hub gives a commit 60 s, and one of 2,000 files has been seen to take longer."""
 
 MANIFESTS = ".ckptsync/manifests"
 
@@ -214,6 +217,19 @@ class Ledger(Document):
 
     def newest_verified(self) -> Entry | None:
         return next((entry for entry in self.listed() if entry.good and entry.status == "verified"), None)
+
+    def for_the_branch(self) -> Entry | None:
+        """The newest verified one, unless it has more files than the branch's one commit can carry."""
+        entry = self.newest_verified()
+        return entry if entry and entry.files <= MAX_IN_A_COMMIT // 2 else None
+
+    def paths_in_use(self) -> Callable[[str], bool]:
+        """Returns a test of whether a path belongs to something that is listed."""
+        listed, parts = self.listed(), self.parts.values()
+        files = {*self.attached, *(path for entry in listed for path in entry.record_paths)}
+        files |= {part.manifest_path for part in parts}
+        folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in parts))
+        return lambda path: path in files or path.startswith(folders)
 
     def still_listed(self, entry: Entry) -> Entry | None:
         """This ledger's own entry for that checkpoint, unless it has been removed or the folder is now another's."""

@@ -13,7 +13,7 @@ from ckptsync.model.destination import storable
 from ckptsync.model.record import Document, Record, Time, fingerprint
 
 MAX_FILES = 20_000
-"""The Hub takes 25,000 large files in a commit, and a checkpoint must land in one."""
+"""More would use up the Hub's limits on commits and requests."""
 
 
 def _contained(path: str) -> str:

@@ -1,9 +1,7 @@
 """Makes a checkpoint of its parts, by server-side copy. Whoever finds them all on the Hub does it."""
 
 import contextlib
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 
 from ckptsync.checks.scan import is_needed_for_merge, merge
 from ckptsync.errors import BadCheckpoint
@@ -20,6 +18,7 @@ from ckptsync.run.checking import Findings, options_id
 from ckptsync.run.comparing import Backlog
 from ckptsync.run.fetching import BadCopy
 from ckptsync.run.readback import Proof
+from ckptsync.util import scratch
 
 
 def unjoined(run: Run) -> list[Entry]:
@@ -129,8 +128,8 @@ def _merged_scan(
     run: Run, manifests: Sequence[PartManifest], payloads: Mapping[str, Payload], origins: Mapping[str, str]
 ) -> Scan:
     """Fetches DCP's `.metadata` and any index, which name the tensors that other nodes have scanned."""
-    with tempfile.TemporaryDirectory(prefix="ckptsync-") as scratch:
+    with scratch.small_folder() as folder:
         for path in filter(is_needed_for_merge, payloads):
-            Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, path).write_bytes(run.store.fetch(origins[path], payloads[path].sha256, 2 * 10**9))
-        return merge([manifest.scan for manifest in manifests], Path(scratch))
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(run.store.fetch(origins[path], payloads[path].sha256, 2 * 10**9))
+        return merge([manifest.scan for manifest in manifests], folder)

@@ -16,7 +16,7 @@ from ckptsync.model.manifest import Payload
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.summary import Summary
 from ckptsync.model.verdict import Health, ReadBack
-from ckptsync.multinode import leftovers, scores
+from ckptsync.multinode import leftovers, queueing, scores
 from ckptsync.multinode.parts import MAX_BACKLOG, complete_saves, is_namesake, part_id
 from ckptsync.run import Task
 from ckptsync.run.checking import Checks, Findings, Subject
@@ -81,6 +81,7 @@ class PartPublication(Publication):
             change = Change(f"Add part {part.node} of {part.name[-80:]}", ledger, put)
             return attachments.added_to(leftovers.without(run.store, change, replaced))
 
+        queueing.wait_for_turn(run, self._task, part)
         run.update(edit)
         run.log.info("part stored", checkpoint=part.name, node=str(self._node))
         return part.folder

@@ -41,7 +41,7 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
         "",
     ]
     # Indented blocks, since a name could close a fenced one.
-    if ledger.newest_verified():
+    if ledger.for_the_branch():
         lines += ["The newest verified checkpoint is at the root of its own branch:", ""]
         lines += [f"    AutoModel.from_pretrained({dest.id!r}, revision={dest.branch!r})".replace("'", '"'), ""]
     lines += ["Fetch the newest good checkpoint, checked against its manifest:", ""]

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +20,7 @@ from ckptsync.run.run import Run
 from ckptsync.run.task import Task
 from ckptsync.source import names
 from ckptsync.source.candidate import Files
-from ckptsync.util import state
+from ckptsync.util import scratch, state
 
 _MOST_MODELS, _MOST_DOWNLOADS = 3, 3
 _MOST_SAVES, _FEWEST_SAVES, _MOST_BYTES = 64, 4, 200 * 10**9
@@ -165,12 +164,12 @@ class Predecessors:
         """The last resort for a stored checkpoint with no summary: one that is pending, or is of format 1."""
         if isinstance(entry, Unsent):
             return None
-        with contextlib.suppress(Damaged), tempfile.TemporaryDirectory(prefix="verify-", dir=state.home()) as scratch:
+        with contextlib.suppress(Damaged), scratch.download_folder(state.home()) as folder:
             payloads = self._run.store.manifest(entry).payloads
             weights = {name: payloads[name] for name in _with_weights(payloads)}
-            if shutil.disk_usage(scratch).free > 3 * sum(payload.bytes for payload in weights.values()):
-                fetching.fetch(self._run, self._task, entry, weights, Path(scratch))
-                return self._scan(entry, Path(scratch), list(weights))
+            if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
+                fetching.fetch(self._run, self._task, entry, weights, folder)
+                return self._scan(entry, folder, list(weights))
         return None
 
     def _scan(self, entry: Entry, folder: Path, files: Sequence[str]) -> Summary | None:

@@ -26,18 +26,23 @@ class BadCopy(Damaged):
 
 
 def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], folder: Path) -> None:
-    """Leaves exactly these files in `folder`. Those that an earlier try finished are not fetched again."""
+    """Leaves exactly these files in `folder`. What an earlier try has written is not fetched again."""
+    left = {name: Wanted(payload, folder / name) for name, payload in payloads.items()}
+    begun = 0
     for path in sorted(folder.rglob("*"), reverse=True):
         name = path.relative_to(folder).as_posix()
         if path.is_symlink():
             path.unlink()
         elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()
-        elif not path.is_dir() and not (name in payloads and matches(path, payloads[name])):
+        elif name in payloads and matches(path, payloads[name]):
+            del left[name]
+        elif name in payloads and path.is_file() and path.stat().st_size < payloads[name].bytes:
+            begun += path.stat().st_size
+        elif not path.is_dir():
             path.unlink()
-    left = {name: Wanted(payload, folder / name) for name, payload in payloads.items() if not (folder / name).exists()}
     total = sum(wanted.bytes for wanted in left.values())
-    if total > (free := shutil.disk_usage(folder).free):
+    if total - begun > (free := shutil.disk_usage(folder).free):
         raise NeedsPerson(f"{entry.name} needs {text.size(total)} and {folder} has {text.size(free)}; free some space.")
     for name in left:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -45,8 +50,11 @@ def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], f
     def arrived(name: str, sha256: str) -> None:
         if sha256 == payloads[name].sha256:
             del left[name]
+        else:
+            (folder / name).unlink(missing_ok=True)
 
-    for _ in range(3):
+    # What was begun may be of another checkpoint, and that says nothing about the Hub's copy.
+    for _ in range(3 + bool(begun)):
         if left:
             run.store.hash(entry.folder, dict(left), arrived, task.begin("fetching", entry.name, total))
     if left:

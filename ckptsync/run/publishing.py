@@ -70,7 +70,7 @@ def _free_folder(run: Run, ledger: Ledger, save: Save, identity: str) -> str:
         raise NeedsPerson(f"{run.dest} has reached the limit of {limit}; prune it, or go on under another prefix.")
     base = names.stem(save.name.rpartition("/")[2]).lstrip(".").encode()[:200].decode(errors="ignore") or "checkpoint"
     taken = {*ledger.checkpoints, "README.md", *(path.partition("/")[0] for path in ledger.attached)}
-    if not run.dest.bucket and base not in taken and not run.store.list(base) and not run.store.stat([base]):
+    if base not in taken and run.store.is_free(base):
         return base
     numbered = (f"{base}-{identity[:8]}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
     return next(folder for folder in numbered if folder not in taken)

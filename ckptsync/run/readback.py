@@ -28,7 +28,7 @@ class Proof:
         self._local = local if run.settings.read_back == "sampled" else None
         self._proved: set[tuple[str, str | None]] = set()
         self._bytes = 0
-        self._sampled = False
+        self._sampled = self._was_refused = False
         self._inherited_from: Entry | None = None
         self._early_reader = futures.ThreadPoolExecutor(1)
         """Its thread starts with the first early read, and ends when this is dropped."""
@@ -79,9 +79,11 @@ class Proof:
         return [name for name, payload in payloads.items() if not self.has(payload)]
 
     def _try_unpublished(self, payloads: Mapping[str, Payload]) -> None:
-        with contextlib.suppress(Error, OSError, Cancelled):
-            if not self._task.hurry.is_set():
+        try:
+            if not (self._task.hurry.is_set() or self._was_refused):
                 self._fetch(None, payloads)
+        except (Error, OSError, Cancelled):
+            self._was_refused = True
 
     def _fetch(self, folder: str | None, payloads: Mapping[str, Payload]) -> None:
         distinct = {p.sha256: name for name, p in payloads.items() if not self.has(p)}

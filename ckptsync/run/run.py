@@ -13,12 +13,10 @@ from ckptsync.config import Settings
 from ckptsync.hub import Change, Edit, Movers
 from ckptsync.model.ledger import Ledger, Rules
 from ckptsync.model.manifest import blob_payload
-from ckptsync.model.record import fingerprint
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import card
 from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
-from ckptsync.util import state
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
 
@@ -41,9 +39,8 @@ class Run:
         self.settings, self.dest = settings, settings.dest
         self.log = log.bind(run=str(self.dest))
         self._closed = threading.Event()
-        cache = state.home() / "xet" / f"{fingerprint([hub.endpoint(), self.dest.id])}.{state.host()}"
-        movers = movers or Movers(settings.transfer_memory)
-        self.store = hub.open_store(self.dest, cache, settings.transfer_memory, movers, self._closed)
+        self.movers = movers or Movers(settings.transfer_memory, settings.max_rate)
+        self.store = hub.open_store(self.dest, self.movers, self._closed)
         self._ledger, self.read_at = Ledger(), 0.0
         self._turns = Limit(1)
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
@@ -139,7 +136,11 @@ class Run:
     def _with_card(self, change: Change) -> Change:
         change = dataclasses.replace(change, root_card=functools.partial(card.of_root, self.dest.id))
         files = card.render(self.dest, change.ledger)
-        there = {path: stored for path, stored in self.store.stat(files).items() if not self.store.is_root_card(stored)}
+        there = {
+            path: stored
+            for path, stored in self.store.stat_as_read(files).items()
+            if not self.store.is_root_card(stored)
+        }
         # Anyone else's file at either path, an edited card included, stays as it is.
         foreign = {
             p for p, stored in there.items() if not (ours := change.ledger.card.get(p)) or not stored.is_copy_of(ours)

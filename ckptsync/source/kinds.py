@@ -139,7 +139,7 @@ def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
                 Kind.WEIGHTS if is_sure else Kind.PRESUMED,
                 has_optimizer,
                 *hashes,
-                len(tensors) == 1 and "weight" not in weights[0].name,
+                len(tensors) == 1 and bool(_DATA_TENSOR.fullmatch(weights[0].name)),
             )
     name = hint.rpartition("/")[2]
     # A model that has lost its tensors must be found, so that its checks can say so.

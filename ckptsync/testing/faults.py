@@ -20,8 +20,8 @@ class Fault:
         corrupt      flip a bit of the reply
         fail_some    in a bucket batch, fail the first operation and every second one after it
 
-    hf_xet first probes routes that are not served here (/v2/shards, /v1/xorb-grants, /v1/chunks), so aim at
-    "POST /v1/shards", "POST /v1/xorbs/" and "GET /blob/". Without Xet, uploads are "PUT /lfs/".
+    hf_xet first probes routes that are not served here (/v1/xorb-grants, /v1/chunks, and by default /v2/shards), so
+    aim at "POST /v1/shards", "POST /v1/xorbs/" and "GET /blob/". Without Xet, uploads are "PUT /lfs/".
     """
 
     match: str

@@ -87,6 +87,10 @@ class LoopbackHub:
         """
         self._control("damage", {"repo": repo, "path": path, "revision": revision})
 
+    def forget_chunks(self) -> None:
+        """Empties Xet's storage, so that every client's cache is stale. Files that are committed are lost."""
+        self._control("forget-chunks")
+
     def cut(self, at: int, after: bool = False) -> None:
         """Lets `at` more requests through and refuses the rest, with a status that clients do not retry.
 

@@ -12,10 +12,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 from ckptsync.testing import routes
 from ckptsync.testing.faults import Cut
-from ckptsync.testing.link import Link
 from ckptsync.testing.state import Hub
 from ckptsync.testing.web import Refusal, Reply, Request, as_json
 from ckptsync.testing.wire import Wire, corrupted
+from ckptsync.util.link import Link
 
 XORB_UPLOAD, LFS_UPLOAD = "POST /v1/xorbs/", "PUT /lfs/"
 UNTHROTTLED = Link(lambda: 0)
@@ -50,6 +50,10 @@ class Connection(Wire):
     """Raising `ConnectionError` anywhere in here closes the connection without a reply."""
 
     server: Port
+
+    def setup(self) -> None:
+        super().setup()
+        self.own_link = Link(lambda: self.server.hub.settings.connection_rate)
 
     def serve(self) -> None:
         port, url = self.server, urlsplit(self.path)

@@ -99,6 +99,11 @@ class Hub:
             raise Refusal(404, "Repository not found", "RepoNotFound")
         return self.contents.buckets[name]
 
+    def committed(self) -> set[str]:
+        """The Xet hashes that a repo or a bucket names."""
+        in_repos = {pushed.entry.xet for repo in self.contents.repos.values() for pushed in repo.lfs.values()}
+        return in_repos | {file.xet for bucket in self.contents.buckets.values() for file in bucket.files.values()}
+
     def stored(self) -> int:
         in_buckets = sum(file.size for bucket in self.contents.buckets.values() for file in bucket.files.values())
         return in_buckets + sum(repo.stored() for repo in self.contents.repos.values())

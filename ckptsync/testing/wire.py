@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler
 from itertools import chain
 from typing import Any
 
-from ckptsync.testing.link import Link
 from ckptsync.testing.web import Body, Extent, Reply, flip_bit
+from ckptsync.util.link import Link
 
 Meter = Callable[[int], None]
 CORRUPTED_SPAN = 1 << 18
@@ -17,6 +17,9 @@ class Wire(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    own_link: Link
+    """The limit of this connection by itself."""
+
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
@@ -24,20 +27,22 @@ class Wire(BaseHTTPRequestHandler):
         buffer = memoryview(b"")
         for left in self._body_parts():
             while left:
-                wanted = min(left, link.block())
+                wanted = min(left, link.block(), self.own_link.block())
                 if len(buffer) < wanted:
                     buffer = memoryview(bytearray(wanted))
                 if not (count := self.rfile.readinto(buffer[:wanted])):
                     raise ConnectionError
                 meter(count)
                 link.carry(count)
+                self.own_link.carry(count)
                 write(buffer[:count])
                 left -= count
 
     def send(self, reply: Reply, link: Link, meter: Meter) -> None:
         def blocks(first: int, stop: int) -> Iterator[tuple[int, int]]:
-            while count := min(stop - first, link.block()):
+            while count := min(stop - first, link.block(), self.own_link.block()):
                 link.carry(count)
+                self.own_link.carry(count)
                 meter(count)
                 yield first, first + count
                 first += count

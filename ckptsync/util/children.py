@@ -9,7 +9,6 @@ import os
 import select
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +30,8 @@ class Child:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cancel: threading.Event, nice: int) -> None:
         self.cancel = cancel
         self._unread = b""
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        # In memory, since a full disk must not stop a transfer.
+        self._stderr = os.fdopen(os.memfd_create("stderr"), "w+b")
         # A session of its own keeps the terminal's Ctrl-C away, so that the parent decides when it ends.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._stderr, env=env, start_new_session=True

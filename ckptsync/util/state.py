@@ -11,6 +11,8 @@ import threading
 from pathlib import Path
 from typing import IO, Any
 
+from ckptsync.util import scratch
+
 
 def home() -> Path:
     """A folder that can be written. A home folder may be read-only or missing on a compute node."""
@@ -19,9 +21,7 @@ def home() -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
-    folder = Path(tempfile.gettempdir(), f"ckptsync-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return folder if folder.lstat().st_uid == os.getuid() else Path(tempfile.mkdtemp(prefix="ckptsync-"))
+    return scratch.elsewhere() or Path(tempfile.mkdtemp(prefix="ckptsync-"))
 
 
 def host() -> str:

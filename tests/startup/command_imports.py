@@ -11,4 +11,4 @@ for module in ("api", "cli.commands", "cli.logs", "cli.tables", "daemon.service"
     importlib.import_module(f"ckptsync.{module}")
 for model in (Service, Settings, Entry, Ledger, Unsent, Manifest, Payload, Save, Verdict):
     model.model_rebuild()
-importlib.import_module("huggingface_hub").get_session()
+importlib.import_module("httpx2").Client()

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from ckptsync.config import tuning
 from ckptsync.model.verdict import Forward
 from ckptsync.util.children import Child, ChildDied
 from ckptsync.util.limit import Limit
+from ckptsync.util.scratch import small_folder
 
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
 SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"
@@ -85,11 +85,11 @@ def _run(
 def _ask(request: Request, placement: Placement, options: Options, cancel: threading.Event, stall: float) -> Forward:
     command = [options.python or sys.executable, str(WORKER)]
     with (
-        tempfile.TemporaryDirectory(prefix="ckptsync-forward-", ignore_cleanup_errors=True) as scratch,
-        Child(command, _environment(placement, Path(scratch)), cancel, nice=10) as child,
+        small_folder() as scratch,
+        Child(command, _environment(placement, scratch), cancel, nice=10) as child,
     ):
         try:
-            child.send(asdict(replace(request, scratch=scratch)))
+            child.send(asdict(replace(request, scratch=str(scratch))))
             result = Forward.model_validate(_answer(child, options.timeout, stall))
         except (ChildDied, ValueError) as error:
             reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"

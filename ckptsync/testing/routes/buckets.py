@@ -15,6 +15,13 @@ def create_bucket(hub: Hub, request: Request, name: str) -> Reply:
     return as_json({"url": f"{request.origin}/buckets/{name}"}, status)
 
 
+@route("DELETE", f"/api/buckets/{ID}", writes=True)
+def delete_bucket(hub: Hub, _: Request, name: str) -> object:
+    hub.bucket(name)
+    del hub.contents.buckets[name]
+    return {}
+
+
 @route("GET", f"/api/buckets/{ID}")
 def bucket_info(hub: Hub, _: Request, name: str) -> object:
     created_at, files = hub.bucket(name)

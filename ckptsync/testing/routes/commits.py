@@ -27,11 +27,11 @@ def preupload(hub: Hub, request: Request, name: str, revision: str) -> object:
     tree, asked = hub.repo(name).at(revision).tree, request.json()
     lines = map(str.strip, asked.get("gitIgnore", _text(tree, ".gitignore")).splitlines())
     ignored = [line.strip("/") for line in lines if line and not line.startswith("#")]
-    tracked = [line.split()[0] for line in _text(tree, ".gitattributes").splitlines() if "filter=lfs" in line]
+    attributes = _text(tree, ".gitattributes")
 
     def row(path: str, size: int, sample: str) -> object:
         binary = b"\0" in base64.b64decode(sample)
-        large = binary or size > LARGEST_GIT_BLOB or any(fnmatch(path, glob) for glob in tracked)
+        large = binary or size > LARGEST_GIT_BLOB or _is_tracked(path, attributes)
         segments = path.split("/")
         names = [*segments, *accumulate(segments, "{}/{}".format)]
         ignore = any(fnmatch(name, rule) for name in names for rule in ignored)
@@ -45,6 +45,11 @@ def preupload(hub: Hub, request: Request, name: str, revision: str) -> object:
 def commit(hub: Hub, request: Request, name: str, branch: str) -> object:
     repo, (first_line, *operations) = hub.repo(name), request.lines()
     header = first_line["value"]
+    if seconds := hub.settings.commit_time:
+        with hub.unlocked():
+            time.sleep(seconds)
+    if 0 < hub.settings.commit_files < len(operations):
+        raise Refusal(504, "Gateway Timeout")
     ref = branch if branch.startswith("refs/pr/") else f"refs/heads/{branch}"
     if not (head := repo.refs.get(ref)):
         raise no_revision(branch)
@@ -53,6 +58,10 @@ def commit(hub: Hub, request: Request, name: str, branch: str) -> object:
 
     changes = _changes(hub, head.tree, operations)
     added = {path: entry for path, entry in changes.items() if entry}
+    attributes = _text(added if ".gitattributes" in added else head.tree, ".gitattributes")
+    if untracked := [path for path, entry in added.items() if entry.sha256 and not _is_tracked(path, attributes)]:
+        lines = (f"{path.replace(' ', '[[:space:]]')} filter=lfs diff=lfs merge=lfs -text\n" for path in untracked)
+        changes[".gitattributes"] = git_blob((attributes + "".join(lines)).encode())
     if hub.settings.quota:
         billed = repo.billed()
         hub.check_quota(sum({e.sha256: e.size for e in added.values() if e.sha256 and e.sha256 not in billed}.values()))
@@ -102,6 +111,11 @@ def _text(tree: Tree, path: str) -> str:
     return tree[path].data.decode() if path in tree else ""
 
 
+def _is_tracked(path: str, attributes: str) -> bool:
+    globs = (line.split()[0] for line in attributes.splitlines() if "filter=lfs" in line)
+    return any(fnmatch(f"/{path}", f"*/{glob.removeprefix('**/')}") for glob in globs)
+
+
 def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, Entry | None]:
     tree = dict(before)
     changes: dict[str, Entry | None] = {}
@@ -123,7 +137,7 @@ def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, Entry |
 
 def _git_blob(hub: Hub, path: str, data: bytes) -> Entry:
     if hub.settings.token.encode() in data:
-        raise Refusal(400, f"Your push was rejected because it contains a valid token. Offending file: {path}")
+        raise Refusal(400, f"Your push was rejected because it contains valid Hugging Face secrets: {path}")
     return git_blob(data)
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import asdict, replace
 
+from ckptsync.testing.cas import Cas
 from ckptsync.testing.faults import Cut, Fault
 from ckptsync.testing.routes.table import route
 from ckptsync.testing.state import Counters, Hub
@@ -17,7 +18,8 @@ def stats(hub: Hub, _: Request) -> object:
 @route("POST", "/_control/set", "control")
 def set_settings(hub: Hub, request: Request) -> object:
     for name, value in request.json().items():
-        if not (isinstance(value, str) if name == "token" else isinstance(value, int | float) and value >= 0):
+        is_text = isinstance(getattr(hub.settings, name, None), str)
+        if not (isinstance(value, str) if is_text else isinstance(value, int | float) and value >= 0):
             raise Refusal(400, f"{name} cannot be {value!r}")
     hub.settings = replace(hub.settings, **request.json())
     return asdict(hub.settings)
@@ -57,6 +59,11 @@ def damage(hub: Hub, request: Request) -> None:
             return hub.blobs.damage(entry.sha256, entry.size // 2)
         return hub.damaged_git_blobs.add(entry.oid)
     raise Refusal(404, f"{name} has no bytes at {path}")
+
+
+@route("POST", "/_control/forget-chunks", "control")
+def forget_chunks(hub: Hub, _: Request) -> None:
+    hub.cas = Cas(hub.blobs)
 
 
 @route("POST", "/_control/cut", "control")

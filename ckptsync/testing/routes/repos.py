@@ -14,8 +14,13 @@ GITATTRIBUTES = "".join(f"*.{suffix} filter=lfs diff=lfs merge=lfs -text\n" for 
 
 @route("GET", "/api/whoami-v2")
 def whoami(hub: Hub, _: Request) -> object:
-    token = {"displayName": "loop", "role": "read" if hub.settings.read_only else "write"}
-    return {"type": "user", "name": USER, "orgs": [], "auth": {"type": "access_token", "accessToken": token}}
+    token: dict[str, object] = {"displayName": "loop", "role": "read" if hub.settings.read_only else "write"}
+    if hub.settings.scopes:
+        scopes = (scope.split("=") for scope in hub.settings.scopes.split(","))
+        scoped = [{"entity": {"name": name}, "permissions": rights.split("+")} for name, rights in scopes]
+        token |= {"role": "fineGrained", "fineGrained": {"scoped": scoped}}
+    orgs = [{"name": name} for name in hub.settings.orgs.split(",") if name]
+    return {"type": "user", "name": USER, "orgs": orgs, "auth": {"type": "access_token", "accessToken": token}}
 
 
 @route("POST", "/api/repos/create", writes=True)
@@ -59,7 +64,11 @@ def repo_info(hub: Hub, _: Request, name: str, revision: str) -> object:
 def refs(hub: Hub, request: Request, name: str) -> object:
     def rows(kind: str) -> list[object]:
         heads = hub.repo(name).named(kind)
-        return [{"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": head.sha} for ref, head in heads.items()]
+        ids = {
+            ref: head.sha if kind != "tags" or hub.settings.lists_tags_by_id else head.sha[::-1]
+            for ref, head in heads.items()
+        }
+        return [{"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": id} for ref, id in ids.items()]
 
     pull_requests = rows("pr") if request.flag("include_prs") else []
     return {"branches": rows("heads"), "tags": rows("tags"), "converts": [], "pullRequests": pull_requests}

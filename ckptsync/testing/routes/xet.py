@@ -39,10 +39,23 @@ def put_shard(hub: Hub, request: Request) -> object:
     return {"result": 1}
 
 
+@route("POST", "/v2/shards", "xet", writes=True)
+def put_shard_v2(hub: Hub, request: Request) -> Reply:
+    if not hub.settings.shards_v2:
+        raise Refusal(404, "no such route")
+    try:
+        put_shard(hub, request)
+    except Refusal:
+        return as_json({"type": "error", "message": "validation failed", "retryable": False})
+    return as_json({"type": "result"})
+
+
 @route("GET", f"/v2/reconstructions/{HASH}", "xet")
 def reconstruction(hub: Hub, request: Request, name: str) -> object:
     if name not in hub.cas.sizes:
         raise Refusal(404, "no such file")
+    if not (hub.settings.reads_uncommitted or name in hub.committed()):
+        raise Refusal(403, "this token may not read that file")
     skip, terms = hub.cas.terms(name, *request.span(hub.cas.sizes[name]))
     fetches: dict[str, list[object]] = {}
     for term in dict.fromkeys(terms):

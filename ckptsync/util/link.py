@@ -1,4 +1,4 @@
-"""One direction of a simulated network link."""
+"""One direction of a network link, held to a rate."""
 
 import threading
 import time

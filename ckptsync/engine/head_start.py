@@ -1,0 +1,71 @@
+"""Sends a checkpoint's bytes during its quiet time. They have no path on the Hub until its upload job takes over."""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+
+from ckptsync import hub
+from ckptsync.engine.lifecycle import LocalCheckpoint, State
+from ckptsync.engine.situation import Phase, Situation
+from ckptsync.errors import Cancelled
+from ckptsync.hub import Control
+from ckptsync.model.manifest import Payload
+from ckptsync.run import Run
+from ckptsync.source import secrets
+from ckptsync.source.notes import Notes
+from ckptsync.util.threads import in_background
+
+_WORTH_IT = 1_000_000
+
+
+def candidate(situation: Situation) -> LocalCheckpoint | None:
+    """The source's newest checkpoint, if it is in its quiet time. The rules nearly always want that one."""
+    found = situation.snapshot.found
+    newest = max(found, key=lambda key: found[key].saved_at, default="")
+    local = situation.local.get(newest)
+    if not local or local.state is not State.SETTLING or newest in situation.matches:
+        return None
+    return local if local.files.bytes >= _WORTH_IT and situation.phase is not Phase.DRY_RUN else None
+
+
+class HeadStart:
+    """One such upload, on a thread of its own. If it fails or its files change, only its time is lost."""
+
+    def __init__(self, run: Run, notes: Notes, local: LocalCheckpoint) -> None:
+        self.stat_hash = local.stat_hash
+        self._run, self._notes, self._local = run, notes, local
+        self._cancel, self._lock = threading.Event(), threading.Lock()
+        self._arrivals: dict[str, Payload] = {}
+        self._meter: Callable[[int], None] = lambda _: None
+        self._arrived: Callable[[str, Payload], None] = lambda *_: None
+        self._result = in_background(self._upload)
+
+    def cancel(self) -> None:
+        self._cancel.set()
+
+    def take_over(self, control: Control, arrived: Callable[[str, Payload], None]) -> dict[str, Payload]:
+        """Waits for its end as if the caller had begun it, and returns the files that are up."""
+        with self._lock:
+            self._meter, self._arrived = control.meter, arrived
+            for name, payload in self._arrivals.items():
+                arrived(name, payload)
+        while not futures.wait([self._result], 0.1).done:
+            if control.cancel.is_set():
+                self.cancel()
+                raise Cancelled
+        return {} if self._result.exception() else self._result.result()
+
+    def _upload(self) -> dict[str, Payload]:
+        run, local = self._run, self._local
+        sample_hash = local.files.sample_hash(with_names=not local.candidate.one_file)
+        if any(entry.sample_hash == sample_hash for entry in run.ledger.checkpoints.values()):
+            return {}
+        files = secrets.without_secrets(local.candidate, local.files.in_its_folder(), hub.current_token(), self._notes)
+        run.store.create(run.settings.public)
+        payloads = run.store.upload(files.paths(), Control(self._cancel, lambda done: self._meter(done)), self._note)
+        return payloads if files.is_unchanged() else {}
+
+    def _note(self, name: str, payload: Payload) -> None:
+        with self._lock:
+            self._arrivals[name] = payload
+            self._arrived(name, payload)

@@ -1,0 +1,125 @@
+"""Uploads. Xet sends a file in blocks of 64 MB, one on each connection, and holds each in memory until it is up.
+
+So the files are fed to it as streams, and only as fast as the ramp's connections can take their blocks.
+"""
+
+import hashlib
+import io
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from ckptsync.mover.job import Job, Row
+from ckptsync.util.threads import in_background
+
+_ALONE = 32_000_000
+"""A file this large is finished by itself, so that it can be read back while the next goes up, and a kill keeps it."""
+_SMALL_FILES_TOGETHER = 2_000
+_READ = 8 << 20
+_LEFT_OF_A_BLOCK = 32_000_000
+"""What a connection has yet to send, on average."""
+_LEAD = 0.4
+"""Seconds from feeding a block's first byte until it can go."""
+
+
+def upload(job: Job) -> None:
+    _Upload(job).run()
+
+
+class _Upload:
+    """One job's files, the threads that feed them, and the commits that are on their way."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._groups = job, deque(_groups(job.order["files"]))
+        # Asking the Hub whether it has a file's chunks takes a request for each file.
+        self._sessions = {
+            True: job.session(),
+            False: job.session(**{"deduplication.global_dedup_query_enabled": False}),
+        }
+        self._open: list[Any] = []
+        self._work: list[futures.Future[None]] = []
+        self._waited_at = time.monotonic()
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        feeders = 0
+        while self._groups or not all(work.done() for work in self._work):
+            # Where the link never makes a feeder wait, the feeder's own core is the limit.
+            if self._groups and feeders < self._job.order["feeders"] and (not feeders or self._has_not_waited()):
+                feeders, self._waited_at = feeders + 1, time.monotonic()
+                self._work.append(in_background(self._feed))
+            futures.wait([work for work in self._work if not work.done()], 0.1, futures.FIRST_COMPLETED)
+            for work in [work for work in self._work if work.done()]:
+                work.result()
+
+    def _has_not_waited(self) -> bool:
+        return time.monotonic() - self._waited_at > 0.6
+
+    def _feed(self) -> None:
+        while group := self._next_group():
+            commit = self._sessions[group[0]["bytes"] >= _ALONE].new_upload_commit(**self._job.order["access"])
+            self._job.meters.append(lambda commit=commit: commit.progress().total_bytes_completed)  # type: ignore[misc]
+            self._open.append(commit)
+            payloads = {file["name"]: self._stream(commit, file) for file in group}
+            self._work.append(in_background(lambda c=commit, p=payloads: self._finish(c, p)))  # type: ignore[misc]
+            # Its last block is not counted until it is cut.
+            if self._groups and group[0]["bytes"] >= _ALONE:
+                time.sleep(0.05)
+
+    def _next_group(self) -> list[Row] | None:
+        with self._lock:
+            return self._groups.popleft() if self._groups else None
+
+    def _stream(self, commit: Any, file: Row) -> Row:
+        stream = commit.start_upload_stream()
+        with Path(file["path"]).open("rb", 0) if "path" in file else io.BytesIO(file["text"].encode("latin-1")) as data:
+            while block := data.read(min(_READ, file["bytes"] + 1)):
+                self._wait_for_room()
+                stream.write(block)
+        info = stream.finish().xet_info
+        # hf_xet's sha256 of an empty file is all zeros.
+        sha256 = info.sha256 if info.file_size else hashlib.sha256().hexdigest()
+        return {"bytes": info.file_size, "sha256": sha256, "xet_hash": info.hash}
+
+    def _wait_for_room(self) -> None:
+        ramp = self._job.ramp
+        while self._unsent() > 4_000_000 + ramp.rate * _LEAD + (ramp.connections - 1) * _LEFT_OF_A_BLOCK:
+            self._waited_at = time.monotonic()
+            time.sleep(0.02)
+
+    def _unsent(self) -> int:
+        reports = [commit.progress() for commit in self._open.copy()]
+        return sum(report.total_transfer_bytes - report.total_transfer_bytes_completed for report in reports)
+
+    def _finish(self, commit: Any, payloads: Row) -> None:
+        commit.wait_to_finish()
+        self._open.remove(commit)
+        self._job.finished(payloads)
+
+
+def _groups(files: list[Row]) -> Iterator[list[Row]]:
+    """The small ones come first, so that the requests which finish them do not add to the end."""
+    small = [file for file in files if file["bytes"] < _ALONE]
+    yield from (small[start : start + _SMALL_FILES_TOGETHER] for start in range(0, len(small), _SMALL_FILES_TOGETHER))
+    yield from ([file] for file in sorted(files, key=lambda file: -file["bytes"]) if file["bytes"] >= _ALONE)
+
+
+def upload_lfs(job: Job) -> None:
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    def send(file: Row) -> None:
+        # The Hub takes a name like this as a large file, and the object has no name until it is committed.
+        operation = CommitOperationAdd("object.safetensors", file["path"])
+        api = HfApi(job.order["endpoint"], job.order["token"])
+        api.preupload_lfs_files(job.order["repo"], [operation], free_memory=False, gitignore_content="")
+        job.meters.append(lambda: file["bytes"])
+        info = operation.upload_info
+        job.finished({file["name"]: {"bytes": info.size, "sha256": info.sha256.hex()}})
+
+    pool = futures.ThreadPoolExecutor(min(4, job.order["connections"]))
+    for sent in futures.as_completed([pool.submit(send, file) for file in job.order["files"]]):
+        sent.result()
