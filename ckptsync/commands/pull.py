@@ -52,6 +52,7 @@ def pull(
     resumable: bool = False,
 ) -> Pulled:
     """Delivers the first of the choices that turns out to be good, into the folder that `folder_for` gives."""
+    run.store.transfers.warm_up()
     run.refresh()
     notes = selection.join_parts(run, task)
     if name is None and (count := len(groups(run.ledger.listed(), run.rules))) > 1:

@@ -33,6 +33,8 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
         raise UsageError(f"{settings.source} does not exist; give the folder that the trainer saves to.")
     events: list[Event] = []
     run = Run(settings, sets_rules=True, listener=events.append)
+    if not dry_run:
+        run.store.transfers.warm_up()
     publisher = multinode.publisher_for(run)
     with _closing(Engine(publisher, Phase.DRY_RUN if dry_run else Phase.FINISHING, progress), settings) as engine:
         with rules.spelling_first(lambda: _wait_for_the_quiet_time(run, engine).saves(), settings.metric):

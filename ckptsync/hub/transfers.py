@@ -84,6 +84,11 @@ class Transfers:
             return False
         return True
 
+    def warm_up(self) -> None:
+        """Starts a mover, so that it is ready by the time that a command has read the ledger."""
+        with contextlib.suppress(OSError), self._cache.in_use() as cache:
+            processes.start_ahead(self._movers.throttle.applied_to(_environment(cache)))
+
     def upload(
         self,
         files: Mapping[str, Path | bytes],
@@ -332,6 +337,7 @@ def _environment(cache: Path) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         # Else the allocator keeps a freed block for each thread that ever used one.
         "MALLOC_ARENA_MAX": "2",
-        # Xet's blocks are 64 MB each, and touching them a small page at a time is slow.
-        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+        # Getting the memory for each piece from the kernel anew would take a quarter of a fast download.
+        "MALLOC_MMAP_THRESHOLD_": "32000000",
+        "MALLOC_TRIM_THRESHOLD_": "64000000",
     }

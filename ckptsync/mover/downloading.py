@@ -12,10 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import hf_xet
+
 from ckptsync.mover.job import Job, Row
 
 Span = tuple[int, int]
-_FEWEST_AT_ONCE = 2
+_FEWEST_AT_ONCE = 3
 
 
 def fetch(job: Job) -> None:
@@ -23,6 +25,7 @@ def fetch(job: Job) -> None:
     job.meters.append(lambda: done)
     plan = [(file, _spans(file, job.order["piece"])) for file in job.order["files"]]
     pieces = _in_order(job, group, ((file, span) for file, spans in plan for span in spans))
+    writer = ThreadPoolExecutor(1)
     for file, spans in plan:
         digest, is_missing = hashlib.sha256(), False
         with Path(file["to"]).open("a+b") if file["to"] else contextlib.nullcontext() as out:
@@ -31,9 +34,14 @@ def fetch(job: Job) -> None:
                 digest, done = hashlib.file_digest(out, "sha256"), done + out.tell()
             for blocks in itertools.islice(pieces, len(spans)):
                 is_missing = is_missing or blocks is None
-                for block in () if is_missing or not blocks else blocks:
-                    digest.update(block)
-                    done += out.write(block) if out else len(block)
+                if blocks and not is_missing:
+                    # Writing takes about as long as hashing, so the two go side by side.
+                    written = out and writer.submit(out.writelines, blocks)
+                    for block in blocks:
+                        digest.update(block)
+                        done += len(block)
+                    if written:
+                        written.result()
         job.finished({file["name"]: "" if is_missing else digest.hexdigest()})
 
 
@@ -62,8 +70,6 @@ def _is_enough(job: Job, asked: int) -> bool:
 
 def _piece(group: Any, file: Row, start: int, end: int) -> list[bytes] | None:
     """`None` if the Hub lacks the file, for which the other files are not to blame."""
-    import hf_xet
-
     try:
         return list(group.download_stream(hf_xet.XetFileInfo(file["xet_hash"], file["size"]), start, end))
     except Exception as error:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import hf_xet
+
 from ckptsync.mover.ramp import Ramp
 
 Row = dict[str, Any]
@@ -24,8 +26,6 @@ class Job:
         self._by_socket: dict[str, int] = {}
 
     def session(self, **changes: object) -> Any:
-        import hf_xet
-
         config = hf_xet.XetConfig()
         known = dict(config.items())
         wanted = self.order["config"] | changes

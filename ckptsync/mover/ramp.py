@@ -2,7 +2,7 @@
 
 import math
 
-_SAMPLE = 0.35
+_SAMPLE = 0.28
 """Seconds over which a rate is measured."""
 _GAIN = 1.2
 _TRIAL = 2.5
@@ -13,7 +13,7 @@ _BEGUN = 1_000_000
 
 
 class Ramp:
-    """Doubles `connections` for as long as the rate grows with them, and takes back a doubling that gains nothing."""
+    """Triples `connections` for as long as the rate grows with them, and takes back a rise that gains nothing."""
 
     def __init__(self, most: int) -> None:
         self.connections = self._proved = 1
@@ -36,8 +36,8 @@ class Ramp:
         self.rate, self._last = (carried - self._last[0]) / (now - self._last[1]), (carried, now)
         if self.rate > _GAIN * self._best:
             self._best, self._proved, self._raised_at = self.rate, self.connections, now
-            self.connections = min(2 * self.connections, self._most)
+            self.connections = min(3 * self.connections, self._most)
         elif now - self._raised_at > _ANEW:
-            self._best, self.connections = 0, max(1, self._proved // 2)
+            self._best, self.connections = 0, max(1, self._proved // 3)
         elif now - self._raised_at > _TRIAL:
             self.connections = self._proved

@@ -5,10 +5,11 @@ So the files are fed to it as streams, and only as fast as the ramp's connection
 
 import hashlib
 import io
-import threading
+import contextlib
+import functools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from ckptsync.util.threads import in_background
 
 _ALONE = 32_000_000
 """A file this large is finished by itself, so that it can be read back while the next goes up, and a kill keeps it."""
-_SMALL_FILES_TOGETHER = 2_000
-_READ = 8 << 20
-_LEFT_OF_A_BLOCK = 32_000_000
+_TOGETHER = 2_000
+_READ = 4_000_000
+_LEFT_OF_A_BLOCK = 40_000_000
 """What a connection has yet to send, on average."""
-_LEAD = 0.4
+_LEAD = 0.7
 """Seconds from feeding a block's first byte until it can go."""
 
 
@@ -34,45 +35,42 @@ class _Upload:
     """One job's files, the threads that feed them, and the commits that are on their way."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._groups = job, deque(_groups(job.order["files"]))
-        # Asking the Hub whether it has a file's chunks takes a request for each file.
-        self._sessions = {
-            True: job.session(),
-            False: job.session(**{"deduplication.global_dedup_query_enabled": False}),
-        }
+        self._job, files = job, sorted(job.order["files"], key=lambda file: -file["bytes"])
+        self._large = deque([file] for file in files if file["bytes"] >= _ALONE)
+        small = [file for file in files if file["bytes"] < _ALONE]
+        self._small = deque(small[start : start + _TOGETHER] for start in range(0, len(small), _TOGETHER))
         self._open: list[Any] = []
         self._work: list[futures.Future[None]] = []
         self._waited_at = time.monotonic()
-        self._lock = threading.Lock()
 
     def run(self) -> None:
-        feeders = 0
-        while self._groups or not all(work.done() for work in self._work):
+        session, feeders = self._job.session() if self._large else None, 0
+        while self._large or self._small or not all(work.done() for work in self._work):
             # Where the link never makes a feeder wait, the feeder's own core is the limit.
-            if self._groups and feeders < self._job.order["feeders"] and (not feeders or self._has_not_waited()):
+            is_too_slow = feeders < self._job.order["feeders"] and time.monotonic() - self._waited_at > 1
+            if self._large and (not feeders or is_too_slow):
                 feeders, self._waited_at = feeders + 1, time.monotonic()
-                self._work.append(in_background(self._feed))
+                self._start(self._feed, session, self._large)
+            # The small files go while the first large one does, so that they delay neither its start nor the end.
+            if self._small and (self._job.done() or all(work.done() for work in self._work)):
+                # Asking the Hub whether it has a file's chunks would take a request for each.
+                quiet = self._job.session(**{"deduplication.global_dedup_query_enabled": False})
+                self._start(self._feed, quiet, self._small)
+                self._small = deque()
             futures.wait([work for work in self._work if not work.done()], 0.1, futures.FIRST_COMPLETED)
             for work in [work for work in self._work if work.done()]:
                 work.result()
 
-    def _has_not_waited(self) -> bool:
-        return time.monotonic() - self._waited_at > 0.6
+    def _start(self, work: Callable[..., None], *arguments: object) -> None:
+        self._work.append(in_background(functools.partial(work, *arguments)))
 
-    def _feed(self) -> None:
-        while group := self._next_group():
-            commit = self._sessions[group[0]["bytes"] >= _ALONE].new_upload_commit(**self._job.order["access"])
-            self._job.meters.append(lambda commit=commit: commit.progress().total_bytes_completed)  # type: ignore[misc]
-            self._open.append(commit)
-            payloads = {file["name"]: self._stream(commit, file) for file in group}
-            self._work.append(in_background(lambda c=commit, p=payloads: self._finish(c, p)))  # type: ignore[misc]
-            # Its last block is not counted until it is cut.
-            if self._groups and group[0]["bytes"] >= _ALONE:
-                time.sleep(0.05)
-
-    def _next_group(self) -> list[Row] | None:
-        with self._lock:
-            return self._groups.popleft() if self._groups else None
+    def _feed(self, session: Any, groups: deque[list[Row]]) -> None:
+        with contextlib.suppress(IndexError):
+            while group := groups.popleft():
+                commit = session.new_upload_commit(**self._job.order["access"])
+                self._job.meters.append(functools.partial(_done, commit))
+                self._open.append(commit)
+                self._start(self._finish, commit, {file["name"]: self._stream(commit, file) for file in group})
 
     def _stream(self, commit: Any, file: Row) -> Row:
         stream = commit.start_upload_stream()
@@ -101,11 +99,8 @@ class _Upload:
         self._job.finished(payloads)
 
 
-def _groups(files: list[Row]) -> Iterator[list[Row]]:
-    """The small ones come first, so that the requests which finish them do not add to the end."""
-    small = [file for file in files if file["bytes"] < _ALONE]
-    yield from (small[start : start + _SMALL_FILES_TOGETHER] for start in range(0, len(small), _SMALL_FILES_TOGETHER))
-    yield from ([file] for file in sorted(files, key=lambda file: -file["bytes"]) if file["bytes"] >= _ALONE)
+def _done(commit: Any) -> int:
+    return int(commit.progress().total_bytes_completed)
 
 
 def upload_lfs(job: Job) -> None:

@@ -107,12 +107,13 @@ class Checks:
         return forward(self._subject.folder, list(self._subject.model), self._options, stop)
 
     def _wait_until_due_or_a_core_is_free(self) -> None:
-        idle = _idle_seconds()
+        """An upload needs its cores most once it has gathered speed, so one idle second shows too little."""
+        idle = [_idle_seconds()]
         while not self._is_due.wait(1):
             if self._task.cancel.is_set():
                 raise Cancelled
-            before, idle = idle, _idle_seconds()
-            if idle - before > 0.9 and not self._task.hurry.is_set():
+            idle = [*idle[-2:], _idle_seconds()]
+            if len(idle) == 3 and min(idle[1] - idle[0], idle[2] - idle[1]) > 0.9 and not self._task.hurry.is_set():
                 return
 
 

@@ -142,6 +142,11 @@ class Pool:
         self._idle[child] = kind, timer
         timer.start()
 
+    def start_ahead(self, env: Mapping[str, str]) -> None:
+        """Makes sure that one is idle, for a job that is likely to come."""
+        with self.child(env, threading.Event()):
+            pass
+
     def use_normal_priority(self) -> None:
         """Stops yielding to the trainer, for the children that run and for all later ones."""
         self._nice = 0
