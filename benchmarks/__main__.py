@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, forward_memory, nodes, scan, transfers
+from benchmarks import footprint, forward_memory, limits, nodes, scan, transfers
 from benchmarks.bench import Bench
 
 BENCHMARKS = {
@@ -29,6 +29,11 @@ BENCHMARKS = {
     "nodes": nodes.four_links,
     "nodes-small": lambda bench: nodes.four_links(bench, shards=24),
     "parts": nodes.many_parts,
+    "nodes-at-once": limits.nodes_at_once,
+    "runs-at-once": limits.runs_at_once,
+    "many-files": limits.many_files,
+    "max-rate": limits.max_rate,
+    "cut-pull": limits.cut_pull,
     "scan": lambda bench: scan.measure(bench.folder),
     "forward": lambda bench: forward_memory.measure(bench.folder),
 }

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import time
 
 import psutil
 
-from benchmarks.bench import GIGABIT, checkpoint, finish, peak_memory
+from benchmarks.bench import GIGABIT, LONG_PATH, checkpoint, finish, peak_memory
 
 _TRAINING_LOOP = """
 import sys, time, torch
@@ -23,14 +24,14 @@ print(steps / 10)
 """
 
 
-def _wait_for(daemon, event, times=1):
+def wait_for(daemon, event, times=1):
     for line in daemon.stderr:
         if json.loads(line)["event"] == event and not (times := times - 1):
             return
     raise RuntimeError(f"the daemon ended before {event}")
 
 
-def _stop(process):
+def stop(process):
     process.kill()
     process.communicate()
 
@@ -46,6 +47,14 @@ def memory(bench):
 
     return {
         "push MB at 40 MB/s": peak(40e6, "ckptsync", "push", bench.gpt2, "me/run"),
+        "push MB at 125 MB/s": peak(GIGABIT, "ckptsync", "push", bench.gpt2, "me/run"),
+        "push MB on the long path": peak(LONG_PATH, "ckptsync", "push", bench.gpt2, "me/run"),
+        "the same capped at 500": peak(
+            LONG_PATH, "ckptsync", "push", bench.gpt2, "me/run", "--transfer-memory", "500MB"
+        ),
+        "the same capped at 1000": peak(
+            LONG_PATH, "ckptsync", "push", bench.gpt2, "me/run", "--transfer-memory", "1GB"
+        ),
         "hf MB at 40 MB/s": peak(40e6, "hf", "upload", "me/run", bench.gpt2),
         "push MB unthrottled": peak(0, "ckptsync", "push", bench.gpt2, "me/run"),
     }
@@ -59,7 +68,7 @@ def idle(bench):
                 (folder / f"tokenizer{number}.txt").write_text("text")
         bench.fresh()
         daemon = bench.start("ckptsync", "watch", run, "me/run", "--keep", 2, "--settle", 0, "--json")
-        _wait_for(daemon, "intact", times=2)
+        wait_for(daemon, "intact", times=2)
         return _at_rest(bench, daemon)
 
 
@@ -70,7 +79,7 @@ def sweep(bench):
             checkpoint(root / f"run{number}", 1, 1e4)
         bench.fresh()
         daemon = bench.start("ckptsync", "watch", root / "*", "hf://me/sweep/{name}", "--settle", 0, "--json")
-        _wait_for(daemon, "intact", times=100)
+        wait_for(daemon, "intact", times=100)
         return _at_rest(bench, daemon)
 
 
@@ -84,7 +93,7 @@ def _at_rest(bench, daemon):
         "% of a core": 100 * (sum(daemon.cpu_times()[:2]) - before) / seconds,
         "requests": len(bench.hub.stats()["log"]),
     }
-    _stop(daemon)
+    stop(daemon)
     return figures
 
 
@@ -106,19 +115,30 @@ def many_runs(bench):
 
 
 def latency(bench):
-    def case():
-        with bench.scratch() as run:
-            run.mkdir()
-            bench.fresh(GIGABIT)
-            daemon = bench.start("ckptsync", "watch", run, "me/run", "--settle", 2, "--json")
-            _wait_for(daemon, "watching")
-            quiet_until = (checkpoint(run, 1, 1e9) / "trainer_state.json").stat().st_mtime + 2
-            while not (first_byte := bench.hub.stats()["first_xorb_at"]):
-                time.sleep(0.1)
-            _stop(daemon)
-        return first_byte - quiet_until
+    """From a save's last write until it is on the Hub, beside `hf upload` started at that moment."""
 
-    return bench.alternate(seconds=case)
+    def case(rate, is_ours):
+        with bench.scratch() as run:
+            shutil.copytree(
+                bench.gpt2, folder := run / "checkpoint-1", ignore=shutil.ignore_patterns("trainer_state.json")
+            )
+            (folder / "training_args.bin").write_text("It shows that Trainer's marker is to come.")
+            bench.fresh(rate)
+            if is_ours:
+                wait_for(process := bench.start("ckptsync", "watch", run, "me/run", "--json"), "held back")
+            shutil.copy(bench.gpt2 / "trainer_state.json", folder)
+            saved_at = time.time()
+            process = process if is_ours else bench.start("hf", "upload", "me/run", folder)
+            while not (commits := bench.hub.stats()["commits"]):
+                time.sleep(0.1)
+            stop(process)
+        return commits[0]["at"] - saved_at
+
+    figures = {}
+    for label, rate in (("125 MB/s", GIGABIT), ("long path", LONG_PATH)):
+        seconds = bench.alternate(watch=lambda r=rate: case(r, True), hf=lambda r=rate: case(r, False))
+        figures |= {f"seconds, {label}": seconds["watch"], f"watch / hf, {label}": seconds["watch"] / seconds["hf"]}
+    return figures
 
 
 def startup(bench):
@@ -191,7 +211,7 @@ def training(bench):
             sync = command and bench.start(*command)
             steps = float(loop.communicate("\n")[0])
             if sync:
-                _stop(sync)
+                stop(sync)
             return steps
 
         return case

@@ -39,8 +39,8 @@ def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
 
 
 def list_checkpoints(dest: str) -> list[Checkpoint]:
-    """Newest first. It is empty only if an authenticated look found none."""
-    with contextlib.suppress(NoCheckpoint):
+    """Newest first. It is empty only if an authenticated look found none. Runs below `dest` do not count."""
+    with contextlib.suppress(NoCheckpoint, parents.IsParent):
         return listing.list_checkpoints(_run(dest))
     return []
 

@@ -222,12 +222,15 @@ def status(
     status_view.show(wanted, check=check, expect_daemon=bool(config_file))
 
 
-@app.command(epilog=_examples("doctor out/ me/run", "doctor --config ckptsync.toml"))
+@app.command(epilog=_examples("doctor out/ me/run", "doctor --live me/run", "doctor --config ckptsync.toml"))
 @with_settings(*_SENDING)
 def doctor(
     source: OptionalSource = None,
     dest: OptionalDest = None,
     config_file: ConfigFile = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Also run the whole job in a scratch repo or bucket beside DEST.")
+    ] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -235,7 +238,7 @@ def doctor(
     from ckptsync.cli import doctor
 
     output.begin(as_json, quiet=True)
-    doctor.examine(config_file, given(flags | {"source": source, "dest": dest}))
+    doctor.examine(config_file, given(flags | {"source": source, "dest": dest}), live=live)
 
 
 @app.command(epilog=_examples("units --config ckptsync.toml", "units --system"))

@@ -2,14 +2,17 @@
 
 import functools
 import os
+import platform
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from ckptsync import config, hub
 from ckptsync.checks.forward import describe_device
@@ -37,11 +40,13 @@ class Finding:
     message: str
 
 
-def examine(file: Path | None, flags: dict[str, Any]) -> None:
+def examine(file: Path | None, flags: dict[str, Any], *, live: bool) -> None:
     # Someone who is looking for a fault should not wait through a minute of retries.
-    os.environ.setdefault("CKPTSYNC_PATIENCE", "2")
-    if not file and "dest" not in flags and "source" in flags and not Path(flags["source"]).exists():
+    os.environ.setdefault("CKPTSYNC_PATIENCE", "30" if live else "2")
+    if not file and "dest" not in flags and "source" in flags and (live or not Path(flags["source"]).exists()):
         flags["dest"] = flags.pop("source")
+    if live and not (file or "dest" in flags):
+        raise UsageError("--live needs a DEST, beside which it makes its scratch repo or bucket; give one.")
     findings: list[Finding] = []
     codes = []
 
@@ -73,6 +78,8 @@ def examine(file: Path | None, flags: dict[str, Any]) -> None:
         for check, findings_of in (("access", _hub), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
             if check == "gpu" or (runs if check == "access" else run.source):
                 attempt(str(run.dest) if runs else None, check, lambda: findings_of(run))  # noqa: B023
+    if live and runs and not codes:
+        attempt(str(runs[0].dest), "live", lambda: _live(runs[0]))
     _print(findings)
     sys.exit(codes[0] if codes else 0)
 
@@ -106,6 +113,14 @@ def _hub(settings: Settings) -> Findings:
         yield "xet", "warning", "transfers go over slower LFS; unset HF_HUB_DISABLE_XET, or use an endpoint with Xet"
     if run.store.exists and (why := run.store.why_history_stays(run.rules)):
         yield "squash", "warning", f"removing a checkpoint frees no storage, since {why}"
+
+
+def _live(settings: Settings) -> Findings:
+    from ckptsync.commands.rehearsal import rehearse
+
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ckptsync", "hf_xet", "huggingface_hub"))
+    yield "live", "ok", f"{urlsplit(hub.endpoint()).hostname} with {versions}, Python {platform.python_version()}"
+    yield from ((check, "ok", message) for check, message in rehearse(settings))
 
 
 def _source(settings: Settings) -> Findings:

@@ -35,9 +35,7 @@ def listed(run: Run) -> list[Entry]:
 
 def none_in(run: Run) -> NoCheckpoint:
     if not run.store.exists:
-        return NoCheckpoint(
-            f"{run.dest} does not exist; check its spelling, or send a checkpoint with `ckptsync push`."
-        )
+        return NoCheckpoint(f"{run.dest} does not exist, so it holds no checkpoint; check its spelling.")
     return NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
 
 

@@ -108,8 +108,8 @@ class Settings(_Schema):
     transfer_memory: Annotated[int, BeforeValidator(values.size)] = _setting(
         "This machine",
         "SIZE",
-        "The most memory for all transfers together. Default: 2GB, used only as needed.",
-        2_000_000_000,
+        "A cap on memory for all transfers together. Default: 1GB, or 2GB where that is faster.",
+        1_000_000_000,
     )
     max_rate: Annotated[int | None, BeforeValidator(values.rate)] = _setting(
         "This machine", "SIZE", "The most bytes a second in each direction, for all runs together."
@@ -119,6 +119,11 @@ class Settings(_Schema):
         "Daemon", "TIME", "Scan this often even when no file event comes.", 5
     )
     behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
+
+    @property
+    def memory_cap(self) -> int:
+        """Unless a cap is given, a link that takes many connections to fill gets the memory for them."""
+        return self.transfer_memory * (1 if "transfer_memory" in self.model_fields_set else 2)
 
     @property
     def leads(self) -> bool:

@@ -18,7 +18,8 @@ from ckptsync.daemon.webhook import Webhook
 from ckptsync.daemon.worker import Worker
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import BadCheckpoint, Error, UsageError
-from ckptsync.hub import Movers, movers
+from ckptsync.hub import movers
+from ckptsync.hub.movers import LEAST_MEMORY, Movers
 from ckptsync.report import status
 from ckptsync.results import Progress
 from ckptsync.run import provenance
@@ -38,7 +39,7 @@ class Daemon:
         self._config: Config | None = None
         self._crew = Crew(self._new_worker)
         self._notifier, self._webhook = Notifier(), Webhook()
-        self._movers = Movers(0)
+        self._movers = Movers(LEAST_MEMORY)
         self._stop_metrics: Callable[[], None] = lambda: None
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._saved: dict[str, tuple[status.RunStatus, float]] = {}
@@ -154,7 +155,7 @@ class Daemon:
         self._config, self._webhook.url = config, config.service.webhook
         given = [run.transfer_memory for run in config.runs if "transfer_memory" in run.model_fields_set]
         rate = min((run.max_rate for run in config.runs if run.max_rate), default=None)
-        self._movers.set_limits(max(given or [config.runs[0].transfer_memory]), rate)
+        self._movers.set_limits(max(given or [config.runs[0].memory_cap]), rate)
         # A new rate is no reason to start a run's worker anew.
         self._crew.configure([run.model_copy(update={"max_rate": None}) for run in config.runs])
         self._saved = {}

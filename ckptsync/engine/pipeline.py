@@ -61,7 +61,7 @@ class Pipeline:
     def __init__(self, run: Run, task: Task, publication: Publication) -> None:
         self.task, self.publication = task, publication
         self._run, self._subject, self._name = run, publication.subject, publication.job.entry.name
-        self._checks = Checks(self._name, self._subject, run.settings, task)
+        self._checks = Checks(self._name, self._subject, run, task)
         self._proof = Proof(run, task, self._name, self._subject.folder)
         self._payloads: dict[str, Payload] = {}
         self._folder = ""

@@ -51,8 +51,11 @@ class BucketStore(Store):
     def create(self, public: bool) -> None:
         if not self.exists:
             with contextlib.suppress(Conflict):
-                self.client.request("POST", self._api, json={"private": not public})
+                self.client.request("POST", self._api, json={"visibility": "public" if public else "private"})
             self.exists = True
+
+    def delete_everything(self) -> None:
+        self.client.request("DELETE", self._api)
 
     def is_public(self) -> bool:
         return not self.client.json("GET", self._api).get("private")

@@ -38,6 +38,10 @@ class Git:
         with contextlib.suppress(Conflict):
             self._client.request("POST", "/api/repos/create", json=asked)
 
+    def delete(self) -> None:
+        owner, name = self._repo.split("/")
+        self._client.request("DELETE", "/api/repos/delete", json={"organization": owner, "name": name})
+
     def is_public(self) -> bool:
         return not self._client.json("GET", f"{self._api}?expand=private").get("private")
 

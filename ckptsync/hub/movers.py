@@ -5,8 +5,10 @@ import sys
 from typing import NamedTuple
 
 from ckptsync.hub.throttle import Throttle
+from ckptsync.util import text
 from ckptsync.util.children import Pool
 from ckptsync.util.limit import Limit
+from ckptsync.util.log import log
 
 LEAST_MEMORY = 500_000_000
 """One upload and one read-back need this much, with one connection each."""
@@ -45,6 +47,8 @@ class Movers:
         self.set_limits(memory, rate)
 
     def set_limits(self, memory: int, rate: int | None) -> None:
+        if memory < LEAST_MEMORY:
+            log.warning("--transfer-memory is too low to be held", least=text.size(LEAST_MEMORY))
         self._memory = max(memory, LEAST_MEMORY)
         self.downloads.capacity = self._memory * _DOWNLOADS_SHARE
         self.uploads.capacity = self._memory - self.downloads.capacity - _OWN

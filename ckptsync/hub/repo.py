@@ -73,6 +73,9 @@ class RepoStore(Store):
             self._git.create(public)
             self.exists = True
 
+    def delete_everything(self) -> None:
+        self._git.delete()
+
     def is_public(self) -> bool:
         return self._git.is_public()
 

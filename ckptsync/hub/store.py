@@ -92,6 +92,10 @@ class Store(ABC):
         """Makes the repo or bucket if it is missing."""
 
     @abstractmethod
+    def delete_everything(self) -> None:
+        """Deletes the whole repo or bucket. It is only for one that this process has made as a scratch."""
+
+    @abstractmethod
     def is_public(self) -> bool: ...
 
     @abstractmethod

@@ -3,10 +3,10 @@
 So the files are fed to it as streams, and only as fast as the ramp's connections can take their blocks.
 """
 
-import hashlib
-import io
 import contextlib
 import functools
+import hashlib
+import io
 import time
 from collections import deque
 from collections.abc import Callable

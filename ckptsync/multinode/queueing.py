@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from ckptsync.config import tuning
+from ckptsync.errors import Cancelled
 from ckptsync.model.part import Part
 from ckptsync.multinode.parts import is_namesake
 from ckptsync.run import Run, Task
@@ -21,7 +22,10 @@ def nodes_ahead(node: int, nodes: int, stored: Sequence[int]) -> int:
 
 
 def wait_for_turn(run: Run, task: Task, part: Part) -> None:
-    """Returns once no node is ahead, or those ahead have let their turns pass. A bucket has no commits."""
+    """Returns once no node is ahead, or those ahead have let their turns pass. A bucket has no commits.
+
+    Raises `Cancelled` for a share of a disk that turns out not to be shared. The next job then sends all at once.
+    """
     began_at = moved_at = time.monotonic()
     first: int | None = None
     stored: list[int] = []
@@ -30,7 +34,10 @@ def wait_for_turn(run: Run, task: Task, part: Part) -> None:
         others = [other for other in run.refresh().parts.values() if is_namesake(other, part)]
         before, stored, now = stored, [other.node for other in others], time.monotonic()
         first, moved_at = len(stored) if first is None else first, now if stored != before else moved_at
-        ahead = 0 if part.node in stored else nodes_ahead(part.node, part.nodes, stored)
+        peers = [other for other in others if other.node != part.node]
+        if peers and not part.sent_all and all(peer.stat_hash != part.stat_hash for peer in peers):
+            raise Cancelled
+        ahead = 0 if part.id in run.ledger.parts else nodes_ahead(part.node, part.nodes, stored)
         left = moved_at + min(ahead, most) * tuning.seconds("turn") - now
         if left <= 0:
             return

@@ -15,6 +15,7 @@ from ckptsync.config import Settings
 from ckptsync.errors import Cancelled
 from ckptsync.model.record import fingerprint
 from ckptsync.model.verdict import Forward, Scan
+from ckptsync.run.run import Run
 from ckptsync.run.task import Task
 from ckptsync.util.threads import in_background
 
@@ -58,8 +59,9 @@ class Subject:
 class Checks:
     """The checks of one checkpoint, on a thread of their own. Stopping the task ends them."""
 
-    def __init__(self, name: str, subject: Subject, settings: Settings, task: Task) -> None:
-        self._name, self._subject, self._options, self._task = name, subject, options(settings), task
+    def __init__(self, name: str, subject: Subject, run: Run, task: Task) -> None:
+        self._name, self._subject, self._options, self._task = name, subject, options(run.settings), task
+        self._throttle = run.movers.throttle
         self._is_due = threading.Event()
         self._future: futures.Future[Findings] | None = None
 
@@ -104,7 +106,9 @@ class Checks:
     def _forward(self, stop: threading.Event) -> Forward:
         if stop.is_set():
             raise Cancelled
-        return forward(self._subject.folder, list(self._subject.model), self._options, stop)
+        # It may have to download an adapter's base model.
+        environment = self._throttle.applied_to(dict(os.environ))
+        return forward(self._subject.folder, list(self._subject.model), self._options, stop, environment)
 
     def _wait_until_due_or_a_core_is_free(self) -> None:
         """An upload needs its cores most once it has gathered speed, so one idle second shows too little."""

@@ -39,7 +39,7 @@ class Run:
         self.settings, self.dest = settings, settings.dest
         self.log = log.bind(run=str(self.dest))
         self._closed = threading.Event()
-        self.movers = movers or Movers(settings.transfer_memory, settings.max_rate)
+        self.movers = movers or Movers(settings.memory_cap, settings.max_rate)
         self.store = hub.open_store(self.dest, self.movers, self._closed)
         self._ledger, self.read_at = Ledger(), 0.0
         self._turns = Limit(1)

@@ -61,7 +61,7 @@ def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, backlog
     if lacking := run.store.lacks(entry.folder, payloads):
         raise fetching.BadCopy(entry.name, lacking[0])
     fetching.fetch(run, task, entry, payloads, folder)
-    findings = Checks(entry.name, Subject(folder, payloads, payloads), run.settings, task).result()
+    findings = Checks(entry.name, Subject(folder, payloads, payloads), run, task).result()
     return verdict_on(run, task, entry, ReadBack(method="full", bytes=entry.bytes), findings, backlog)
 
 

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -35,7 +35,13 @@ class _GaveWay(Exception):
     """A pass stood still while another run's waited."""
 
 
-def forward(folder: Path, names: Sequence[str], options: Options, cancel: threading.Event) -> Forward:
+def forward(
+    folder: Path,
+    names: Sequence[str],
+    options: Options,
+    cancel: threading.Event,
+    inherited: Mapping[str, str] = os.environ,
+) -> Forward:
     """Runs the checkpoint made of `names` in `folder`, once no other pass runs. Raises only `Cancelled`."""
     try:
         kind = detect(folder, names, options)
@@ -45,14 +51,20 @@ def forward(folder: Path, names: Sequence[str], options: Options, cancel: thread
     while True:
         try:
             with _passes.turn(cancel):
-                return _run(folder, names, kind, options, cancel, stall)
+                return _run(folder, names, kind, options, cancel, stall, inherited)
         except _GaveWay:
             # It may only have been waiting for a slow disk, and must get to finish in the end.
             stall *= 2
 
 
 def _run(
-    folder: Path, names: Sequence[str], kind: Kind, options: Options, cancel: threading.Event, stall: float
+    folder: Path,
+    names: Sequence[str],
+    kind: Kind,
+    options: Options,
+    cancel: threading.Event,
+    stall: float,
+    inherited: Mapping[str, str],
 ) -> Forward:
     try:
         placement = place(options)
@@ -69,7 +81,7 @@ def _run(
             memory=placement.memory,
             host_memory=placement.host_memory,
         )
-        result = _ask(request, placement, options, cancel, stall)
+        result = _ask(request, placement, options, cancel, stall, inherited)
     except TimeoutError:
         reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
         return Forward(outcome="skipped", reason=reason)
@@ -78,15 +90,22 @@ def _run(
         return Forward(outcome="skipped", reason=reason)
     if placement.gpu and result.outcome == "skipped" and options.device == "auto":
         # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
-        return _run(folder, names, kind, replace(options, device="cpu"), cancel, stall)
+        return _run(folder, names, kind, replace(options, device="cpu"), cancel, stall, inherited)
     return result
 
 
-def _ask(request: Request, placement: Placement, options: Options, cancel: threading.Event, stall: float) -> Forward:
+def _ask(
+    request: Request,
+    placement: Placement,
+    options: Options,
+    cancel: threading.Event,
+    stall: float,
+    inherited: Mapping[str, str],
+) -> Forward:
     command = [options.python or sys.executable, str(WORKER)]
     with (
         small_folder() as scratch,
-        Child(command, _environment(placement, scratch), cancel, nice=10) as child,
+        Child(command, _environment(inherited, placement, scratch), cancel, nice=10) as child,
     ):
         try:
             child.send(asdict(replace(request, scratch=str(scratch))))
@@ -112,8 +131,8 @@ def _answer(child: Child, timeout: float, stall: float) -> object:
     return child.receive(left)
 
 
-def _environment(placement: Placement, scratch: Path) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not re.fullmatch(f"{SECRETS}|{LAUNCHER}", name)}
+def _environment(inherited: Mapping[str, str], placement: Placement, scratch: Path) -> dict[str, str]:
+    kept = {name: value for name, value in inherited.items() if not re.fullmatch(f"{SECRETS}|{LAUNCHER}", name)}
     return kept | {
         # By UUID, because CUDA and NVML may number the devices differently.
         "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",

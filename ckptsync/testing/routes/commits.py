@@ -137,7 +137,9 @@ def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, Entry |
 
 def _git_blob(hub: Hub, path: str, data: bytes) -> Entry:
     if hub.settings.token.encode() in data:
-        raise Refusal(400, f"Your push was rejected because it contains valid Hugging Face secrets: {path}")
+        raise Refusal(
+            400, f"Your push was rejected because it contains valid Hugging Face secrets. {path} has a valid token"
+        )
     return git_blob(data)
 
 

@@ -10,6 +10,7 @@ from ckptsync.model.ledger import Ledger
 from ckptsync.model.part import Part
 from ckptsync.multinode import choosing
 from ckptsync.multinode.parts import part_id
+from ckptsync.multinode.queueing import nodes_ahead
 from unit.engine.world import local, situation, steps
 
 NODE = Node(1, 2)
@@ -47,3 +48,9 @@ def test_a_share_is_enough_only_once_a_job_has_found_that_it_is():
     share = [part(3, 1, sent_all=False)]
     assert (steps(planned(BACKLOG, share).uploads), planned(BACKLOG, share).delivered) == ([3], set())
     assert planned(BACKLOG, share, retries={"c3": RetryState("c3", Outcome.FINISHED)}).delivered == {"c3"}
+
+
+def test_nodes_commit_in_order_and_one_that_missed_its_turn_goes_last():
+    assert [nodes_ahead(node, 4, []) for node in range(4)] == [0, 1, 2, 3]
+    assert [nodes_ahead(node, 4, [1]) for node in (2, 3, 0)] == [0, 1, 2]
+    assert nodes_ahead(0, 4, [1, 2, 3]) == nodes_ahead(2, 4, [0, 1, 3]) == 0
