@@ -25,7 +25,7 @@ def nodes_at_once(bench):
         with bench.scratch() as root:
             for node in range(count):
                 write_tensors(
-                    root / f"{node}/step-1/model-{node + 1:05}-of-{count:05}.safetensors",
+                    root / f"{node}/step-1/model-rank{node}.safetensors",
                     {f"w{node}": (10_000,)},
                     "BF16",
                     node,

@@ -66,10 +66,11 @@ class Movers:
         most = self.downloads.capacity
         # A piece is held compressed and plain.
         pieces = int((most - _PROCESS) // (2.5 * _PIECE))
-        connections = min(pieces, 32)
-        return Allowance(
-            self._cost(size, most), self._within_the_rate(connections), piece=_PIECE * max(1, pieces // 32)
-        )
+        piece = _PIECE * max(1, pieces // 32)
+        if rate := self.throttle.rate:
+            # What has been asked for leaves the server at the link's own speed, as far as the buffers go.
+            piece = min(piece, max(rate // 12, 250_000))
+        return Allowance(self._cost(size, most), self._within_the_rate(min(pieces, 32)), piece=piece)
 
     @property
     def _smallest(self) -> float:
