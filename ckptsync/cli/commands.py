@@ -33,7 +33,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, and log in JSON.
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and change nothing.")]
 
 _SENDING = ("Retention", "Checks", "Files", "This machine")
-_FORWARD = ("device", "loader", "trust_remote_code", "require", "check_python", "check_timeout", "check_memory")
+_FORWARD = (
+    *("device", "loader", "model_config", "probe", "trust_remote_code", "require"),
+    *("check_python", "check_launcher", "check_timeout", "check_memory"),
+)
 
 
 def _examples(*lines: str) -> str:
@@ -286,4 +289,4 @@ def _load(file: Path | None, flags: dict[str, Any], *, needs_source: bool = Fals
 
 
 def _keywords(run: Settings) -> dict[str, Any]:
-    return {key: getattr(run, key) for key in run.model_fields_set}
+    return {name: getattr(run, key) for key, name in run.public_names().items() if key in run.model_fields_set}

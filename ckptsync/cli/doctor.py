@@ -15,7 +15,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from ckptsync import config, hub
-from ckptsync.checks.forward import describe_device
+from ckptsync.checks.forward import trial
 from ckptsync.cli import output
 from ckptsync.config import Settings, sweeps
 from ckptsync.engine.engine import spool_home
@@ -29,7 +29,7 @@ from ckptsync.util import text
 Level = Literal["ok", "warning", "failed"]
 Findings = Iterator[tuple[str, Level, str]]
 # It imports torch, and the runs of a sweep would all get the same answer.
-_device = functools.cache(describe_device)
+_trial = functools.cache(trial)
 
 
 @dataclass(frozen=True)
@@ -171,8 +171,13 @@ def _spool(settings: Settings) -> Findings:
 
 
 def _gpu(settings: Settings) -> Findings:
-    device = _device(checking.options(settings))
-    if device.startswith("cpu") and settings.device != "cpu":
-        yield "gpu", "warning", f"none is visible and free (see nvidia-smi), so forward passes run on the {device}"
+    result = _trial(checking.options(settings))
+    if result.outcome != "passed":
+        yield "gpu", "ok" if settings.device == "none" else "warning", str(result.reason)
+        return
+    where = f"{result.device} ({result.device_name})" if result.device_name else "the cpu"
+    ran = f"a tiny forward pass ran on {where}, with {text.size(result.peak_memory or 0)} at its peak"
+    if result.device == "cpu" and settings.device != "cpu":
+        yield "gpu", "warning", f"{result.why_not_the_gpu or 'none is visible (see nvidia-smi)'}, so {ran}"
     else:
-        yield "gpu", "warning" if device.startswith("none") else "ok", device
+        yield "gpu", "ok", ran

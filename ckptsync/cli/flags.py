@@ -17,7 +17,8 @@ def with_settings(*chosen: str) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        for name, field in (Settings.model_fields | Service.model_fields).items():
+        for own_name, field in (Settings.model_fields | Service.model_fields).items():
+            name = field.alias or own_name
             extra = cast(dict[str, str], field.json_schema_extra or {})
             if extra and (name in chosen or extra["group"] in chosen):
                 flag = "--" + name.replace("_", "-")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ckptsync.model.verdict import PROBE_LOSS
 from ckptsync.results import Checkpoint, Planned, Pruned, Pulled, Pushed, Verified
 from ckptsync.source import overview
 from ckptsync.util import text
@@ -42,11 +43,22 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     # The run's own metric is stored first, and after it those whose names are like one.
     firsts = [name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1]]
     metric = next(filter(text.looks_like_a_metric, firsts), None)
+    metrics = [metric] if metric else []
+    if metric != PROBE_LOSS and any(PROBE_LOSS in checkpoint.metrics for checkpoint in checkpoints):
+        metrics.append(PROBE_LOSS)
     planned = all(isinstance(checkpoint, Planned) for checkpoint in checkpoints)
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in ("NAME", "STEP", "STATUS", metric, "SIZE", "PLAN" if planned else "AGE", "WHY" if planned else "NOTE"):
+    for title in (
+        "NAME",
+        "STEP",
+        "STATUS",
+        *metrics,
+        "SIZE",
+        "PLAN" if planned else "AGE",
+        "WHY" if planned else "NOTE",
+    ):
         if title:
-            justify = title in ("STEP", "SIZE", "AGE", metric)
+            justify = title in ("STEP", "SIZE", "AGE", *metrics)
             table.add_column(
                 Text(text.printable(title)),
                 justify="right" if justify else "left",
@@ -54,7 +66,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
             )
     said = None
     for c in checkpoints:
-        value = c.metrics.get(metric or "", "")
+        values = [c.metrics.get(name, "") for name in metrics]
         twins = sum(other.name == c.name for other in checkpoints) > 1 and c.path
         if isinstance(c, Planned):
             last = ["keep" if c.keep else "remove", ", ".join(c.reasons)]
@@ -66,7 +78,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
             c.path.rpartition("/")[2] if twins else c.name,
             "" if c.step is None else str(c.step),
             c.status,
-            *(["NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else ""] if metric else []),
+            *("NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else "" for value in values),
             text.size(c.bytes),
             *last,
         ]
@@ -134,6 +146,10 @@ def _verified(verified: Verified) -> None:
         say(f"  health     {', '.join(filter(None, [health['outcome'], detail]))}")
     where = f"{forward.get('model')} on {forward.get('device_name') or forward.get('device')}"
     say(f"  forward    {forward['outcome']}, {forward.get('reason') or where}")
+    if why := forward.get("why_not_the_gpu"):
+        say(f"  gpu        not used, as {why}")
+    if probe := forward.get("probe"):
+        say(f"  probe      a loss of {probe['loss']:.3g}, where guessing gives {probe['chance']:.3g}")
     for parity in forward["parity"]:
         outcome = "matches" if parity["matches"] else "differs"
         say(f"  parity     {parity['name']} {outcome}, max_abs_diff {parity.get('max_abs_diff')}")

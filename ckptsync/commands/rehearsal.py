@@ -18,7 +18,7 @@ from ckptsync.hub import probes
 from ckptsync.run import Run, Task
 from ckptsync.util import scratch, text
 
-_SHARED_SETTINGS = ("device", "check_python", "max_rate", "transfer_memory")
+_SHARED_SETTINGS = ("device", "check_python", "check_launcher", "max_rate", "transfer_memory")
 _WIDTH = 64
 
 

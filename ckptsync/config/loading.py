@@ -93,7 +93,8 @@ def _expanded(key: str, value: object, folder: Path) -> object:
     text = re.sub(
         r"\$(?:\$|\{(\w+)\}|([A-Za-z_]\w*))", lambda m: os.environ[m[1] or m[2]] if m.lastindex else "$", value
     )
-    is_path = key in ("source", "spool", "loader", "started_from") or (key == "check_python" and "/" in text)
+    is_path = key in ("source", "spool", "loader", "started_from", "probe") or (key == "check_python" and "/" in text)
+    is_path = is_path or (key == "model_config" and (folder / values.home(text)).exists())
     if is_path and text:
         return str(folder / values.home(text))
     return values.home(text) if key == "attach" else text
@@ -111,6 +112,8 @@ def _explain(error: ValidationError, where: Callable[[str], str]) -> Iterator[st
         elif "token" in key:
             problem = "the token is never in the config; set HF_TOKEN, or run `hf auth login`"
         else:
-            nearest = difflib.get_close_matches(key, [*Settings.model_fields, *Service.model_fields, "run"], 1, 0)
+            nearest = difflib.get_close_matches(
+                key, [*Settings.public_names().values(), *Service.model_fields, "run"], 1, 0
+            )
             problem = f"there is no such setting; the nearest is {nearest[0]}"
         yield f"{where(key)}: {problem}."

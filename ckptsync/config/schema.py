@@ -16,8 +16,9 @@ Count = Annotated[int | Literal["all", "off"] | None, BeforeValidator(values.cou
 Texts = Annotated[tuple[str, ...], BeforeValidator(values.texts)]
 
 
-def _setting(group: str, metavar: str, description: str, default: object = None) -> Any:
-    return Field(default, description=description, json_schema_extra={"group": group, "metavar": metavar})
+def _setting(group: str, metavar: str, description: str, default: object = None, alias: str | None = None) -> Any:
+    """`alias` is the name that people use, for one that pydantic keeps for itself."""
+    return Field(default, alias=alias, description=description, json_schema_extra={"group": group, "metavar": metavar})
 
 
 class _Schema(BaseModel):
@@ -48,10 +49,19 @@ class Settings(_Schema):
     squash: bool | None = _setting("Retention", "", "Free storage by squashing. Default: only in a repo that was new.")
 
     device: Annotated[str, BeforeValidator(values.device)] = _setting(
-        "Checks", "DEVICE", "auto, cuda, cuda:N or cpu.", "auto"
+        "Checks", "DEVICE", "auto, cuda, cuda:N, cpu, or none for no forward pass.", "auto"
     )
     loader: Annotated[str | None, BeforeValidator(values.loader)] = _setting(
         "Checks", "FILE.py:FUNCTION", "Builds the model and its inputs for the forward pass."
+    )
+    config_for_shards: Annotated[str | None, BeforeValidator(values.model_config)] = _setting(
+        "Checks",
+        "PATH|MODEL",
+        "The transformers config of DCP, FSDP or ZeRO shards that have none beside them.",
+        alias="model_config",
+    )
+    probe: Annotated[Path | None, BeforeValidator(values.probe)] = _setting(
+        "Checks", "FILE", "Measure probe_loss on the start of this text."
     )
     trust_remote_code: bool = _setting("Checks", "", "Run the model code inside a checkpoint.", False)
     guard: Annotated[float | Literal["off"] | None, BeforeValidator(values.ratio)] = _setting(
@@ -66,6 +76,9 @@ class Settings(_Schema):
     read_back: Literal["full", "sampled"] = _setting("Checks", "full|sampled", "How much to fetch as proof.", "full")
     check_python: Annotated[str | None, BeforeValidator(values.program)] = _setting(
         "Checks", "PYTHON", "Run the forward pass in this Python."
+    )
+    check_launcher: Annotated[str | None, BeforeValidator(values.command)] = _setting(
+        "Checks", "COMMAND", "Run the forward pass through this, as in 'srun --gres=gpu:1'."
     )
     check_timeout: Annotated[Duration, Field(gt=0)] = _setting(
         "Checks", "TIME", "Give up on a forward pass after this long.", 1800
@@ -119,6 +132,11 @@ class Settings(_Schema):
         "Daemon", "TIME", "Scan this often even when no file event comes.", 5
     )
     behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
+
+    @classmethod
+    def public_names(cls) -> dict[str, str]:
+        """By field, the name that people use."""
+        return {name: field.alias or name for name, field in cls.model_fields.items()}
 
     @property
     def memory_cap(self) -> int:

@@ -1,8 +1,10 @@
 """Settings as people type them. Each function raises a `ValueError` that says what to write instead."""
 
 import errno
+import functools
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -121,8 +123,8 @@ def unicode(value: object) -> str:
 
 
 def device(value: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", str(value)):
-        raise ValueError(f"{value!r} is not a device; write auto, cuda, cuda:N or cpu")
+    if not re.fullmatch(r"auto|none|cpu|cuda(:[0-9]+)?", str(value)):
+        raise ValueError(f"{value!r} is not a device; write auto, cuda, cuda:N, cpu or none")
     return str(value)
 
 
@@ -149,6 +151,42 @@ def loader(value: object) -> str:
     if not path(file).is_file():
         raise ValueError(f"{file} does not exist; correct the path")
     return f"{path(file)}:{function}"
+
+
+def model_config(value: object) -> str:
+    if path(value).is_file() or (path(value) / "config.json").is_file():
+        return str(path(value))
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(value)) or str(value).endswith(".json") or path(value).exists():
+        raise ValueError(f"{value} is no config.json, no folder with one and no model on the Hub; correct it")
+    return str(value)
+
+
+def probe(value: object) -> Path:
+    if len(text_in(path(value)).split()) < 2:
+        raise ValueError(f"{value} has no text to measure; give a file with a few sentences")
+    return path(value)
+
+
+@functools.cache
+def text_in(file: Path) -> str:
+    """As much of its start as can be used. It is read once, so that a run's figures can be compared."""
+    if not file.is_file():
+        raise ValueError(f"{file} is not a file; correct the path")
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            start = stream.read(8_000)
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{file} cannot be read as UTF-8 text ({error}); save it as that") from None
+    if "\0" in start:
+        raise ValueError(f"{file} is not UTF-8 text; save it as that")
+    return start.strip()
+
+
+def command(value: object) -> str:
+    words = texts(value) if isinstance(value, list | tuple) else shlex.split(str(value))
+    if not (words and shutil.which(words[0])):
+        raise ValueError(f"{value!r} does not start with a program; give one, as in 'srun --gres=gpu:1'")
+    return shlex.join(words)
 
 
 def program(value: object) -> str:

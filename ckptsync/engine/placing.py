@@ -37,8 +37,11 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
     def unsent(save: Save) -> Entry:
         tombstone = situation.stored_as.get(save.stat_hashes[0])
         guess = retention.looks_resumable(save, run_has_optimizer)
+        known: dict[str, object]
         if tombstone:
             known = {"resumable": tombstone.resumable, "scanned": tombstone.scanned, "model_id": tombstone.model_id}
+            # What its checks measured is not in its files.
+            known |= {"metrics": tombstone.metrics | save.metrics, "checked_at": tombstone.checked_at}
         else:
             scanned = "none" if save.names_hash in unscannable else None
             known = {"resumable": guess, "scanned": scanned, "model_id": model_of(save)}

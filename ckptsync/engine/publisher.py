@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ckptsync.engine.assignment import Assignment
 from ckptsync.engine.attaching import Attachments, with_late_metrics
@@ -48,6 +49,11 @@ class Publisher:
         """Decides which of the files to send. `None` means that there are none."""
         return CompletePublication(self, job, files, assignment.task)
 
+    def folder_of(self, entry: Entry) -> Path | None:
+        """The folder in which the trainer saved a checkpoint."""
+        source = self.run.settings.source
+        return source and (source.parent if source.name == entry.name else (source / entry.name).parent)
+
     def needs_tidy(self, ledger: Ledger) -> bool:
         return not pruning.is_done(ledger)
 
@@ -82,7 +88,8 @@ class CompletePublication(Publication):
     """Lists a checkpoint as pending as soon as its bytes are up. Its verdict is a later commit."""
 
     def __init__(self, publisher: Publisher, job: CheckpointJob, files: Files, task: Task) -> None:
-        super().__init__(job, files, Subject(files.folder, files.stats, files.stats))
+        beside = publisher.folder_of(job.entry)
+        super().__init__(job, files, Subject(files.folder, files.stats, files.stats, beside=beside))
         self._run, self._segment, self._notes, self._task = publisher.run, publisher.segment, publisher.notes, task
         self.entry = job.entry if isinstance(job, Check) else None
 

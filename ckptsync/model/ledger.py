@@ -9,7 +9,7 @@ from pydantic import Field
 from ckptsync.model.manifest import Hash, Manifest, Order, Payload, SafePath, Save
 from ckptsync.model.part import Part, Score
 from ckptsync.model.record import Document, Record, Time
-from ckptsync.model.verdict import Scanned, Status, Verdict
+from ckptsync.model.verdict import PROBE_LOSS, Probe, Scanned, Status, Verdict
 
 # With these limits each of the ledger's files stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
@@ -70,6 +70,7 @@ class Entry(Save):
     """A person has accepted it, or it was good before its copy was damaged. Either way it is never suspect again."""
     damaged: bool = False
     """It is pending because the Hub's copy cannot be restored."""
+    probe: Probe | None = None
 
     @classmethod
     def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
@@ -82,7 +83,7 @@ class Entry(Save):
             verdict.health,
             verdict.scan.summary,
         )
-        return self.replace(
+        return self.with_probe(verdict.forward.probe).replace(
             status=verdict.status,
             scanned=verdict.scan.extent,
             weights_hash=summary.weights_hash if summary else self.weights_hash,
@@ -95,6 +96,9 @@ class Entry(Save):
             checked_at=verdict.checked_at,
         )
 
+    def with_probe(self, probe: Probe | None) -> Self:
+        return self.replace(probe=probe, metrics=self.metrics | {PROBE_LOSS: probe.loss}) if probe else self
+
     def as_damaged(self, reason: str) -> Self:
         """A bad copy is not a bad checkpoint. It is pending until a node that has the files sends them again."""
         return self.replace(
@@ -105,7 +109,7 @@ class Entry(Save):
         """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
         metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
-        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
+        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with", "probe"))
         return self.replace(removed_at=time.time(), metrics=metrics, **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:

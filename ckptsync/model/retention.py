@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ckptsync.model.groups import group_of, groups
 from ckptsync.model.ledger import Entry, Rules, Unsent, newest_first
 from ckptsync.model.manifest import Save
+from ckptsync.model.verdict import PROBE_LOSS
 
 LASTING = frozenset({"milestone", "marked keep", "all are kept"})
 """The reasons for which any number of checkpoints may be kept."""
@@ -59,6 +60,8 @@ def _rules(rules: Rules) -> Iterator[_Rule]:
             applies=lambda e: badness(e, rules) is not None,
             rank=lambda e: badness(e, rules) or 0,
         )
+    if rules.keep_best and rules.metric == PROBE_LOSS:
+        yield _Rule("not measured yet", float("inf"), applies=lambda e: not (e.checked_at or PROBE_LOSS in e.metrics))
 
 
 def _always(entries: Sequence[Entry]) -> Iterator[_Rule]:

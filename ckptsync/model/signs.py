@@ -102,6 +102,7 @@ class Comparison:
             peak_growth=rounded(max([1, *(_peak_growth(*pair) for pair in self._scalable if pair[1].kind != "other")])),
             gained_zeros=any(self._new_zeros()),
             loss_before=_loss(self.good.entry),
+            probe_growth=self._probe_growth and rounded(self._probe_growth),
         )
 
     def signs(self) -> list[Sign]:
@@ -116,6 +117,7 @@ class Comparison:
             self._unrelated_weights,
             self._scaled_weights,
             self._one_unrelated_matrix,
+            self._probe_jump,
             self._loss_jump,
         )
         return sorted((sign for find in finders for sign in find()), key=lambda sign: not sign.sure)
@@ -214,6 +216,29 @@ class Comparison:
             loss = _loss(self.new.entry) or 0
             words = f"its loss is {loss:.4g}, against at most {max(self._losses):.4g} in the last good saves"
             yield Sign(words, sure=self._loss_growth > 10 and loss > 20)
+
+    def _probe_jump(self) -> Iterator[Sign]:
+        before, after = self.good.entry.probe, self.new.entry.probe
+        # A model that never knew the text, such as one of another language, may drift anywhere on it.
+        if not (before and after and self._probe_growth) or before.loss > 0.6 * before.chance or self._went_back:
+            return
+        usual = [drift.probe_growth for drift in self._history if drift.probe_growth]
+        # A narrow fine-tune can forget ordinary text quickly at its start.
+        is_near = self._stretch <= _FARTHEST if usual else not self.steps or self._is_no_farther_than_it_came
+        is_far_off = self._probe_growth > 2 and after.loss > before.loss + 4 and max(usual, default=1) < 1.25
+        if self._probe_growth > 1.5 and after.loss > before.loss + 2:
+            yield Sign(
+                f"its probe_loss is {after.loss:.3g}, against {before.loss:.3g} in {self._name}", is_near and is_far_off
+            )
+
+    @property
+    def _probe_growth(self) -> float | None:
+        before, after = self.good.entry.probe, self.new.entry.probe
+        return (
+            after.loss / before.loss
+            if before and after and before.tokens_hash == after.tokens_hash and before.loss
+            else None
+        )
 
     def _stays_steady(self, correlation: float | None) -> bool:
         """Whether weights that changed this much between two saves would still be steady at the present distance."""

@@ -84,6 +84,8 @@ class Drift(NamedTuple):
     """The most that any matrix's largest value grew."""
     gained_zeros: bool
     loss_before: float | None
+    probe_growth: float | None = None
+    """By what factor its loss on the probe's text grew."""
 
 
 class Summary(Document):

@@ -9,6 +9,8 @@ from ckptsync.model.record import Document, Record, Time
 from ckptsync.model.summary import Summary, Values
 
 Status = Literal["pending", "intact", "verified", "suspect", "rejected"]
+PROBE_LOSS = "probe_loss"
+"""The one metric that ckptsync measures itself."""
 Scanned = Literal["none", "some", "all"]
 """How many of a checkpoint's weights the scan could read."""
 
@@ -98,6 +100,16 @@ class Parity(Record):
     unequal: int | None = None
 
 
+class Probe(Record):
+    """A language model's loss on a short text."""
+
+    loss: float
+    chance: float
+    """The loss of a model that knows nothing."""
+    tokens_hash: str
+    """Losses on other tokens cannot be compared."""
+
+
 class Forward(Record):
     """What the forward pass found."""
 
@@ -116,6 +128,11 @@ class Forward(Record):
     """How many the loaded model has."""
     versions: dict[str, str] | None = None
     parity: tuple[Parity, ...] = ()
+    probe: Probe | None = None
+    why_not_the_gpu: str | None = None
+    """Why it ran on the CPU of a machine that has a GPU."""
+    peak_memory: int | None = None
+    """Bytes: on a GPU what torch reserved, and on the CPU the whole process."""
 
 
 class Health(Record):

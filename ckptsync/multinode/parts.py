@@ -216,5 +216,5 @@ def _may_read(manifest: PartManifest, path: str) -> bool:
         return names.could_be_weights(path) and not names.is_only_optimizer(path)
     # `from_pretrained` keeps to the top level and its index, so it needs none of the shards of ZeRO or FSDP below.
     if "/" in path:
-        return path in manifest.needs and not path.endswith(".distcp")
+        return (path in manifest.needs and not path.endswith(".distcp")) or path.endswith("config.json")
     return names.is_model(path) or path.endswith(("config.json", "index.json")) or path == REFERENCE

@@ -46,7 +46,8 @@ class PartPublication(Publication):
         sent_all = len(names) == len(files.stats)
         # On a shared disk one pass is enough. A loader is not started on what is plainly a piece.
         tries_forward = (sent_all or settings.leads) and not (self._facts.is_piece and settings.loader)
-        super().__init__(job, files, Subject(files.folder, names, files.stats if tries_forward else (), is_part=True))
+        model, beside = files.stats if tries_forward else (), publisher.folder_of(job.entry)
+        super().__init__(job, files, Subject(files.folder, names, model, is_part=True, beside=beside))
         self._part = Part(
             **job.entry.save_fields(),
             id=part_id(job.key, node, sent_all=sent_all),

@@ -9,17 +9,18 @@ from urllib.parse import quote
 
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.verdict import PROBE_LOSS
 from ckptsync.util import text
 
 _PLOT = ".ckptsync/plot.svg"
 _METADATA = ("---", "tags:", "- ckptsync", "- checkpoints", "---", "")
-_ROWS, _POINTS = 50, 25
+_ROWS, _POINTS, _HEIGHT = 50, 25, 256
 
 
 def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     listed = ledger.listed()
     metric = shown_metric(ledger)
-    plot = _plot(ledger, metric) if metric else None
+    plot = _plot(ledger, list(dict.fromkeys(filter(None, [metric, PROBE_LOSS]))))
     lines = [*_METADATA, f"# {_text(dest.path('')[:-1] or dest.id)}", ""]
     lines += ["Training checkpoints, copied here and checked by ckptsync.", ""]
     if plot and metric:
@@ -87,7 +88,17 @@ def _text(name: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&#!~$:@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text.printable(name))
 
 
-def _plot(ledger: Ledger, metric: str) -> str | None:
+def _plot(ledger: Ledger, metrics: Sequence[str]) -> str | None:
+    """One panel below the other, for each metric that has two points."""
+    panels = list(filter(None, (_panel(ledger, metric) for metric in metrics)))
+    height = _HEIGHT * len(panels)
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{height}" viewBox="0 0 640 {height}"'
+    placed = (f'<g transform="translate(0 {_HEIGHT * number})">\n{panel}\n</g>' for number, panel in enumerate(panels))
+    lines = [f'{head} font-family="sans-serif" font-size="12" fill="#374151">', *placed, "</svg>", ""]
+    return "\n".join(lines) if panels else None
+
+
+def _panel(ledger: Ledger, metric: str) -> str | None:
     entries = sorted(ledger.checkpoints.values(), key=lambda entry: entry.order)
     points = [
         (e.step, value, e) for e in entries if e.step is not None and (value := e.metrics.get(metric)) is not None
@@ -121,5 +132,4 @@ def _plot(ledger: Ledger, metric: str) -> str | None:
         shapes.append(f'<circle cx="{x(step)}" cy="{y(value)}" {styles[kind]}/>')
     for left, (kind, style) in zip((400, 460, 548), styles.items(), strict=True):
         shapes += [f'<circle cx="{left}" cy="22" {style}/>', label(left + 10, 26, kind)]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="256" viewBox="0 0 640 256"'
-    return "\n".join([f'{head} font-family="sans-serif" font-size="12" fill="#374151">', *shapes, "</svg>", ""])
+    return "\n".join(shapes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptsync.checks.forward import Options, forward
 from ckptsync.checks.scan import scan
-from ckptsync.config import Settings
+from ckptsync.config import Settings, values
 from ckptsync.errors import Cancelled
 from ckptsync.model.record import fingerprint
 from ckptsync.model.verdict import Forward, Scan
@@ -36,6 +36,9 @@ def options(settings: Settings) -> Options:
         python=settings.check_python,
         timeout=settings.check_timeout,
         memory=settings.check_memory,
+        model_config=settings.config_for_shards,
+        probe=values.text_in(settings.probe) if settings.probe else None,
+        launcher=settings.check_launcher,
     )
 
 
@@ -54,6 +57,8 @@ class Subject:
     """The files for the forward pass. With none there is no pass."""
     is_part: bool = False
     """They are one node's, and cannot be published before they are checked. In a hurry they get no pass."""
+    beside: Path | None = None
+    """The folder in which the trainer saved it."""
 
 
 class Checks:
@@ -61,7 +66,7 @@ class Checks:
 
     def __init__(self, name: str, subject: Subject, run: Run, task: Task) -> None:
         self._name, self._subject, self._options, self._task = name, subject, options(run.settings), task
-        self._throttle = run.movers.throttle
+        self._throttle, self._log = run.movers.throttle, run.log
         self._is_due = threading.Event()
         self._future: futures.Future[Findings] | None = None
 
@@ -108,7 +113,11 @@ class Checks:
             raise Cancelled
         # It may have to download an adapter's base model.
         environment = self._throttle.applied_to(dict(os.environ))
-        return forward(self._subject.folder, list(self._subject.model), self._options, stop, environment)
+        subject = self._subject
+        result = forward(subject.folder, list(subject.model), self._options, stop, environment, subject.beside)
+        if result.why_not_the_gpu:
+            self._log.warning("ran on the CPU", checkpoint=self._name, cause=result.why_not_the_gpu)
+        return result
 
     def _wait_until_due_or_a_core_is_free(self) -> None:
         """An upload needs its cores most once it has gathered speed, so one idle second shows too little."""

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
-from ckptsync.model.ledger import Rules
+from ckptsync.model.ledger import Entry, Rules
 from ckptsync.model.manifest import Save
+from ckptsync.model.verdict import PROBE_LOSS
 
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|(^|[\W_])(ppl|nll|ce|bpb|wer|cer|mse|mae|rmse|fid|error)$", re.I)
 
@@ -52,6 +53,13 @@ def spelling_first(saves: Callable[[], Collection[Save]], metric: str | None) ->
 
 def check_metric(entries: Collection[Save], metric: str | None) -> None:
     """Refuses a metric that no checkpoint has. It is most likely misspelled, and would protect nothing."""
+    if metric == PROBE_LOSS:
+        entries = [entry for entry in entries if isinstance(entry, Entry) and entry.checked_at]
+        if entries and not any(metric in entry.metrics for entry in entries):
+            raise UsageError(
+                f"No checkpoint has a {metric}, which needs a language model's forward pass and its tokenizer; "
+                "choose another --metric."
+            )
     if metric and entries and not any(metric in entry.metrics for entry in entries):
         names = ", ".join(sorted({name for entry in entries for name in entry.metrics})[:30])
         remedy = f"choose one of: {names}" if names else "--attach the log that has it"

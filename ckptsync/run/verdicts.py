@@ -29,6 +29,7 @@ def verdict_on(
 ) -> Verdict:
     """Judges a checkpoint by itself, and then beside those before it, whether they are stored or in the `backlog`."""
     scan, forward, health = findings.scan, findings.forward or _NO_PASS, None
+    entry = entry.with_probe(forward.probe)
     before = Predecessors(run, task, entry, run.ledger.listed(), backlog)
     status, reason = judge(scan, forward, before.diverged(scan.summary))
     if scan.summary:
@@ -87,8 +88,8 @@ def record(
             return None
         if _says_less(run, verdict, current) or (not anew and _is_no_news(verdict, current, checked_with)):
             return None
-        metrics = entry.metrics | current.metrics
-        judged = current.with_verdict(verdict).replace(checked_with=checked_with, metrics=metrics)
+        scored = current.replace(checked_with=checked_with, metrics=entry.metrics | current.metrics)
+        judged = scored.with_verdict(verdict)
         title = f"Mark {entry.folder[:80]} {verdict.status}"
         return extend(Change(title, ledger.with_entries(judged), files_of(current, verdict)))
 

@@ -85,6 +85,13 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def ask_to_end(self, seconds: float) -> None:
+        """For one that must clean up after itself, as `srun` does with its job."""
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            self._input.close()
+            self._process.terminate()
+            self._process.wait(seconds)
+
     def close(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):

@@ -116,7 +116,7 @@ def test_logs_for_the_journal_carry_a_priority(hub, out, tmp_path):
     assert "\n<3>rejected checkpoint=checkpoint-1 " in (tmp_path / "journal").read_text()
 
 
-def test_doctor_finds_what_is_wrong_and_changes_nothing(hub, out):
+def test_doctor_finds_what_is_wrong_and_changes_nothing(hub, out, warm_forward):
     save(out, 1)
     levels = lambda report: {check["check"]: check["level"] for check in report["checks"]}  # noqa: E731
     found = levels(cli_json("doctor", out, "me/run", "--device", "cpu"))

@@ -1,7 +1,46 @@
 """Loads a checkpoint in a child process and runs it once. Importing this package does not import torch."""
 
-from ckptsync.checks.forward.device import describe_device
-from ckptsync.checks.forward.launch import forward
-from ckptsync.checks.forward.options import Options
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-__all__ = ["Options", "describe_device", "forward"]
+from ckptsync.checks.forward import elsewhere
+from ckptsync.checks.forward.detect import detect
+from ckptsync.checks.forward.launch import Launch
+from ckptsync.checks.forward.options import Options
+from ckptsync.checks.forward.worker.protocol import Stopped, Target
+from ckptsync.model.verdict import Forward
+
+__all__ = ["Options", "forward", "trial"]
+
+_SWITCHED_OFF = Forward(
+    outcome="skipped", reason="--device none runs no forward pass; `ckptsync verify` does elsewhere"
+)
+
+
+def forward(
+    folder: Path,
+    names: Sequence[str],
+    options: Options,
+    cancel: threading.Event,
+    inherited: Mapping[str, str] = os.environ,
+    beside: Path | None = None,
+) -> Forward:
+    """Runs the checkpoint made of `names` in `folder`. `beside` is the trainer's folder. Raises only `Cancelled`."""
+    try:
+        targets = detect(folder, names, options, beside)
+    except Stopped as stopped:
+        return Forward(outcome=stopped.outcome, reason=str(stopped))
+    return _run(Launch(folder, names, targets, options, cancel, inherited))
+
+
+def trial(options: Options) -> Forward:
+    """Runs a tiny model of our own just as a checkpoint's would be run."""
+    return _run(Launch(Path("/"), [], [Target("trial")], options, threading.Event(), os.environ))
+
+
+def _run(launch: Launch) -> Forward:
+    if launch.options.device == "none":
+        return _SWITCHED_OFF
+    return elsewhere.run(launch) if launch.options.launcher else launch.run()

@@ -1,39 +1,112 @@
-"""Tells from a checkpoint's file names and config how it can be loaded."""
+"""Tells from a checkpoint's file names and configs which models it holds, and how each can be loaded."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from ckptsync.checks.forward import advice
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import USE_LOADER, Failed, Kind, Skipped
+from ckptsync.checks.forward.worker.protocol import REFERENCE, USE_LOADER, Failed, Kind, Skipped, Target
+from ckptsync.formats.roles import Role, role_of_file
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which `from_pretrained` looks for them."""
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
+_SHARDS: dict[Kind, str] = {
+    "dcp": r"\.metadata",
+    "zero": r"(zero_pp_rank_0_)?mp_rank_00_model_states\.pt",
+    "ranks": r"model_world_size_\d+_rank_0\.pt|pytorch_model_fsdp(_0)?\.bin",
+}
+_NOT_TRAINED = ("safety_checker/",)
+_MOST_MODELS = 8
 
-def detect(folder: Path, names: Sequence[str], options: Options) -> Kind:
-    """Raises `Skipped` or `Failed` where no child process is needed to see that a pass cannot succeed."""
+
+def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | None = None) -> list[Target]:
+    """Raises `Skipped` or `Failed` where no child process is needed to see that a pass cannot succeed.
+
+    `beside` is the trainer's folder, which may have the config of sharded weights.
+    """
     if options.loader:
-        return "loader"
+        return [Target("loader")]
+    files = defaultdict(list)
+    for name in sorted(names, key=lambda name: (name.count("/"), name)):
+        files[name.removesuffix(name.rpartition("/")[2])].append(name.rpartition("/")[2])
+    kinds = {
+        prefix: _kind(folder / prefix, inside, options)
+        for prefix, inside in files.items()
+        if prefix not in _NOT_TRAINED
+    }
+    saved = [Target(kind, prefix) for prefix, kind in kinds.items() if kind]
+    if kinds.get(""):
+        # What lies below a whole model is its heads and its training state.
+        return [target for target in saved if not target.folder or target.kind == kinds[""] == "adapter"][:_MOST_MODELS]
+    others = [prefix for prefix, kind in kinds.items() if not kind and _has_weights(prefix, files[prefix])]
+    sharded = [Target(kind, p) for p in others for kind, shard in _SHARDS.items() if _any_match(shard, files[p])]
+    if saved and len(sharded) == len(others):
+        return saved[:_MOST_MODELS]
+    with_configs = [Target(t.kind, t.folder, _config_for(t, folder, names, options, beside)) for t in sharded]
+    if with_configs and with_configs[0].config:
+        return with_configs[:1]
+    raise Skipped(advice.for_a_loader(folder, names, sharded[0] if sharded else None))
+
+
+def _kind(folder: Path, names: Collection[str], options: Options) -> Kind | None:
+    """That of a model which a library's own `save_pretrained` has left in this folder."""
     weights = next((name for name in WEIGHTS if name in names), None)
-    config = _read(folder / "config.json") if weights and "config.json" in names else {}
-    is_model = "model_type" in config or "auto_map" in config
+    is_diffusion = _any_match(r"diffusion_pytorch_model.*", names)
+    config = _read(folder / "config.json") if (weights or is_diffusion) and "config.json" in names else {}
+    is_model = bool(weights) and ("model_type" in config or "auto_map" in config)
     if "adapter_config.json" in names and any(name in names for name in ADAPTER_WEIGHTS):
         if is_model:
             # from_pretrained would load both, and report only the adapter's missing tensors.
             raise Skipped(f"it holds both a whole model and an adapter; {USE_LOADER}")
         return "adapter"
     if not (weights and is_model):
-        raise Skipped(f"it is not a transformers model or a PEFT adapter; {USE_LOADER}")
+        return "diffusers" if is_diffusion and "_class_name" in config else None
     if weights.endswith(".json"):
         shards = _read(folder / weights).get("weight_map")
         if isinstance(shards, dict) and (absent := set(map(str, shards.values())) - set(names)):
             raise Failed(f"{weights} lists {Path(min(absent)).name}, which is missing")
-    if config.get("auto_map") and not options.trust_remote_code:
+    if config.get("auto_map") and _any_match(r"(?!zero_to_).*\.py", names) and not options.trust_remote_code:
         raise Skipped("the model brings its own code (auto_map); give --trust-remote-code to run it")
     return "pretrained"
+
+
+def _has_weights(prefix: str, names: Collection[str]) -> bool:
+    tensors = (
+        name for name in names if re.search(r"\.(safetensors|bin|pth?|ckpt|distcp)$", name) and name != REFERENCE
+    )
+    return any(role_of_file(prefix + name) is Role.WEIGHT for name in tensors)
+
+
+def _config_for(
+    target: Target, folder: Path, names: Collection[str], options: Options, beside: Path | None
+) -> str | None:
+    if options.model_config:
+        return options.model_config
+    near = (
+        f"{target.folder}config.json",
+        f"{target.folder}huggingface/config.json",
+        "config.json",
+        "huggingface/config.json",
+    )
+    paths = [*(folder / name for name in near if name in names), *([beside / "config.json"] if beside else ())]
+    return next((str(path) for path in paths if path.is_file() and _describes_a_model(path)), None)
+
+
+def _describes_a_model(config: Path) -> bool:
+    try:
+        return "model_type" in _read(config)
+    except Skipped:
+        return False
+
+
+def _any_match(pattern: str, names: Collection[str]) -> bool:
+    return any(re.fullmatch(pattern, name) for name in names)
 
 
 def _read(path: Path) -> dict[str, Any]:

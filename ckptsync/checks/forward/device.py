@@ -1,17 +1,28 @@
 """Where a forward pass runs, and how much memory it may take from the trainer."""
 
+import contextlib
+import fcntl
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ckptsync.checks.forward import machine
 from ckptsync.checks.forward.machine import Gpu
 from ckptsync.checks.forward.options import Options
+from ckptsync.checks.forward.worker.protocol import BUSY
+from ckptsync.errors import Cancelled
+from ckptsync.util import scratch
 
 GIB = 1 << 30
 CONTEXT = GIB
 """What a CUDA context and its libraries' workspaces take, apart from any tensor."""
 WORTHWHILE = GIB
+USUAL_CAP = 4 * GIB
+"""A card that is idle now may be a job's that is starting, or is between two phases."""
+_MIG = "the GPU is in MIG mode, where a slice's free memory cannot be read"
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Placement:
     memory: int
     host_memory: int
     gpu: Gpu | None = None
+    why_not_the_gpu: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,17 +42,49 @@ class Unavailable:
 
 
 def place(options: Options) -> Placement | Unavailable:
-    gpus = [] if options.device == "cpu" else visible(machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return choose(options, gpus, machine.host_memory())
+    if options.device == "cpu":
+        return choose(options, [], machine.host_memory())
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    why_none = None
+    if "MIG-" in (setting or ""):
+        why_none = _MIG
+    elif machine.has_rocm():
+        why_none = "the GPUs here are AMD's, and ROCm is not supported"
+    return choose(options, visible(machine.gpus(), setting), machine.host_memory(), why_none)
 
 
-def describe_device(options: Options) -> str:
-    """One line on where a pass would run now."""
-    placement = place(options)
-    if isinstance(placement, Unavailable):
-        return f"none: {placement.reason}"
-    name = f" ({placement.gpu.name})" if placement.gpu else ""
-    return f"{placement.device}{name}, with up to {placement.memory / GIB:.1f} GiB"
+def grant(gpu: Gpu, options: Options, least: int, most: int) -> int | Unavailable:
+    """What a pass may take of this GPU by a fresh reading, which comes just before its first byte there."""
+    now = next((card for card in machine.gpus() if card.uuid == gpu.uuid and card.shareable), replace(gpu, free=0))
+    if _room(now) >= max(least, WORTHWHILE):
+        return min(most, _room(now), options.memory or most)
+    if _room(replace(now, free=now.total)) < least:
+        return Unavailable(f"its largest layer needs {least / GIB:.1f} GiB, which is too much for the GPU")
+    return Unavailable(f"{BUSY}, with {now.free / GIB:.1f} GiB free", retry=True)
+
+
+@contextlib.contextmanager
+def only_pass_on(gpu: Gpu, cancel: threading.Event, deadline: float) -> Iterator[None]:
+    """Waits for the passes of all other processes and users. Two at once would both count on the same free memory."""
+    with contextlib.ExitStack() as stack:
+        # Not under TMPDIR, of which each job may have its own.
+        path = Path("/tmp", f"ckptsync-{gpu.uuid}.lock")
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+            path.chmod(0o444)
+        while True:
+            try:
+                stack.enter_context(scratch.locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            except BlockingIOError:
+                if cancel.wait(0.1):
+                    raise Cancelled from None
+                if time.monotonic() < deadline:
+                    continue
+                raise TimeoutError from None
+            except OSError:
+                pass
+            break
+        yield
 
 
 def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
@@ -60,30 +104,30 @@ def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
     return found
 
 
-def choose(options: Options, gpus: Sequence[Gpu], host_available: int) -> Placement | Unavailable:
+def choose(
+    options: Options, gpus: Sequence[Gpu], host_available: int, why_none: str | None = None
+) -> Placement | Unavailable:
     """The emptiest of the visible GPUs that has room, else the CPU if `options` allow it."""
-
-    def capped(room: int) -> int:
-        return room if options.memory is None else min(room, options.memory)
-
-    host = capped(host_available // 2)
+    host = min(host_available // 2, options.memory or host_available)
     kind, _, number = options.device.partition(":")
     asked = {index: gpu for index, gpu in enumerate(gpus) if kind != "cpu" and (not number or int(number) == index)}
     usable = {index: gpu for index, gpu in asked.items() if gpu.shareable}
+    why: Unavailable | None = Unavailable(why_none) if why_none else None
     if usable:
         index, gpu = max(usable.items(), key=lambda item: _room(item[1]))
         if _room(gpu) >= WORTHWHILE:
-            return Placement(f"cuda:{index}", capped(_room(gpu)), host, gpu)
-    if kind != "cuda":
-        return Placement("cpu", host, host)
-    remedy = "--device auto would use the CPU"
-    if usable:
+            return Placement(f"cuda:{index}", min(_room(gpu), options.memory or USUAL_CAP), host, gpu)
+        why = Unavailable(f"{BUSY}, with {gpu.free / GIB:.1f} GiB free", retry=True)
         if all(_room(replace(card, free=card.total)) < WORTHWHILE for card in usable.values()):
-            return Unavailable(f"the GPU is too small to share; {remedy}")
-        return Unavailable(f"the GPU is busy, with {gpu.free / GIB:.1f} GiB free; {remedy}", retry=True)
-    if asked:
-        return Unavailable(f"the GPU cannot be shared (exclusive mode, MIG, or no memory figures); {remedy}")
-    return Unavailable(f"no GPU is visible as {options.device}; {remedy}")
+            why = Unavailable("the GPU is too small to share")
+    elif asked:
+        has_mig = any(gpu.has_mig for gpu in asked.values())
+        why = Unavailable(
+            _MIG if has_mig else "the GPU cannot be shared, as it is in exclusive mode or gives no figures"
+        )
+    if kind != "cuda":
+        return Placement("cpu", host, host, why_not_the_gpu=why.reason if why else None)
+    return why or Unavailable(f"no GPU is visible as {options.device}")
 
 
 def _room(gpu: Gpu) -> int:

@@ -1,19 +1,19 @@
-"""Starts the worker, and turns whatever becomes of it into a `Forward`."""
+"""Starts the worker on this machine, and turns whatever becomes of it into a `Forward`."""
 
 import contextlib
-import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from ckptsync.checks.forward.detect import detect
-from ckptsync.checks.forward.device import Placement, Unavailable, place
+from ckptsync.checks.forward import device
+from ckptsync.checks.forward.device import Placement, Unavailable
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import Kind, Request, Stopped, quote
+from ckptsync.checks.forward.worker.protocol import Request, Target, quote
 from ckptsync.config import tuning
 from ckptsync.model.verdict import Forward
 from ckptsync.util.children import Child, ChildDied
@@ -35,93 +35,101 @@ class _GaveWay(Exception):
     """A pass stood still while another run's waited."""
 
 
-def forward(
-    folder: Path,
-    names: Sequence[str],
-    options: Options,
-    cancel: threading.Event,
-    inherited: Mapping[str, str] = os.environ,
-) -> Forward:
-    """Runs the checkpoint made of `names` in `folder`, once no other pass runs. Raises only `Cancelled`."""
-    try:
-        kind = detect(folder, names, options)
-    except Stopped as stopped:
-        return Forward(outcome=stopped.outcome, reason=str(stopped))
-    stall = tuning.seconds("timeout")
-    while True:
-        try:
-            with _passes.turn(cancel):
-                return _run(folder, names, kind, options, cancel, stall, inherited)
-        except _GaveWay:
-            # It may only have been waiting for a slow disk, and must get to finish in the end.
-            stall *= 2
+@dataclass(frozen=True)
+class Launch:
+    """One checkpoint's pass, with the environment that its worker inherits."""
 
+    folder: Path
+    names: Sequence[str]
+    targets: Sequence[Target]
+    options: Options
+    cancel: threading.Event
+    inherited: Mapping[str, str]
 
-def _run(
-    folder: Path,
-    names: Sequence[str],
-    kind: Kind,
-    options: Options,
-    cancel: threading.Event,
-    stall: float,
-    inherited: Mapping[str, str],
-) -> Forward:
-    try:
-        placement = place(options)
+    def run(self) -> Forward:
+        """Waits until no other pass of this process runs. Raises only `Cancelled`."""
+        stall = tuning.seconds("timeout")
+        while True:
+            try:
+                with _passes.turn(self.cancel):
+                    return self._on_the_best_device(stall)
+            except _GaveWay:
+                # It may only have been waiting for a slow disk, and must get to finish in the end.
+                stall *= 2
+
+    def _on_the_best_device(self, stall: float) -> Forward:
+        placement = device.place(self.options)
         if isinstance(placement, Unavailable):
-            return Forward(outcome="skipped", reason=placement.reason, retry=placement.retry)
-        request = Request(
-            folder=str(folder.absolute()),
-            names=list(names),
-            kind=kind,
-            loader=options.loader,
-            trust_remote_code=options.trust_remote_code,
+            return _unavailable(placement)
+        result, has_tried_the_gpu = self._on(placement, stall)
+        if not (has_tried_the_gpu and result.outcome == "skipped" and self.options.device == "auto"):
+            return result.replace(why_not_the_gpu=placement.why_not_the_gpu)
+        # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
+        again = replace(self, options=replace(self.options, device="cpu"))._on_the_best_device(stall)
+        is_the_gpus_fault = again.reason != result.reason
+        return again.replace(why_not_the_gpu=(result.reason or "").partition(";")[0] if is_the_gpus_fault else None)
+
+    def _on(self, placement: Placement, stall: float) -> tuple[Forward, bool]:
+        options, gpu, claims = self.options, placement.gpu, list[int]()
+        try:
+            result = self._ask_a_worker(placement, stall, claims)
+        except (ChildDied, ValueError) as error:
+            reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
+            result = Forward(outcome="skipped", reason=reason)
+        except TimeoutError:
+            reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
+            return Forward(outcome="skipped", reason=reason), False
+        except OSError as error:
+            reason = f"the forward pass could not start ({quote(error)}); check --check-python and TMPDIR"
+            return Forward(outcome="skipped", reason=reason), False
+        return result.replace(device=placement.device, device_name=gpu and gpu.name), bool(claims)
+
+    def _ask_a_worker(self, placement: Placement, stall: float, claims: list[int]) -> Forward:
+        """Adds to `claims` the most that the worker asks of the GPU each time."""
+        options, deadline, granted = self.options, time.monotonic() + self.options.timeout, 0
+        with small_folder() as scratch, contextlib.ExitStack() as turn:
+            environment = _environment(self.inherited, placement, scratch)
+            with Child([options.python or sys.executable, str(WORKER)], environment, self.cancel, nice=10) as child:
+                child.send(asdict(self._request(placement, scratch)))
+                while "claim" in (answer := _answer(child, deadline, stall)) and placement.gpu:
+                    least, most = answer["claim"]
+                    if not claims:
+                        turn.enter_context(device.only_pass_on(placement.gpu, self.cancel, deadline))
+                    claims.append(most)
+                    # What it has taken by now shows as used, so only a wish for more calls for another reading.
+                    if not granted or granted < least:
+                        if isinstance(fresh := device.grant(placement.gpu, options, least, most), Unavailable):
+                            return _unavailable(fresh)
+                        granted = fresh
+                    child.send(granted)
+                result = Forward.model_validate(answer)
+        # Waiting helps only if it was others' use of the GPU that left too little.
+        was_crowded = bool(claims) and granted < min(claims[-1], options.memory or claims[-1])
+        return result.replace(retry=result.retry and was_crowded)
+
+    def _request(self, placement: Placement, scratch: Path) -> Request:
+        return Request(
+            folder=str(self.folder.absolute()),
+            names=list(self.names),
+            targets=list(self.targets),
+            loader=self.options.loader,
+            trust_remote_code=self.options.trust_remote_code,
             # The worker sees only the chosen GPU.
             device="cuda:0" if placement.gpu else "cpu",
             memory=placement.memory,
             host_memory=placement.host_memory,
+            probe=self.options.probe,
+            scratch=str(scratch),
         )
-        result = _ask(request, placement, options, cancel, stall, inherited)
-    except TimeoutError:
-        reason = f"the forward pass took more than {options.timeout:g} s; raise --check-timeout"
-        return Forward(outcome="skipped", reason=reason)
-    except OSError as error:
-        reason = f"the forward pass could not start ({quote(error)}); check --check-python and TMPDIR"
-        return Forward(outcome="skipped", reason=reason)
-    if placement.gpu and result.outcome == "skipped" and options.device == "auto":
-        # Besides a full GPU, this covers a torch without CUDA, a driver too old for it, and a missing kernel.
-        return _run(folder, names, kind, replace(options, device="cpu"), cancel, stall, inherited)
-    return result
 
 
-def _ask(
-    request: Request,
-    placement: Placement,
-    options: Options,
-    cancel: threading.Event,
-    stall: float,
-    inherited: Mapping[str, str],
-) -> Forward:
-    command = [options.python or sys.executable, str(WORKER)]
-    with (
-        small_folder() as scratch,
-        Child(command, _environment(inherited, placement, scratch), cancel, nice=10) as child,
-    ):
-        try:
-            child.send(asdict(replace(request, scratch=str(scratch))))
-            result = Forward.model_validate(_answer(child, options.timeout, stall))
-        except (ChildDied, ValueError) as error:
-            reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
-            result = Forward(outcome="skipped", reason=reason)
-    gpu = placement.gpu
-    # Waiting helps only if it was others' use of the GPU that left too little.
-    crowded = gpu is not None and gpu.free < 0.9 * gpu.total and placement.memory != options.memory
-    return result.replace(device=placement.device, device_name=gpu and gpu.name, retry=result.retry and crowded)
+def _unavailable(why: Unavailable) -> Forward:
+    return Forward(outcome="skipped", reason=f"{why.reason}; --device auto would use the CPU", retry=why.retry)
 
 
-def _answer(child: Child, timeout: float, stall: float) -> object:
-    """Waits for the worker's report. Raises `_GaveWay` if it idles for `stall` seconds while another pass waits."""
-    deadline, computed = time.monotonic() + timeout, 0.0
+def _answer(child: Child, deadline: float, stall: float) -> Any:
+    """The worker's next message. Raises `_GaveWay` if it idles for `stall` seconds while another pass waits."""
+    computed = 0.0
     while (left := deadline - time.monotonic()) > stall:
         with contextlib.suppress(TimeoutError):
             return child.receive(stall)
@@ -136,6 +144,8 @@ def _environment(inherited: Mapping[str, str], placement: Placement, scratch: Pa
     return kept | {
         # By UUID, because CUDA and NVML may number the devices differently.
         "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
+        # With no server there, CUDA does without MPS. A client that is killed can take the trainer's server with it.
+        "CUDA_MPS_PIPE_DIRECTORY": str(scratch / "no-mps"),
         "HF_TOKEN_PATH": str(scratch / "no-token"),
         # transformers keeps a copy of each checkpoint's code here, and never removes one.
         "HF_MODULES_CACHE": str(scratch / "modules"),

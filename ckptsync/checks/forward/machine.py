@@ -6,6 +6,9 @@ from pathlib import Path
 
 from ckptsync.checks.forward.worker.protocol import proc_bytes
 
+_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
+_CGROUP_V2 = "sys/fs/cgroup", "memory.max", ("anon", "shmem")
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -14,6 +17,7 @@ class Gpu:
     total: int
     free: int
     shareable: bool = True
+    has_mig: bool = False
 
 
 def gpus() -> list[Gpu]:
@@ -42,22 +46,31 @@ def _gpu(index: int) -> Gpu:
     except pynvml.NVMLError:
         # It keeps its place, so that the others keep their numbers.
         return Gpu("", "", 0, 0, shareable=False)
+    has_mig = False
     with contextlib.suppress(pynvml.NVMLError):
         # Under MIG, the whole card's free memory says nothing about the slice that CUDA would use.
-        shareable &= pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE
-    return Gpu(uuid, name, memory.total, memory.free, shareable)
+        has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    return Gpu(uuid, name, memory.total, memory.free, shareable and not has_mig, has_mig)
+
+
+def has_rocm(root: Path = Path("/")) -> bool:
+    return (root / "dev/kfd").exists()
 
 
 def host_memory(root: Path = Path("/")) -> int:
     """What is available under every cgroup limit above this process, such as a SLURM job's or a container's."""
     available = proc_bytes(root / "proc/meminfo", "MemAvailable")
     with contextlib.suppress(OSError):
-        own = Path((root / "proc/self/cgroup").read_text().partition("0::/")[2].strip())
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / group
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                # memory.current would count the page cache, which the kernel gives back on demand.
-                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                room = int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-                available = min(available, max(room, 0))
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount, limit, kinds = _CGROUP_V1 if controllers else _CGROUP_V2
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                folder = root / mount / group
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    # The group's own figure of its use would count the page cache, which the kernel gives back.
+                    used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    room = int((folder / limit).read_text()) - sum(int(used.get(kind, 0)) for kind in kinds)
+                    available = min(available, max(room, 0))
     return available

@@ -3,6 +3,7 @@
 A child process spends seconds on imports, so these run the worker's code in this one.
 """
 
+import contextlib
 import json
 import runpy
 import sys
@@ -15,6 +16,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from simulated_gpu import simulated_gpu
 from support import ROOT
 
 from ckptsync.checks.forward import Options
@@ -37,14 +39,17 @@ def names_in(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def check(folder: Path, memory: int = 1 << 30, loader: str | None = None) -> Forward:
-    names = names_in(folder)
+def check(folder: Path, memory: int = 1 << 30, gpu: bool = False, beside: Path | None = None, **settings) -> Forward:
+    """With `gpu`, it runs on the simulated one."""
+    names, options = names_in(folder), Options(**settings)
     try:
-        kind = detect(folder, names, Options(loader=loader))
+        targets = detect(folder, names, options, beside)
     except Stopped as stopped:
         return Forward(outcome=stopped.outcome, reason=str(stopped))
-    with mock.patch.object(sys, "path", list(sys.path)):
-        report = run(Request(str(folder), names, kind, loader, False, "cpu", memory, memory))
+    device = "cuda:0" if gpu else "cpu"
+    request = Request(str(folder), names, targets, options.loader, False, device, memory, memory, options.probe)
+    with mock.patch.object(sys, "path", list(sys.path)), simulated_gpu() if gpu else contextlib.nullcontext():
+        report = run(request, lambda least, most: memory)
     return Forward.model_validate_json(json.dumps(report))
 
 
@@ -163,7 +168,7 @@ def test_an_encoder_built_without_its_pooler_is_healthy(tmp_path):
     ("changes", "expected"),
     [
         ({"architectures": ["OurOwnLlama"]}, "has no OurOwnLlama"),
-        ({"architectures": None}, "names no architecture"),
+        ({"architectures": None}, "where the model expects"),
         ({"model_type": "from-the-future"}, "could not be loaded"),
         ({"quantization_config": {"quant_method": "unheard-of"}}, "quantised"),
         ({"auto_map": {"AutoModel": "model.Model"}}, "--trust-remote-code"),
@@ -178,7 +183,7 @@ def test_a_model_that_cannot_be_built_as_it_was_saved_is_not_blamed(tmp_path, ch
 
 
 def test_weights_beyond_the_budget_live_in_files():
-    with layers.spilling(beyond=300_000):
+    with layers.Keeper(beyond=300_000).for_new_parameters():
         kept, spilled = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
     assert not kept.weight.untyped_storage().filename and spilled.weight.untyped_storage().filename
     spilled.load_state_dict(kept.state_dict())
@@ -215,7 +220,8 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_healthy_adapters(tmp_path, kind, memory):
-    assert said(check(adapter(tmp_path, **ADAPTERS[kind]), memory)) == "passed"
+    folder = adapter(tmp_path, **ADAPTERS[kind])
+    assert said(check(folder, memory)) == said(check(folder, memory, gpu=True)) == "passed"
 
 
 @pytest.mark.parametrize(
@@ -237,7 +243,7 @@ def test_an_adapter_is_not_blamed_for_its_base(tmp_path):
     folder = adapter(tmp_path)
     edit(tmp_path / "base", lambda w: w.pop(UP))
     assert said(check(folder)).startswith(f"skipped: neither the adapter nor its base has {UP}")
-    configure(tmp_path / "base", auto_map={"AutoModel": "model.Model"})
+    configure(tmp_path / "base", model_type="own", auto_map={"AutoModel": "model.Model"})
     assert said(check(folder)).startswith("skipped: the adapter's base model brings its own code")
     (tmp_path / "base").rename(tmp_path / "gone")
     assert said(check(folder)).startswith("skipped: the adapter's base model is neither here nor public")
@@ -275,7 +281,7 @@ def test_the_plain_module_example(tmp_path, case):
     plain(tmp_path, change)
     assert expected in said(check(tmp_path, loader=PLAIN))
     (tmp_path / "notes.txt").touch()
-    assert expected in said(check(tmp_path, 1000, PLAIN))
+    assert expected in said(check(tmp_path, 1000, loader=PLAIN))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -287,7 +293,7 @@ def test_the_dcp_example(tmp_path, case, memory):
     weights = runpy.run_path(str(LOADERS / "dcp_checkpoint.py"))["LanguageModel"]().state_dict()
     change(weights)
     dcp.save({"model": weights, "optimizer": {"step": torch.tensor(3)}}, checkpoint_id=tmp_path)
-    assert expected in said(check(tmp_path, memory, f"{LOADERS}/dcp_checkpoint.py:load"))
+    assert expected in said(check(tmp_path, memory, loader=f"{LOADERS}/dcp_checkpoint.py:load"))
 
 
 def test_the_diffusers_example(tmp_path):

@@ -26,6 +26,8 @@ ARCHITECTURES = {
     "MistralForCausalLM": DECODER,
     "MixtralForCausalLM": DECODER,
     "Qwen3ForCausalLM": DECODER,
+    "Qwen3MoeForCausalLM": DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "Llama4ForCausalLM": DECODER | {"num_local_experts": 2, "intermediate_size_mlp": 32, "head_dim": 16},
     "Gemma2ForCausalLM": DECODER,
     "Phi3ForCausalLM": DECODER,
     "OPTForCausalLM": TEXT | {"ffn_dim": 32},
@@ -62,11 +64,13 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architectures(tmp_path, name):
+def test_architectures_on_the_simulated_gpu_and_the_cpu(tmp_path, name):
     build(name, **ARCHITECTURES[name]).save_pretrained(tmp_path)
-    whole, streamed = check(tmp_path), check(tmp_path, memory=4000)
+    whole, streamed = check(tmp_path, gpu=True), check(tmp_path, memory=4000, gpu=True)
     assert (said(whole), whole.model, whole.layer_by_layer) == ("passed", name, False)
     assert (said(streamed), streamed.layer_by_layer) == ("passed", True)
+    assert streamed.peak_memory > 0
+    assert said(check(tmp_path, memory=4000)) == "passed"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -117,6 +117,7 @@ def test_the_example_config_names_every_setting_and_each_line_works(tmp_path, mo
     monkeypatch.setenv("SLURM_NODEID", "0")
     monkeypatch.setenv("SLURM_NNODES", "2")
     (tmp_path / "loader.py").touch()
+    (tmp_path / "probe.txt").write_text("A few words.")
     text = (ROOT / "config.example.toml").read_text()
     assert load(tmp_path, "\n".join(text.splitlines()[:10])).runs[0].keep == 2
     everything = "\n".join(line.removeprefix("#") if line[1:2] != " " else line for line in text.splitlines())

@@ -7,8 +7,8 @@ import peft
 import transformers
 
 from . import keys
-from .pretrained import from_pretrained, model_class
-from .protocol import USE_LOADER, Request, Skipped
+from .pretrained import from_pretrained, model_class, read_config
+from .protocol import USE_LOADER, Request, Skipped, Target
 
 TASKS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -21,47 +21,51 @@ TASKS = {
 PREFIX = "base_model.model."
 
 
-def load(request: Request) -> Any:
-    config = peft.PeftConfig.from_pretrained(request.folder)
-    config.inference_mode = True
-    stored = peft.load_peft_weights(request.folder, device="cpu")
+def load(request: Request, target: Target) -> Any:
+    folder = str(request.path(target))
+    config = peft.PeftConfig.from_pretrained(folder)
+    # Then what is trainable is just what the adapter must supply.
+    config.inference_mode = False
+    stored = peft.load_peft_weights(folder, device="cpu")
     base, untrained = _load_base(config, stored, request.trust_remote_code)
     base_names = {PREFIX + name for name in base.state_dict()}
     model = peft.get_peft_model(base, config)
-
-    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    missing = expected.keys() - stored.keys()
-    keys.require_present(missing, stored.keys() - expected.keys(), renamed=not expected.keys() & stored.keys())
-    for name, tensor in expected.items():
-        # AdaLoRA prunes its ranks, and resizes the model as it loads.
-        if stored[name].shape != tensor.shape and config.peft_type != "ADALORA":
-            if name in base_names:
-                raise Skipped(f"its {name} does not fit the base model; {USE_LOADER}")
-            raise keys.misshapen(name, stored[name].shape, tensor.shape)
+    expected = {n: t.shape for n, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()}
+    # PEFT converts the keys of an adapter that an earlier transformers saved, so only its own loading can tell.
+    try:
+        not_loaded = set(peft.set_peft_model_state_dict(model, dict(stored)).missing_keys)
+    except (KeyError, RuntimeError, ValueError):
+        _blame(stored, expected, base_names)
+        raise
+    trainable = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
+    if not config.is_prompt_learning and (missing := trainable & not_loaded):
+        _blame(stored, expected, base_names)
+        raise Skipped(f"PEFT did not load {min(missing)}; name the trainer's Python with --check-python")
     if random := [name for name in untrained if PREFIX + name not in stored]:
         raise Skipped(f"neither the adapter nor its base has {min(random)}; add it to modules_to_save")
-    peft.set_peft_model_state_dict(model, stored)
     return model
+
+
+def _blame(stored: dict[str, Any], expected: dict[str, Any], base_names: set[str]) -> None:
+    keys.require_present(expected.keys() - stored.keys(), stored.keys() - expected.keys() - base_names)
+    for name, shape in expected.items():
+        if stored[name].shape != shape and name in base_names:
+            raise Skipped(f"its {name} does not fit the base model; {USE_LOADER}")
+        if stored[name].shape != shape:
+            raise keys.misshapen(name, stored[name].shape, shape)
 
 
 def _load_base(config: Any, stored: dict[str, Any], trust: bool) -> tuple[Any, set[str]]:
     """The base model as the trainer shaped it, and the names of the tensors that its files do not supply."""
-    source = config.base_model_name_or_path
+    source, revision = config.base_model_name_or_path, config.revision
     if not source:
         raise Skipped(f"the adapter names no base model; {USE_LOADER}")
-    settings = {"revision": config.revision}
     try:
-        if transformers.PretrainedConfig.get_config_dict(source, **settings)[0].get("auto_map") and not trust:
-            raise Skipped("the adapter's base model brings its own code; give --trust-remote-code to run it")
-        if config.task_type in TASKS:
-            cls = getattr(transformers, TASKS[config.task_type])
-        else:
-            base_config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust, **settings)
-            cls = model_class(base_config, (config.auto_mapping or {}).get("base_model_class"))
+        base_config, _ = read_config(source, trust, has_code=True, whose="the adapter's base model", revision=revision)
         # An adapter records neither the number of labels nor added tokens, but its tensors show both.
         if labels := _rows(stored, r"(classifier(\.out_proj)?|score)\.weight"):
-            settings["num_labels"] = labels
-        base, info = from_pretrained(cls, source, trust, **settings)
+            base_config.num_labels = labels
+        base, info = from_pretrained(_base_class(config, base_config, stored), source, base_config, revision=revision)
     except OSError:
         # Its name may be a local path, so the reason leaves it out.
         raise Skipped(
@@ -75,6 +79,16 @@ def _load_base(config: Any, stored: dict[str, Any], trust: bool) -> tuple[Any, s
             base.resize_token_embeddings(tokens)
     mismatched = {entry if isinstance(entry, str) else entry[0] for entry in info["mismatched_keys"]}
     return base, info["missing_keys"] | mismatched
+
+
+def _base_class(config: Any, base_config: Any, stored: dict[str, Any]) -> Any:
+    """A multimodal model is trained as CAUSAL_LM too, and AutoModelForCausalLM would give only its text model."""
+    is_multimodal = config.task_type == "CAUSAL_LM" and any(
+        re.search(r"language_model|vis(ion|ual)", n) for n in stored
+    )
+    if config.task_type in TASKS and not is_multimodal:
+        return getattr(transformers, TASKS[config.task_type])
+    return model_class(base_config, (config.auto_mapping or {}).get("base_model_class"))
 
 
 def _rows(stored: dict[str, Any], pattern: str) -> int | None:

@@ -1,25 +1,21 @@
 """Decides who is to blame when a checkpoint's tensors do not fit its model."""
 
-import re
 from collections.abc import Collection, Sequence
 
-from .protocol import Failed, Skipped
-
-WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module|_(?:checkpoint|fsdp)_wrapped_module)\.")
-"""What torch.compile, DDP, activation checkpointing and FSDP add to the names of the tensors that they wrap."""
+from .protocol import WRAPPER, Failed, Skipped
 
 
-def require_present(missing: Collection[str], unexpected: Collection[str], *, renamed: bool) -> None:
-    """`renamed` says that the model and the checkpoint have too little in common for one to be judged by the other."""
+def require_present(missing: Collection[str], unexpected: Collection[str]) -> None:
+    """Where some are missing and others left over, the names may only be those of another version of a library."""
     if not missing:
         return
     for name in sorted(unexpected):
         if wrapper := WRAPPER.search(name):
             raise wrapped(wrapper[0])
-    if renamed and unexpected:
+    if unexpected:
         raise Skipped(
             f"it has tensors such as {min(unexpected)} where the model expects {min(missing)}; "
-            "give a --loader that renames them"
+            "name the trainer's Python with --check-python, or give a --loader that renames them"
         )
     more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
     raise Failed(f"tensor {min(missing)}{more} missing")

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,10 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .protocol import Skipped
 
 MADV_PAGEOUT = 21
+_MIXES_DEVICES = ("__set__", "copy_", "to", "type_as", "_has_compatible_shallow_copy_type")
 SMALL = 1 << 16
 """Bytes below which a tensor is not worth a mapping of its own."""
 
@@ -34,7 +38,13 @@ def size(module: Any) -> int:
     return sum(tensor.nbytes for tensor in _tensors(module))
 
 
-def stream(model: Any, device: str, memory: int) -> None:
+def least_memory(model: Any) -> int:
+    """What its largest layer needs, with as much again for copies and activations."""
+    return 2 * max(sum(tensor.nbytes for tensor in _tensors(module, recurse=False)) for module in model.modules())
+
+
+@contextlib.contextmanager
+def streaming(model: Any, device: str, memory: int) -> Iterator[None]:
     """Makes each of the model's layers visit `device` when it is called."""
     present: set[int] = set()
 
@@ -57,6 +67,28 @@ def stream(model: Any, device: str, memory: int) -> None:
     for module in model.modules():
         # Hooks would miss a wrapper that calls `forward` directly, as PEFT's does.
         module.forward = visiting(module.forward, _needs(module, memory // 4))
+    with _FetchingStrays(device) if device != "cpu" else contextlib.nullcontext():
+        yield
+
+
+class _FetchingStrays(TorchFunctionMode):  # type: ignore[misc]
+    """Brings an operand to the device when it meets one that is there.
+
+    A layer may read another's weights, or move its input to where it last saw them, as Llama 4 and DoRA do.
+    """
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, operands = getattr(function, "__name__", ""), (args, kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, torch.Tensor)]
+        if len(tensors) > 1 and name not in _MIXES_DEVICES and len({tensor.is_cpu for tensor in tensors}) > 1:
+            is_in_place = name in ("__setitem__", "__iadd__", "__imul__") or re.fullmatch(r"[a-z]\w*_", name)
+            device = tensors[0].device if is_in_place else self._device
+            operands = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), operands)
+        return function(*operands[0], **operands[1])
 
 
 def _needs(module: Any, limit: int) -> list[torch.Tensor]:
@@ -71,31 +103,37 @@ def _tensors(module: Any, recurse: bool = True) -> list[torch.Tensor]:
     return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
-@contextlib.contextmanager
-def spilling(beyond: int) -> Iterator[None]:
-    """Moves new parameters to temporary files once those in memory come to `beyond` bytes.
+class Keeper:
+    """Keeps tensors in memory until they come to `beyond` bytes, and further ones in temporary files.
 
-    These are the ones that cannot be mapped from the checkpoint: cast, fused, or built by a loader.
+    These are the ones that cannot be mapped from the checkpoint: cast, fused, joined from shards, or built by a loader.
     """
-    held = spilled = 0
 
-    def registered(module: Any, name: str, parameter: Any) -> None:
-        nonlocal held, spilled
-        if type(parameter) is not torch.nn.Parameter or not parameter.is_cpu or parameter.is_sparse:
-            return
-        if parameter.nbytes < SMALL or _in_file(parameter):
-            return
-        if held + parameter.nbytes <= beyond:
-            held += parameter.nbytes
-            return
-        spilled += parameter.nbytes
+    def __init__(self, beyond: int) -> None:
+        self._room, self._spilled = beyond, 0
+        self._held: set[int] = set()
+
+    def kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes < SMALL or tensor.data_ptr() in self._held or _in_file(tensor):
+            return tensor
+        if tensor.nbytes <= self._room:
+            self._room -= tensor.nbytes
+            self._held.add(tensor.data_ptr())
+            return tensor
+        self._spilled += tensor.nbytes
         # The trainer may save to the same disk, so at least as much is left as is taken.
-        if shutil.disk_usage(tempfile.gettempdir()).free < spilled + parameter.nbytes:
+        if shutil.disk_usage(tempfile.gettempdir()).free < self._spilled + tensor.nbytes:
             raise Skipped("its weights fit neither in memory nor on disk; raise --check-memory, or set TMPDIR")
-        parameter.data = _spill(parameter.data)
+        return _spill(tensor)
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(registered):
-        yield
+    def for_new_parameters(self) -> Any:
+        """A context in which it gets each parameter that a module registers."""
+
+        def registered(module: Any, name: str, parameter: Any) -> None:
+            if type(parameter) is torch.nn.Parameter and parameter.is_cpu and not parameter.is_sparse:
+                parameter.data = self.kept(parameter.data)
+
+        return torch.nn.modules.module.register_module_parameter_registration_hook(registered)
 
 
 def _spill(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,13 +12,13 @@ from . import keys, layers
 from .protocol import REFERENCE, Failed, Request, Skipped
 
 
-def load(request: Request) -> tuple[Any, Any]:
+def load(request: Request, memory: int) -> tuple[Any, Any]:
     assert request.loader
     function = _import(request.loader)
     folder = Path(request.folder)
     files = [folder / name for name in request.names if name != REFERENCE]
     # A model that may not fit is built on the CPU, and moved or streamed from there once its size is known.
-    fits = layers.fits(sum(file.stat().st_size for file in files), request.memory)
+    fits = layers.fits(sum(file.stat().st_size for file in files), memory)
     try:
         result = function(files[0] if len(files) == 1 else folder, request.device if fits else "cpu")
     except BaseException as error:
@@ -55,7 +55,7 @@ def _blame(message: str, files: list[Path]) -> None:
         line = re.search(rf"{kind} key\(s\) in state_dict: (.*)", message)
         return re.findall(r'"([^"]+)"', line[1]) if line else []
 
-    keys.require_present(listed("Missing"), listed("Unexpected"), renamed=True)
+    keys.require_present(listed("Missing"), listed("Unexpected"))
     if missing := re.search(r"Error: Missing key in checkpoint state_dict: (\S+?)\.?$", message, re.MULTILINE):
         # DCP does not say what it has instead.
         if any(file.name == ".metadata" and b"_orig_mod." in file.read_bytes() for file in files):

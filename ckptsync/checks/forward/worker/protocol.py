@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,22 +11,50 @@ REFERENCE = "ckptsync-reference.safetensors"
 USE_LOADER = "give --loader FILE.py:FUNCTION to run a forward pass"
 OUT_OF_MEMORY = "the forward pass ran out of memory; raise --check-memory, or run `ckptsync verify` on a larger machine"
 
-Kind = Literal["pretrained", "adapter", "loader"]
+BUSY = "the GPU is busy"
+WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module|_(?:checkpoint|fsdp)_wrapped_module)\.")
+"""What torch.compile, DDP, activation checkpointing and FSDP add to the names of the tensors that they wrap."""
+
+Kind = Literal["pretrained", "adapter", "diffusers", "dcp", "zero", "ranks", "loader", "trial"]
+"""`ranks` are torch files, one or one for each rank, as FSDP leaves them. `trial` is a tiny model of our own."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One model in a checkpoint."""
+
+    kind: Kind
+    folder: str = ""
+    """Inside the checkpoint, with a slash at its end unless it is the top."""
+    config: str | None = None
+    """For sharded weights: the path of their transformers config, or the name of a model on the Hub."""
 
 
 @dataclass(frozen=True)
 class Request:
     folder: str
     names: list[str]
-    kind: Kind
+    targets: list[Target]
     loader: str | None
     trust_remote_code: bool
     device: str
     memory: int
-    """Bytes that tensors may take on the device."""
+    """Bytes that tensors may take on the device, unless one layer needs more."""
     host_memory: int
+    probe: str | None = None
+    """The text to measure a language model on, if not our own."""
     scratch: str = ""
     """A temporary folder, which the worker removes if its parent is killed."""
+
+    def path(self, target: Target) -> Path:
+        return Path(self.folder, target.folder)
+
+    def names_in(self, target: Target) -> list[str]:
+        return [name.removeprefix(target.folder) for name in self.names if name.startswith(target.folder)]
+
+
+Claim = Callable[[int, int], int]
+"""Given the least and the most GPU memory that a pass can use, waits for its turn and returns how much it may take."""
 
 
 class Stopped(Exception):

@@ -3,15 +3,17 @@
 import gc
 import json
 import os
+import queue
 import shutil
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .protocol import OUT_OF_MEMORY, Request, proc_bytes, quote
+from .protocol import OUT_OF_MEMORY, Request, Target, proc_bytes, quote
 
 
 def serve() -> None:
@@ -19,7 +21,9 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    request = Request(**json.loads(requests.readline()))
+    fields = json.loads(requests.readline())
+    request = Request(**fields | {"targets": [Target(**target) for target in fields["targets"]]})
+    grants: queue.SimpleQueue[str] = queue.SimpleQueue()
     first = threading.Lock()
 
     def finish(report: dict[str, Any]) -> None:
@@ -28,7 +32,14 @@ def serve() -> None:
         # A loader may have left threads that would hold up a normal exit.
         os._exit(0)
 
-    threading.Thread(target=_follow_parent, args=(requests.read, request.scratch), daemon=True).start()
+    def claim(least: int, most: int) -> int:
+        print(json.dumps({"claim": [least, most]}), file=replies, flush=True)
+        return int(grants.get())
+
+    threading.Thread(target=_follow_parent, args=(requests, grants, request.scratch), daemon=True).start()
+    if not (request.loader or request.trust_remote_code):
+        # It downloads and runs code from the Hub wherever a config or a quantiser names some.
+        sys.modules["kernels"] = None  # type: ignore[assignment]
     # Importing torch and transformers sets off the collector so often that it costs a tenth of the time or more.
     gc.set_threshold(50_000)
     try:
@@ -40,11 +51,12 @@ def serve() -> None:
     libraries = (1 if request.device == "cpu" else 4) << 30
     limit = _own_memory() + libraries + request.host_memory
     threading.Thread(target=_cap_memory, args=(limit, finish), daemon=True).start()
-    return finish(run(request))
+    return finish(run(request, claim))
 
 
-def _follow_parent(read: Callable[[], str], scratch: str) -> None:
-    read()
+def _follow_parent(lines: Iterable[str], grants: queue.SimpleQueue[str], scratch: str) -> None:
+    for line in lines:
+        grants.put(line)
     shutil.rmtree(scratch, ignore_errors=True)
     if os.getpgrp() == os.getpid():
         # The group holds whatever a loader has started.

@@ -52,7 +52,7 @@ def principal(outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in outputs.items() if tensor.numel()}
 
 
-def require_sound(outputs: dict[str, torch.Tensor]) -> None:
+def require_sound(outputs: dict[str, torch.Tensor], model: Any) -> None:
     judged = principal(outputs)
     if not judged:
         raise Skipped("the model returned no tensor; give a --loader whose model returns one")
@@ -67,4 +67,8 @@ def require_sound(outputs: dict[str, torch.Tensor]) -> None:
         if values.numel() > 1 and tensor.is_floating_point():
             varies[name] = bool(values.min() < values.max())
     if varies and not any(varies.values()):
+        is_zero = {name: not weight.any() for name, weight in model.named_parameters() if weight.dim() > 1}
+        if 0 < sum(is_zero.values()) <= len(is_zero) / 2:
+            last = [name for name in is_zero if is_zero[name]][-1]
+            raise Skipped(f"its output is constant since {last} is all zeros, as it may be before any training")
         raise Failed(f"the forward pass gave the same value throughout `{next(iter(varies))}`")

@@ -1,0 +1,53 @@
+"""The loader to write for a checkpoint that cannot be run without one. It is one line, since it ends up in tables."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptsync.checks.forward.worker.protocol import USE_LOADER, Target
+from ckptsync.formats import contents
+from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.roles import Role, role_of, role_of_file, weights_likeness
+
+_HOLDERS = re.compile(r"model|net|network|module|(model_)?state_dict|model_state|params|weights")
+
+
+def for_a_loader(folder: Path, names: Sequence[str], sharded: Target | None) -> str:
+    if sharded:
+        why = "its sharded weights have no transformers config, which --model-config can name"
+    else:
+        why = "it is not a transformers model or a PEFT adapter"
+    if not (loading := _loading(folder, names, sharded)):
+        return f"{why}; {USE_LOADER}"
+    return f"{why}; with `def load(path, device): m = MyModel(); {loading}; return m, inputs` in a file, {USE_LOADER}"
+
+
+def _loading(folder: Path, names: Sequence[str], sharded: Target | None) -> str | None:
+    if sharded and sharded.kind == "dcp":
+        where = f"path / {sharded.folder.rstrip('/')!r}" if sharded.folder else "path"
+        return f"dcp.load({{'model': m.state_dict()}}, checkpoint_id={where})"
+    if sharded:
+        return "m.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(path))" if sharded.kind == "zero" else None
+    files = [
+        n
+        for n in names
+        if n.endswith((".safetensors", ".bin", *contents.TORCH_SUFFIXES)) and role_of_file(n) is Role.WEIGHT
+    ]
+    if not (name := max(files, key=weights_likeness, default=None)):
+        return None
+    where = "path" if len(names) == 1 else f"path / {name!r}"
+    if name.endswith(".safetensors"):
+        return f"m.load_state_dict(load_file({where}))"
+    key = _key_of_the_model(folder / name)
+    return f"m.load_state_dict(torch.load({where}, 'cpu'){f'[{key!r}]' if key else ''})"
+
+
+def _key_of_the_model(path: Path) -> str | None:
+    """`None` for a bare state dict."""
+    with contextlib.suppress(Torn, Unsupported, OSError), File(path) as file:
+        weights = (t.name for t in contents.tensors(file) if role_of(path.name, t.name, t.shape) is Role.WEIGHT)
+        tops = Counter(name.partition(".")[0] for name in weights)
+        return next((key for key, _ in tops.most_common(1) if len(tops) == 1 and _HOLDERS.fullmatch(key)), None)
+    return None

@@ -1,0 +1,71 @@
+"""Loads sharded training state into the model that a transformers config describes.
+
+The config may be another model's, so a tensor that does not fit is never held against the checkpoint.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import transformers
+
+from . import layers, shards
+from .pretrained import from_pretrained, model_class, read_config, require_all_tensors
+from .protocol import WRAPPER, Failed, Request, Skipped, Target
+
+READERS = {"dcp": shards.in_dcp, "zero": shards.in_zero, "ranks": shards.in_rank_files}
+REMEDY = "name the right one with --model-config, or give a --loader"
+
+
+def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
+    assert target.config
+    stored = READERS[target.kind](request.path(target), request.names_in(target))
+    makers = {WRAPPER.sub("", name): maker for name, maker in stored.items()}
+    try:
+        config, _ = read_config(target.config, request.trust_remote_code, has_code=True)
+    except OSError:
+        raise Skipped("the model that --model-config names is neither here nor public; check it") from None
+    cls, expected = _class_and_names(config, makers)
+    prefix, tops = _prefix(makers, expected), {name.partition(".")[0] for name in expected}
+    weights = {name[len(prefix) :]: maker for name, maker in makers.items() if name.startswith(prefix)}
+    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    state: dict[str, torch.Tensor] = {}
+    for name in (name for name in weights if name.partition(".")[0] in tops):
+        tensor = weights[name]()
+        # Master weights are float32, and would otherwise be held twice.
+        state[name] = keeper.kept(
+            tensor.to(dtype) if isinstance(dtype, torch.dtype) and tensor.is_floating_point() else tensor
+        )
+    model, info = from_pretrained(cls, None, config, state_dict=state)
+    try:
+        require_all_tensors(info)
+    except Failed as failed:
+        raise Skipped(f"its shards do not fit the config, as {failed}; {REMEDY}") from None
+    return model
+
+
+def _class_and_names(config: Any, stored: Collection[str]) -> tuple[Any, set[str]]:
+    """A config that was never saved with a model names no class."""
+    cls = model_class(config)
+    if not config.architectures and any("lm_head" in name for name in stored):
+        cls = transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        is_auto = hasattr(cls, "from_config")
+        empty = (
+            cls.from_config(config, trust_remote_code=bool(getattr(config, "auto_map", None)))
+            if is_auto
+            else cls(config)
+        )
+    return type(empty), set(empty.state_dict())
+
+
+def _prefix(stored: Collection[str], expected: Collection[str]) -> str:
+    """What the trainer has put before the model's own names, such as `model.` or `app.model.`."""
+    votes: Counter[str] = Counter()
+    for name in stored:
+        starts = [0, *(index + 1 for index, letter in enumerate(name) if letter == ".")]
+        votes.update(name[:start] for start in starts if name[start:] in expected)
+    if not votes:
+        raise Skipped(f"its tensors' names are not those of the model in its config; {REMEDY}")
+    return max(votes, key=lambda prefix: (votes[prefix], "ema" not in prefix, -len(prefix)))
