@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, forward_memory, limits, nodes, scan, transfers
+from benchmarks import footprint, forward_memory, limits, nodes, probe, scan, transfers
 from benchmarks.bench import Bench
 
 BENCHMARKS = {
@@ -36,6 +36,8 @@ BENCHMARKS = {
     "cut-pull": limits.cut_pull,
     "scan": lambda bench: scan.measure(bench.folder),
     "forward": lambda bench: forward_memory.measure(bench.folder),
+    "forward-shards": lambda bench: forward_memory.measure(bench.folder, as_dcp=True),
+    "probe": lambda bench: probe.measure(bench.folder, arguments.runs),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

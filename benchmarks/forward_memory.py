@@ -18,11 +18,13 @@ from ckptsync.checks.forward import Options, forward
 from ckptsync.checks.forward.worker.protocol import proc_bytes
 
 
-def measure(folder: Path) -> dict[str, float]:
+def measure(folder: Path, *, as_dcp: bool = False) -> dict[str, float]:
     """`own` is memory that the kernel cannot take back. `resident` adds mapped weights and libraries."""
     with tempfile.TemporaryDirectory(dir=folder) as name, ThreadPoolExecutor(1) as pool:
         model = Path(name)
         _write_model(model)
+        if as_dcp:
+            _convert_to_dcp(model)
         names = [file.name for file in model.iterdir()]
         others = set(psutil.Process().children())
         own = resident = 0
@@ -66,6 +68,17 @@ def _write_model(folder: Path) -> None:
     for name, shape in shapes.items():
         save_file({name: torch.empty(shape).uniform_(-0.03, 0.03)}, folder / shards[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    os.sync()
+
+
+def _convert_to_dcp(folder: Path) -> None:
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import load_file
+
+    files = list(folder.glob("*.safetensors"))
+    dcp.save({"model": {name: t for file in files for name, t in load_file(file).items()}}, checkpoint_id=folder)
+    for file in [*files, folder / "model.safetensors.index.json"]:
+        file.unlink()
     os.sync()
 
 

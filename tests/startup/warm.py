@@ -118,6 +118,5 @@ if __name__ == "__main__":
     sys.argv = _serve(sys.argv[1], sys.argv[2:])
     with contextlib.ExitStack() as stack:
         if os.environ.get("SIMULATED_GPU") and os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("GPU-"):
-            sys.path.append(os.path.dirname(__file__))
             stack.enter_context(importlib.import_module("simulated_gpu").simulated_gpu())
         (runpy.run_path if "/" in sys.argv[0] else runpy.run_module)(sys.argv[0], run_name="__main__")

@@ -44,7 +44,7 @@ def record_adapters():
 
 
 def record_zero():
-    """Two ranks train a Llama with tied embeddings and a frozen norm for a step, and leave its logits as a reference."""
+    """Two ranks train a Llama with a tied head and a frozen norm, and leave its logits as a reference."""
     store, rank = tempfile.mkdtemp(), int(os.fork() == 0)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_SIZE="2")
     import deepspeed

@@ -41,8 +41,9 @@ def with_nvml():
 def test_an_idle_card_gives_4_gib_and_no_access_to_mps(cards, tmp_path, monkeypatch):
     cards({"free": [80], "exclusive": True}, {"free": [80]})
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
-    checks = f"assert abs({CAP} - {4 * GIB + WORKSPACE}) < 1; assert not os.path.exists(os.environ['CUDA_MPS_PIPE_DIRECTORY'])"
-    result = run(tmp_path, device="cuda", loader=loader_of(tmp_path, f"{checks}; {HEALTHY}"))
+    is_capped = f"assert abs({CAP} - {4 * GIB + WORKSPACE}) < 1"
+    has_no_mps = "assert not os.path.exists(os.environ['CUDA_MPS_PIPE_DIRECTORY'])"
+    result = run(tmp_path, device="cuda", loader=loader_of(tmp_path, f"{is_capped}; {has_no_mps}; {HEALTHY}"))
     assert (said(result), result.device, result.device_name) == ("passed", "cuda:1", "Simulated H100")
 
 
