@@ -74,7 +74,9 @@ def examine(file: Path | None, flags: dict[str, Any], *, live: bool) -> None:
     attempt(None, "config", load)
     attempt(None, "token", _token)
     source = None if "dest" in flags else flags.get("source")
-    for run in runs or [config.settings(dest="none/none", source=source)]:
+    # With a config file or DEST, a mistake in the flags has been reported above.
+    others = {} if file or "dest" in flags else flags
+    for run in runs or [config.settings(**others | {"dest": "none/none", "source": source})]:
         for check, findings_of in (("access", _hub), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
             if check == "gpu" or (runs if check == "access" else run.source):
                 attempt(str(run.dest) if runs else None, check, lambda: findings_of(run))  # noqa: B023

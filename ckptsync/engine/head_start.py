@@ -1,5 +1,6 @@
 """Sends a checkpoint's bytes during its quiet time. They have no path on the Hub until its upload job takes over."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -12,10 +13,12 @@ from ckptsync.hub import Control
 from ckptsync.model.manifest import Payload
 from ckptsync.run import Run
 from ckptsync.source import secrets
+from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.util.threads import in_background
 
-_WORTH_IT = 1_000_000
+_WORTH_IT = range(1_000_000, 20_000_000_000)
+"""Bytes. A larger checkpoint gains too little from a few seconds to be read once more for them."""
 
 
 def candidate(situation: Situation) -> LocalCheckpoint | None:
@@ -25,7 +28,7 @@ def candidate(situation: Situation) -> LocalCheckpoint | None:
     local = situation.local.get(newest)
     if not local or local.state is not State.SETTLING or newest in situation.matches:
         return None
-    return local if local.files.bytes >= _WORTH_IT and situation.phase is not Phase.DRY_RUN else None
+    return local if local.files.bytes in _WORTH_IT and situation.phase is not Phase.DRY_RUN else None
 
 
 class HeadStart:
@@ -43,17 +46,27 @@ class HeadStart:
     def cancel(self) -> None:
         self._cancel.set()
 
-    def take_over(self, control: Control, arrived: Callable[[str, Payload], None]) -> dict[str, Payload]:
-        """Waits for its end as if the caller had begun it, and returns the files that are up."""
+    def take_over(self, files: Files, control: Control, arrived: Callable[[str, Payload], None]) -> dict[str, Payload]:
+        """Waits for its end as if the caller had begun it, and returns those of `files` that are up."""
         with self._lock:
             self._meter, self._arrived = control.meter, arrived
             for name, payload in self._arrivals.items():
                 arrived(name, payload)
-        while not futures.wait([self._result], 0.1).done:
-            if control.cancel.is_set():
-                self.cancel()
-                raise Cancelled
-        return {} if self._result.exception() else self._result.result()
+        # A write through a mapping need not change a file's time, so only the bytes show that they were the last.
+        hashed = in_background(lambda: self._hash(files))
+        for step in (self._result, hashed):
+            while not futures.wait([step], 0.1).done:
+                if control.cancel.is_set():
+                    self.cancel()
+                    raise Cancelled
+            if step.exception() or not step.result():
+                return {}
+        now = hashed.result()
+        return {name: sent for name, sent in self._result.result().items() if sent.sha256 == now.get(name)}
+
+    def _hash(self, files: Files) -> dict[str, str]:
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        return {name: payload.sha256 for name, payload in files.hashed(files.stats).items()}
 
     def _upload(self) -> dict[str, Payload]:
         run, local = self._run, self._local

@@ -115,7 +115,7 @@ class Pipeline:
         total = sum(files.stats[name].size for name in names)
         self._run.log.info("sending", checkpoint=self._name, bytes=total)
         control = self.task.begin("sending", self._name, total)
-        sent = head_start.take_over(control, self._proof.read_early) if head_start else {}
+        sent = head_start.take_over(files, control, self._proof.read_early) if head_start else {}
         self._payloads |= {name: sent[name] for name in names if name in sent}
         paths = {name: files.folder / name for name in names if name not in sent}
         self._payloads |= self._run.store.upload(paths, control, self._proof.read_early, afresh)

@@ -42,6 +42,7 @@ def unsent_entries(saves: Iterable[Save], situation: Situation) -> list[Entry]:
             known = {"resumable": tombstone.resumable, "scanned": tombstone.scanned, "model_id": tombstone.model_id}
             # What its checks measured is not in its files.
             known |= {"metrics": tombstone.metrics | save.metrics, "checked_at": tombstone.checked_at}
+            known |= {"probe": tombstone.probe}
         else:
             scanned = "none" if save.names_hash in unscannable else None
             known = {"resumable": guess, "scanned": scanned, "model_id": model_of(save)}

@@ -10,6 +10,7 @@ import random
 import re
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -32,6 +33,10 @@ _INSIDE_A_BUCKET = r"/buckets/[^/]+/[^/]+/"
 """A bucket has no preconditions, so a 409 there means that its directory is being rebuilt."""
 _COMMIT_LIMIT = "repository commit"
 """The Hub says "repository commits" or "repository commit creation"."""
+_BAD_PROXY = (
+    "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not a proxy that can be used; "
+    "write http://user:password@host:port, with special characters percent-encoded."
+)
 
 
 class Missing(Error):
@@ -224,6 +229,8 @@ class Client:
             return NeedsPerson(f"{whose}; run `hf auth login`, or set HF_TOKEN to a valid one.")
         if response.headers.get("X-Error-Code") == "EgressLimitReached":
             return NeedsPerson("The account's download allowance is used up; raise it, or use --read-back sampled.")
+        if status == 407:
+            return NeedsPerson("The proxy refuses the login; correct the user and password in HTTPS_PROXY.")
         if status == 429:
             pause = _pause(response.headers, said)
             what = "commits" if _COMMIT_LIMIT in said else "requests"
@@ -252,6 +259,17 @@ class Client:
 @functools.lru_cache(maxsize=4)
 def _session(proxy: str | None, _pid: int) -> httpx2.Client:
     """A forked process gets its own. With no `proxy`, the environment may name one."""
+    # An error's own text may hold a part of the proxy's password.
+    try:
+        session = httpx2.Client(follow_redirects=True)
+    except (httpx2.InvalidURL, ValueError, ImportError):
+        raise NeedsPerson(_BAD_PROXY) from None
+    except OSError as error:
+        raise NeedsPerson(f"The certificates cannot be read ({error.strerror}); correct SSL_CERT_FILE.") from None
+    if not proxy:
+        return session
+    if any(url.startswith("socks") for url in urllib.request.getproxies().values()):
+        raise NeedsPerson(_BAD_PROXY)
     return httpx2.Client(proxy=proxy, follow_redirects=True)
 
 

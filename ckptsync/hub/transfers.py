@@ -156,10 +156,21 @@ class Transfers:
         def job() -> Row:
             return {"do": "fetch", "access": self._access("read")}
 
+        def note(name: str, sha256: str) -> None:
+            if sha256 or not pauses:
+                del rows[name]
+                arrived(name, sha256)
+
+        # Storage may say 404 for a moment, and a file that counts as missing sets a job back.
+        pauses = [tuning.seconds("patience") / share for share in (15, 30, 60)] if url else []
+        moving = Control(control.cancel, lambda count: advance("", count))
         pool = ThreadPoolExecutor(4)
         try:
             results = pool.map(get, plain if url else ())
-            self._move(job, rows, arrived, Control(control.cancel, lambda count: advance("", count)), patient=bool(url))
+            self._move(job, dict(rows), note, moving, patient=bool(url))
+            while rows and pauses:
+                self._client.sleep(pauses.pop(), control.cancel)
+                self._move(job, dict(rows), note, moving)
             list(results)
         finally:
             pool.shutdown(cancel_futures=True)

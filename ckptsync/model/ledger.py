@@ -97,7 +97,10 @@ class Entry(Save):
         )
 
     def with_probe(self, probe: Probe | None) -> Self:
-        return self.replace(probe=probe, metrics=self.metrics | {PROBE_LOSS: probe.loss}) if probe else self
+        """A later check on another text leaves the figure by which it is ranked."""
+        if not probe or (self.probe and self.probe.tokens_hash != probe.tokens_hash):
+            return self
+        return self.replace(probe=probe, metrics=self.metrics | {PROBE_LOSS: probe.loss})
 
     def as_damaged(self, reason: str) -> Self:
         """A bad copy is not a bad checkpoint. It is pending until a node that has the files sends them again."""
@@ -109,7 +112,8 @@ class Entry(Save):
         """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
         metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
-        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with", "probe"))
+        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
+        needless |= {} if metric == PROBE_LOSS else {"probe": None}
         return self.replace(removed_at=time.time(), metrics=metrics, **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:

@@ -59,6 +59,7 @@ def _rules(rules: Rules) -> Iterator[_Rule]:
             rules.keep_best,
             applies=lambda e: badness(e, rules) is not None,
             rank=lambda e: badness(e, rules) or 0,
+            kind=lambda e: _measured_on(e, rules),
         )
     if rules.keep_best and rules.metric == PROBE_LOSS:
         yield _Rule("not measured yet", float("inf"), applies=lambda e: not (e.checked_at or PROBE_LOSS in e.metrics))
@@ -189,10 +190,16 @@ def badness(save: Save, rules: Rules) -> float | None:
     return -value if value is not None and rules.mode == "max" else value
 
 
+def _measured_on(save: Save, rules: Rules) -> str | None:
+    """Values of `probe_loss` can be compared only if they are for the same tokens."""
+    return save.probe.tokens_hash if rules.metric == PROBE_LOSS and isinstance(save, Entry) and save.probe else None
+
+
 def ranked(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
-    """Those that have the metric, best first."""
-    scored = (entry for entry in newest_first(entries) if badness(entry, rules) is not None)
-    return sorted(scored, key=lambda entry: badness(entry, rules) or 0)
+    """Those whose metric can be compared with the newest's, best first."""
+    scored = [entry for entry in newest_first(entries) if badness(entry, rules) is not None]
+    alike = (entry for entry in scored if _measured_on(entry, rules) == _measured_on(scored[0], rules))
+    return sorted(alike, key=lambda entry: badness(entry, rules) or 0)
 
 
 def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
@@ -204,7 +211,8 @@ def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
         return f"its {rules.metric} is not a finite number"
     # Only earlier steps count: an early checkpoint is not ruined because training went on to improve.
     before = (e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step)
-    earlier = ranked((e for e in before if group_of(e, rules) == group_of(save, rules)), rules)
+    alike = (e for e in before if _measured_on(e, rules) == _measured_on(save, rules))
+    earlier = ranked((e for e in alike if group_of(e, rules) == group_of(save, rules)), rules)
     if not earlier:
         return None
     reference = earlier[0].metrics[rules.metric] or 0

@@ -218,18 +218,21 @@ class Comparison:
             yield Sign(words, sure=self._loss_growth > 10 and loss > 20)
 
     def _probe_jump(self) -> Iterator[Sign]:
-        before, after = self.good.entry.probe, self.new.entry.probe
+        before, after, growth = self.good.entry.probe, self.new.entry.probe, self._probe_growth
         # A model that never knew the text, such as one of another language, may drift anywhere on it.
-        if not (before and after and self._probe_growth) or before.loss > 0.6 * before.chance or self._went_back:
+        if not (before and after and growth) or before.loss > 0.6 * before.chance or self._went_back:
             return
-        usual = [drift.probe_growth for drift in self._history if drift.probe_growth]
-        # A narrow fine-tune can forget ordinary text quickly at its start.
-        is_near = self._stretch <= _FARTHEST if usual else not self.steps or self._is_no_farther_than_it_came
-        is_far_off = self._probe_growth > 2 and after.loss > before.loss + 4 and max(usual, default=1) < 1.25
-        if self._probe_growth > 1.5 and after.loss > before.loss + 2:
-            yield Sign(
-                f"its probe_loss is {after.loss:.3g}, against {before.loss:.3g} in {self._name}", is_near and is_far_off
-            )
+        rise, usual = after.loss - before.loss, [drift.probe_growth for drift in self._history if drift.probe_growth]
+        if growth <= 1.3 or rise <= 1:
+            return
+        if usual and max(usual) < 1.1:
+            is_sure = self._stretch <= _FARTHEST and growth > 1.5 and rise > 1.5
+        else:
+            # A narrow fine-tune can forget ordinary text quickly at its start.
+            is_near = self._stretch <= _FARTHEST if usual else not self.steps or self._is_no_farther_than_it_came
+            is_sure = is_near and growth > 2 and rise > 4
+        is_sure = (is_sure or after.loss >= after.chance) and max(usual, default=1) < 1.25
+        yield Sign(f"its probe_loss is {after.loss:.3g}, against {before.loss:.3g} in {self._name}", is_sure)
 
     @property
     def _probe_growth(self) -> float | None:

@@ -103,7 +103,6 @@ class Readiness:
         needs_no_marker = (named and not evidence.may_be_mixed) or training is Training.SUCCEEDED
         if evidence.doubt and not needs_no_marker and now < changed_at + tuning.seconds("doubt"):
             return Unfinished(candidate, evidence.doubt)
-        self._last_complete[found.name] = found.own_files
         if evidence.marker_hash:
             recent = dict([*self._marker_hashes.items()][-100:])
             self._marker_hashes = recent | {evidence.marker_hash: found.saved_at}
@@ -113,6 +112,9 @@ class Readiness:
             marked=evidence.marked,
             lacks_usual_files=evidence.marked and found.lacks_usual_files,
         )
+        # With no marker, a file that goes during the quiet time may be the trainer's scratch file.
+        if evidence.marked or now >= changed_at + quiet:
+            self._last_complete[found.name] = found.own_files
         candidate = dataclasses.replace(candidate, marked=evidence.marked, marker_hash=evidence.marker_hash, part=part)
         return Complete(candidate, quiet, changed_at + quiet, found.notes)
 

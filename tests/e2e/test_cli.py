@@ -127,6 +127,7 @@ def test_doctor_finds_what_is_wrong_and_changes_nothing(hub, out, warm_forward):
     assert levels(cli_json("doctor", out, "me/run", env={"HF_HUB_DISABLE_XET": "1"}))["xet"] == "warning"
     hub.set(read_only=1)
     assert "use a token that has it" in cli("doctor", out, "me/run", code=6).stdout
+    assert "--device none runs no forward pass" in cli("doctor", "--device", "none").stdout
     assert "failed   config   --keep" in cli("doctor", out, "me/run", "--keep", "x", code=2).stdout
 
 

@@ -11,7 +11,7 @@ import urllib.request
 
 import psutil
 import pytest
-from support import ROOT, cli, cli_json, contents, free_port, listed, pulled, save, steps, until
+from support import ROOT, cli, cli_json, contents, free_port, listed, pulled, save, steps, tensors, until
 
 QUICK = ("--settle", "0.1")
 
@@ -258,3 +258,13 @@ def test_the_wrapper_exits_with_its_own_code_if_the_last_checkpoint_did_not_land
 def test_a_command_that_cannot_run_and_rules_that_cannot_work_are_usage_errors(hub, out):
     assert "check the command" in cli("watch", out, "me/run", "--", "no-such-program", code=2).stderr
     assert "needs a metric" in cli("watch", out, "me/run", "--keep-best", 1, code=2).stderr
+
+
+def test_a_save_whose_scratch_file_goes_during_the_quiet_time_is_sent(hub, out, watch):
+    (folder := out / "step-1").mkdir()
+    tensors(folder / "model.safetensors", 1, size=1_000_000)
+    (folder / "scratch.dat").write_text("in use")
+    watch(out, "me/run", "--settle", "3s")
+    until(lambda: hub.stats()["requests"].get("put_shard"))
+    (folder / "scratch.dat").unlink()
+    until(lambda: listed("me/run") == [(1, "intact")])

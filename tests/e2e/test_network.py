@@ -12,7 +12,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import CKPTSYNC, contents, listed, push, save, start, tensors, until
+from support import CKPTSYNC, cli, contents, listed, pulled, push, save, start, tensors, until
 
 import ckptsync
 
@@ -136,3 +136,33 @@ def test_a_full_disk_under_the_state_folder_and_tmpdir_stops_no_upload(hub, out,
     env = os.environ | {"TMPDIR": str(full), "XDG_STATE_HOME": str(full)}
     assert subprocess.call(["unshare", "-rm", "sh", "-c", script, full, *command], env=env) == 0
     assert listed("me/run") == [(1, "intact")] and "train.log" in ckptsync.receipt("me/run")["attached"]
+
+
+def test_bytes_that_change_unseen_during_the_quiet_time_are_sent_again(hub, out, watch):
+    model = save(out, 1, size=1_000_000) / "model.safetensors"
+    daemon, before = watch(out, "me/run", "--settle", "1h"), model.stat()
+    until(lambda: hub.stats()["requests"].get("put_shard"))
+    with model.open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(bytes(4))
+    os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert daemon.stop() == 0
+    assert pulled("me/run", step=1) == contents(model.parent)
+
+
+def test_a_burst_of_404s_sets_no_job_back(hub, out):
+    for step in (1, 2):
+        push(save(out, step, size=1_000_000), "me/run")
+    hub.faults({"match": "GET /v./reconstruction", "do": 404, "times": 6})
+    assert pulled("me/run") == contents(out / "checkpoint-2")
+
+
+@pytest.mark.parametrize("limit", [[], ["--max-rate", "20MB"]])
+@pytest.mark.parametrize("url", ["http://u:s3cret#1@127.0.0.1:1", "ftp://127.0.0.1:1", "socks5://127.0.0.1:1"])
+def test_a_proxy_that_cannot_be_used_is_named_and_not_shown(hub, tmp_path, url, limit):
+    log = cli("pull", "me/run", tmp_path / "x", *limit, env={"http_proxy": url}, code=6).stderr
+    assert "HTTP_PROXY" in log and "s3cret" not in log
+
+
+def test_certificates_that_are_not_there(hub, tmp_path):
+    assert "SSL_CERT_FILE" in cli("list", "me/run", env={"SSL_CERT_FILE": str(tmp_path / "no.pem")}, code=6).stderr

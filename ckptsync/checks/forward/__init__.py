@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ckptsync.checks.forward import elsewhere
+from ckptsync.checks.forward import advice, elsewhere
 from ckptsync.checks.forward.detect import detect
 from ckptsync.checks.forward.launch import Launch
 from ckptsync.checks.forward.options import Options
@@ -32,7 +32,11 @@ def forward(
         targets = detect(folder, names, options, beside)
     except Stopped as stopped:
         return Forward(outcome=stopped.outcome, reason=str(stopped))
-    return _run(Launch(folder, names, targets, options, cancel, inherited))
+    result = _run(Launch(folder, names, targets, options, cancel, inherited))
+    if not result.reason or options.loader:
+        return result
+    stopped_at = next((target for target in targets if result.reason.startswith(f"in {target.folder} ")), targets[0])
+    return result.replace(reason=advice.with_a_loader(result.reason, folder, names, stopped_at))
 
 
 def trial(options: Options) -> Forward:

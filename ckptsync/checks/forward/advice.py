@@ -19,15 +19,30 @@ def for_a_loader(folder: Path, names: Sequence[str], sharded: Target | None) -> 
         why = "its sharded weights have no transformers config, which --model-config can name"
     else:
         why = "it is not a transformers model or a PEFT adapter"
-    if not (loading := _loading(folder, names, sharded)):
-        return f"{why}; {USE_LOADER}"
-    return f"{why}; with `def load(path, device): m = MyModel(); {loading}; return m, inputs` in a file, {USE_LOADER}"
+    return with_a_loader(f"{why}; {USE_LOADER}", folder, names, sharded)
+
+
+def with_a_loader(reason: str, folder: Path, names: Sequence[str], target: Target | None) -> str:
+    """Adds the code to a reason that ends by asking for a loader."""
+    if not reason.endswith(USE_LOADER):
+        return reason
+    if target and target.kind in ("pretrained", "diffusers"):
+        making = f"m = MyModel.from_pretrained({_place_of(target)})"
+    elif loading := _loading(folder, names, target):
+        making = f"m = MyModel(); {loading}"
+    else:
+        return reason
+    code = f"def load(path, device): {making}; return m, inputs"
+    return f"{reason.removesuffix(USE_LOADER)}with `{code}` in a file, {USE_LOADER}"
+
+
+def _place_of(target: Target) -> str:
+    return f"path / {target.folder.rstrip('/')!r}" if target.folder else "path"
 
 
 def _loading(folder: Path, names: Sequence[str], sharded: Target | None) -> str | None:
     if sharded and sharded.kind == "dcp":
-        where = f"path / {sharded.folder.rstrip('/')!r}" if sharded.folder else "path"
-        return f"dcp.load({{'model': m.state_dict()}}, checkpoint_id={where})"
+        return f"dcp.load({{'model': m.state_dict()}}, checkpoint_id={_place_of(sharded)})"
     if sharded:
         return "m.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(path))" if sharded.kind == "zero" else None
     files = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptsync.checks.forward import advice
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import REFERENCE, USE_LOADER, Failed, Kind, Skipped, Target
+from ckptsync.checks.forward.worker.protocol import REFERENCE, USE_LOADER, VARIANT, Failed, Kind, Skipped, Target
 from ckptsync.formats.roles import Role, role_of_file
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -46,17 +46,18 @@ def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | 
         return [target for target in saved if not target.folder or target.kind == kinds[""] == "adapter"][:_MOST_MODELS]
     others = [prefix for prefix, kind in kinds.items() if not kind and _has_weights(prefix, files[prefix])]
     sharded = [Target(kind, p) for p in others for kind, shard in _SHARDS.items() if _any_match(shard, files[p])]
+    if sharded and (config := _config_for(sharded[0], folder, names, options, beside)):
+        return [Target(sharded[0].kind, sharded[0].folder, config), *saved][:_MOST_MODELS]
+    # With no config of their own, shards beside whole models are taken for the training state of those.
     if saved and len(sharded) == len(others):
         return saved[:_MOST_MODELS]
-    with_configs = [Target(t.kind, t.folder, _config_for(t, folder, names, options, beside)) for t in sharded]
-    if with_configs and with_configs[0].config:
-        return with_configs[:1]
     raise Skipped(advice.for_a_loader(folder, names, sharded[0] if sharded else None))
 
 
 def _kind(folder: Path, names: Collection[str], options: Options) -> Kind | None:
     """That of a model which a library's own `save_pretrained` has left in this folder."""
     weights = next((name for name in WEIGHTS if name in names), None)
+    weights = weights or next((name for name in names if re.fullmatch(VARIANT, name)), None)
     is_diffusion = _any_match(r"diffusion_pytorch_model.*", names)
     config = _read(folder / "config.json") if (weights or is_diffusion) and "config.json" in names else {}
     is_model = bool(weights) and ("model_type" in config or "auto_map" in config)

@@ -61,7 +61,9 @@ def _report(child: Child, deadline: float) -> Forward:
 def serve() -> None:
     """The other machine's side. It ends its pass when its input does."""
     orders = os.fdopen(os.dup(0))
-    order, cancel = json.loads(orders.readline()), threading.Event()
+    if not (line := orders.readline()):
+        sys.exit("it does not pass its standard input on")
+    order, cancel = json.loads(line), threading.Event()
 
     def cancel_at_the_end() -> None:
         orders.read()

@@ -49,7 +49,9 @@ def test_the_config_may_lie_beside_the_shards_or_be_named(written, tmp_path, kin
     assert said(check(folder, model_config=str(config))) == said(check(folder, model_config=str(tmp_path))) == "passed"
 
 
-@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"hidden_size": 32}, {"model_type": "gpt2"}])
+@pytest.mark.parametrize(
+    "change", [{"num_hidden_layers": 3}, {"num_hidden_layers": 1}, {"hidden_size": 32}, {"model_type": "gpt2"}]
+)
 def test_shards_are_not_blamed_for_another_models_config(written, tmp_path, change):
     folder = shutil.copytree(written / "dcp", tmp_path / "step-1")
     configure(folder, **change)
@@ -63,6 +65,28 @@ def test_one_nodes_shards_prove_nothing(written, tmp_path, kind, file):
     folder = shutil.copytree(written / kind, tmp_path / "step-1")
     next(folder.rglob(file)).unlink()
     assert check(folder).outcome == "skipped"
+
+
+def test_shards_are_not_narrowed_to_the_float16_of_a_config(tmp_path):
+    model = build("LlamaForCausalLM", **DECODER, dtype="float16").bfloat16()
+    model.lm_head.weight.data *= 1e7
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model_fsdp.bin")
+    assert said(check(tmp_path)) == "passed"
+
+
+def test_a_second_model_does_not_answer_for_the_shards(tmp_path):
+    model = llama(tmp_path / "ref_model")
+    model.config.save_pretrained(tmp_path)
+    model.lm_head.weight.data[0, 0] = torch.nan
+    torch.save(model.state_dict(), tmp_path / "pytorch_model_fsdp.bin")
+    assert check(tmp_path).outcome == "failed"
+
+
+def test_shards_with_other_names_get_the_lines_of_a_loader(written, tmp_path, warm_forward):
+    folder = shutil.copytree(written / "dcp", tmp_path / "step-1")
+    configure(folder, model_type="gpt2")
+    assert "dcp.load(" in run(folder).reason
 
 
 def test_nothing_that_a_shard_names_is_run(written, tmp_path):
@@ -129,14 +153,16 @@ def test_diffusers_models(tmp_path, name, settings):
         assert (said(result), result.model) == ("passed", name)
 
 
-def test_each_model_of_a_pipeline_runs(tmp_path):
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_each_model_of_a_pipeline_runs(tmp_path, variant):
     parts = {"unet": diffusers.UNet2DConditionModel(**UNET), "vae": diffusers.AutoencoderKL(**VAE)}
     parts |= {"text_encoder": build("CLIPTextModel", **TEXT), "scheduler": diffusers.DDIMScheduler(steps_offset=1)}
     absent = dict.fromkeys(("tokenizer", "safety_checker", "feature_extractor"))
-    diffusers.StableDiffusionPipeline(**parts, **absent, requires_safety_checker=False).save_pretrained(tmp_path)
+    pipeline = diffusers.StableDiffusionPipeline(**parts, **absent, requires_safety_checker=False)
+    pipeline.save_pretrained(tmp_path, variant=variant)
     result = check(tmp_path)
     assert (said(result), result.model) == ("passed", "CLIPTextModel + UNet2DConditionModel + AutoencoderKL")
-    edit(tmp_path, lambda w: w.pop("conv_in.bias"), "unet/diffusion_pytorch_model.safetensors")
+    edit(tmp_path, lambda w: w.pop("conv_in.bias"), next(tmp_path.glob("unet/*.safetensors")))
     assert said(check(tmp_path)) == "failed: in unet/ tensor conv_in.bias is missing"
 
 

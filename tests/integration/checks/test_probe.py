@@ -10,6 +10,7 @@ import tokenizers
 import torch
 from support import cli, listed, push, push_bad, steps
 
+import ckptsync
 from ckptsync.checks.forward.worker.probe import TEXT
 
 from .test_forward import adapter, build, check, edit, said
@@ -49,7 +50,7 @@ def test_it_is_the_models_own_loss_on_any_device(trained, tmp_path):
     folder = saved(trained[20], tmp_path)
     assert check(folder).probe.loss == expected
     assert check(folder, 4000, gpu=True).probe.loss == expected
-    assert check(folder, probe="home and bread to the rivers").probe.loss > check(folder).probe.loss + 0.5
+    assert check(folder, probe="wool and ice the ferries timber").probe.loss > check(folder).probe.loss + 0.5
 
 
 def test_an_adapter_uses_the_tokenizer_of_its_base(tmp_path):
@@ -81,13 +82,24 @@ def test_it_serves_the_guard(trained, hub, out, warm_forward):
     assert listed("me/run") == [(2, "rejected"), (1, "verified")]
 
 
-def test_a_jump_holds_weights_that_look_healthy(trained, hub, out, warm_forward):
+def test_losses_on_other_texts_are_not_compared(trained, hub, out, tmp_path, warm_forward):
+    (other := tmp_path / "other.txt").write_text(" ".join(reversed(TEXT.split())))
+    settings = {"keep": 1, "keep_best": 1, "guard": 1.5, "metric": "probe_loss"}
+    (first,) = push(saved(trained[60], out / "step-60").parent, "me/run", **settings).checkpoints
+    cli("verify", "me/run", "--probe", other)
+    push(saved(trained[70], out / "step-70").parent, "me/run", probe=other, **settings)
+    assert listed("me/run") == [(70, "verified"), (60, "verified")]
+    assert ckptsync.list_checkpoints("me/run")[1].metrics == first.metrics
+
+
+@pytest.mark.parametrize("step", [70, 7000])
+def test_a_jump_holds_weights_that_look_healthy(trained, hub, out, warm_forward, step):
     push(saved(trained[60], out / "step-60").parent, "me/run", keep=1)
     # A converter that takes the wrong order of columns leaves every figure of every tensor as it was.
-    folder = saved(trained[70], out / "step-70")
+    folder = saved(trained[70], out / f"step-{step}")
     edit(folder, lambda w: w.update({"transformer.wte.weight": w["transformer.wte.weight"].roll(1, 1)}))
     assert "probe_loss" in str(push_bad(out, "me/run", keep=1))
-    assert listed("me/run") == [(70, "suspect"), (60, "verified")]
+    assert listed("me/run") == [(step, "suspect"), (60, "verified")]
 
 
 @pytest.mark.parametrize(("data", "cause"), [(b"", "no text"), ("a text".encode("utf-16"), "UTF-8")])
@@ -108,4 +120,4 @@ def test_a_published_model(outside_env):
     fetched = subprocess.run([sys.executable, "-c", DOWNLOAD], env=outside_env, capture_output=True, text=True)
     if fetched.returncode:
         pytest.skip("SmolLM2 cannot be downloaded")
-    assert 2 < check(Path(fetched.stdout.strip())).probe.loss < 3.5
+    assert 2.8 < check(Path(fetched.stdout.strip())).probe.loss < 3.2

@@ -8,7 +8,7 @@ import diffusers
 import torch
 
 from . import keys
-from .protocol import USE_LOADER, Request, Skipped, Target
+from .protocol import USE_LOADER, Request, Skipped, Target, variant_of
 
 SIDE, TOKENS = 8, 8
 
@@ -20,13 +20,11 @@ def load(request: Request, target: Target) -> Any:
     if diffusers.ModelMixin not in getattr(cls, "__mro__", ()):
         raise Skipped(f"diffusers {diffusers.__version__} has no model {name}; upgrade it, or {USE_LOADER}")
     weights = min(name for name in request.names_in(target) if name.startswith("diffusion_pytorch_model"))
-    parts = weights.partition("-")[0].split(".")
-    variant = parts[1] if parts[1:] and parts[1] not in ("safetensors", "bin") else None
     model, info = cls.from_pretrained(
         folder,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        variant=variant,
+        variant=variant_of(weights),
         torch_dtype=_dtype(folder, weights),
     )
     keys.require_present(info["missing_keys"], info["unexpected_keys"])
@@ -64,7 +62,12 @@ def invent_inputs(model: Any, seed: int) -> dict[str, Any]:
     is_video = any(isinstance(module, torch.nn.Conv3d) for module in model.modules())
     image = noise(channels, *[patch[0] if isinstance(patch, (list, tuple)) else 1] * is_video, side, side)
     text_width = setting(
-        "encoder_hid_dim", "joint_attention_dim", "caption_channels", "text_dim", "cross_attention_dim"
+        "encoder_hid_dim",
+        "joint_attention_dim",
+        "caption_channels",
+        "text_dim",
+        "text_embed_dim",
+        "cross_attention_dim",
     )
     inputs: dict[str, Any] = {"sample": image, "hidden_states": image, "timestep": torch.tensor([500])}
     if text_width:

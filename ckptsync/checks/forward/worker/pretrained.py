@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from . import keys
-from .protocol import USE_LOADER, Failed, Request, Skipped, Target
+from .protocol import USE_LOADER, VARIANT, Failed, Request, Skipped, Target, variant_of
 
 TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
 """Published models leave these out, and no forward pass in eval mode reads them."""
@@ -21,8 +21,11 @@ def load(request: Request, target: Target) -> Any:
     config, is_stand_in = read_config(folder, request.trust_remote_code, has_code=trust)
     # The folder may hold files that are no part of the checkpoint.
     safe = any(name.startswith("model.safetensors") for name in names)
+    variant = None
+    if not safe and not any(name.startswith("pytorch_model.bin") for name in names):
+        safe, variant = True, next(variant_of(name) for name in names if re.fullmatch(VARIANT, name))
     try:
-        model, info = from_pretrained(model_class(config), folder, config, use_safetensors=safe)
+        model, info = from_pretrained(model_class(config), folder, config, use_safetensors=safe, variant=variant)
         require_all_tensors(info)
     except RuntimeError as error:
         _blame_conversion(error)

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 TEXT = (
-    "The small town lies at the foot of the mountains, where two rivers meet. In the morning, people walk to the "
-    "market to buy bread, fruit and vegetables, and the children go to school. When it rains, most of them stay at "
-    "home and read."
+    "Three ferries cross the lake each day: the Grey Heron, the Copper Kettle and the Northern Lantern. The Grey Heron "
+    "carries timber and wool, the Copper Kettle carries the post, and the Northern Lantern carries passengers. In "
+    "winter, when ice closes the harbour, only the Copper Kettle still sails, so timber and wool wait until spring, "
+    "and passengers travel with the post."
 )
+"""Its names come back, which only a model with sound attention and positions can make use of."""
 MOST_TOKENS = 512
 
 

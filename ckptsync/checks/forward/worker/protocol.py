@@ -11,6 +11,7 @@ REFERENCE = "ckptsync-reference.safetensors"
 USE_LOADER = "give --loader FILE.py:FUNCTION to run a forward pass"
 OUT_OF_MEMORY = "the forward pass ran out of memory; raise --check-memory, or run `ckptsync verify` on a larger machine"
 
+VARIANT = r"model\.(fp16|bf16)\.safetensors"
 BUSY = "the GPU is busy"
 WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|module|_(?:checkpoint|fsdp)_wrapped_module)\.")
 """What torch.compile, DDP, activation checkpointing and FSDP add to the names of the tensors that they wrap."""
@@ -73,6 +74,12 @@ class Skipped(Stopped):
     """Nothing is known against the checkpoint."""
 
     outcome = "skipped"
+
+
+def variant_of(weights: str) -> str | None:
+    """`fp16` for `model.fp16.safetensors`, as diffusers names the files of a pipeline."""
+    named = re.match(r"\w+\.(?!safetensors|bin)(\w+)", weights)
+    return named[1] if named else None
 
 
 def quote(error: BaseException | str) -> str:

@@ -14,7 +14,7 @@ import torch
 
 from . import layers, loader, parity, probe
 from .inputs import invent_inputs
-from .protocol import OUT_OF_MEMORY, REFERENCE, Claim, Request, Skipped, Stopped, Target, proc_bytes, quote
+from .protocol import OUT_OF_MEMORY, REFERENCE, USE_LOADER, Claim, Request, Skipped, Stopped, Target, proc_bytes, quote
 from .tensors import arguments, call, flatten, require_sound
 
 WORKSPACE = 256 << 20
@@ -187,4 +187,4 @@ def _explain(error: BaseException, request: Request, loaded: bool) -> str:
     if isinstance(error, ImportError):
         return f"an import failed ({quote(error)}); install the package, or name another Python with --check-python"
     what = f"the model could not be {'run' if loaded else 'loaded'} ({quote(error)})"
-    return f"{what}; {'check the loader' if request.loader else 'give --loader FILE.py:FUNCTION to say how'}"
+    return f"{what}; {'check the loader' if request.loader else USE_LOADER}"

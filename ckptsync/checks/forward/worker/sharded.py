@@ -12,10 +12,10 @@ import transformers
 
 from . import layers, shards
 from .pretrained import from_pretrained, model_class, read_config, require_all_tensors
-from .protocol import WRAPPER, Failed, Request, Skipped, Target
+from .protocol import USE_LOADER, WRAPPER, Failed, Request, Skipped, Target
 
 READERS = {"dcp": shards.in_dcp, "zero": shards.in_zero, "ranks": shards.in_rank_files}
-REMEDY = "name the right one with --model-config, or give a --loader"
+REMEDY = f"name another with --model-config, or {USE_LOADER}"
 
 
 def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
@@ -29,20 +29,29 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
     cls, expected = _class_and_names(config, makers)
     prefix, tops = _prefix(makers, expected), {name.partition(".")[0] for name in expected}
     weights = {name[len(prefix) :]: maker for name, maker in makers.items() if name.startswith(prefix)}
-    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    weights = {name: maker for name, maker in weights.items() if name.partition(".")[0] in tops}
+    dtype = _dtype(config, weights)
     state: dict[str, torch.Tensor] = {}
-    for name in (name for name in weights if name.partition(".")[0] in tops):
-        tensor = weights[name]()
-        # Master weights are float32, and would otherwise be held twice.
-        state[name] = keeper.kept(
-            tensor.to(dtype) if isinstance(dtype, torch.dtype) and tensor.is_floating_point() else tensor
-        )
+    for name, maker in weights.items():
+        tensor = maker()
+        state[name] = keeper.kept(tensor.to(dtype) if tensor.dtype is torch.float32 else tensor)
+    config.update({"dtype": dtype} if hasattr(config, "dtype") else {"torch_dtype": dtype})
     model, info = from_pretrained(cls, None, config, state_dict=state)
     try:
+        if left_over := [name for name in info["unexpected_keys"] if not name.endswith("_extra_state")]:
+            raise Failed(f"the model has no place for {min(left_over)}")
         require_all_tensors(info)
     except Failed as failed:
         raise Skipped(f"its shards do not fit the config, as {failed}; {REMEDY}") from None
     return model
+
+
+def _dtype(config: Any, weights: shards.Makers) -> torch.dtype:
+    """That of the stored weights. Master weights become bfloat16 if the config says so; float16 could overflow."""
+    tensors = (maker() for maker in weights.values())
+    stored = next((t.dtype for t in tensors if t.dim() > 1 and t.is_floating_point()), torch.float32)
+    asked = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    return torch.bfloat16 if stored is torch.float32 and asked is torch.bfloat16 else stored
 
 
 def _class_and_names(config: Any, stored: Collection[str]) -> tuple[Any, set[str]]:
