@@ -2,15 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One more worker than cores, since many tests wait for a timer or for another process.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$(($$(nproc) + 1))
+# Wide samples of models, layouts and networks, and whole runs. Without them, `make test` stays under five minutes.
+LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e/test_network.py \
+  $(addprefix tests/integration/checks/test_,forward_models.py forward_kinds.py sharing_a_gpu.py probe.py) \
+  tests/integration/source/test_layouts.py tests/integration/hub/test_live_hub.py tests/e2e/test_sweeps.py \
+  tests/integration/testing
 
-.PHONY: demo test lint test-old-hub test-gpu bench soak calibrate
+.PHONY: demo test test-long lint test-old-hub test-gpu bench soak calibrate
 
 demo: .venv/.made
 	$(BIN)/ckptsync demo
 
 test: .venv/.made
 	$(BIN)/python -m compileall -q ckptsync
-	$(PYTEST)
+	$(PYTEST) $(addprefix --ignore ,$(LONG))
+
+test-long: .venv/.made
+	$(PYTEST) $(LONG)
 
 lint: .venv/.made
 	$(BIN)/ruff check

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from typing import Any
 
 from ckptsync import hub
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
@@ -54,7 +55,8 @@ class HeadStart:
                 arrived(name, payload)
         # A write through a mapping need not change a file's time, so only the bytes show that they were the last.
         hashed = in_background(lambda: self._hash(files))
-        for step in (self._result, hashed):
+        steps: list[futures.Future[Any]] = [self._result, hashed]
+        for step in steps:
             while not futures.wait([step], 0.1).done:
                 if control.cancel.is_set():
                     self.cancel()

@@ -231,7 +231,7 @@ class Comparison:
             # A narrow fine-tune can forget ordinary text quickly at its start.
             is_near = self._stretch <= _FARTHEST if usual else not self.steps or self._is_no_farther_than_it_came
             is_sure = is_near and growth > 2 and rise > 4
-        is_sure = (is_sure or after.loss >= after.chance) and max(usual, default=1) < 1.25
+        is_sure = (is_sure or after.loss > 0.9 * after.chance) and max(usual, default=1) < 1.25
         yield Sign(f"its probe_loss is {after.loss:.3g}, against {before.loss:.3g} in {self._name}", is_sure)
 
     @property

@@ -129,7 +129,7 @@ def test_the_card_is_valid_keeps_names_as_text_and_yields_to_an_edit(hub, out):
     assert "ckptsync" in card.data.tags
     assert "<img" not in card.text and "[a]" not in card.text
     assert "| checkpoint-1 | 1 | intact | 2 |" in card.text
-    assert len(ET.fromstring(read(".ckptsync/plot.svg")).findall("{*}circle")) == 2 + 3
+    assert len(ET.fromstring(read(".ckptsync/plot.svg")).findall(".//{*}circle")) == 2 + 3
     put("README.md", b"# Edited")
     push(save(out, 3), REPO)
     assert read("README.md") == b"# Edited"
