@@ -119,7 +119,7 @@ def test_many_runs_share_a_few_transfers_and_scans_and_one_forward_pass(tmp_path
 def test_a_transfer_that_stands_still_gives_way_to_another_run(hub, tmp_path, watch):
     hub.faults({"match": "POST /v1/xorbs", "do": "hang"})
     # There is memory for one transfer, and one that stood still would be given up on only after 12 s.
-    config = config_with(2, tmp_path, size=10_000_000)
+    config = config_with(2, tmp_path, size=20_000_000)
     daemon = watch("--config", config, "--transfer-memory", "500MB", env={"CKPTSYNC_TIMEOUT": "12"})
     until(lambda: len(daemon.seen("intact")) == 2)
     assert daemon.seen("retrying") == []
