@@ -148,7 +148,8 @@ def test_the_same_daemon_on_every_node_publishes_each_checkpoint_once(dest, hub,
     for step in (1, 2, 3):
         save(out, step)
         until(lambda: listed(dest)[:1] == [(step, "intact")])  # noqa: B023
-    until(lambda: steps(dest) == [3, 2] and hub.stats()["stored"] < 175_000)
+    # Two checkpoints are 160 kB, and a leaked file would be 40 kB. In a bucket, each node may leave a ledger of 3 kB.
+    until(lambda: steps(dest) == [3, 2] and hub.stats()["stored"] < 190_000)
     added = [Path(p).parent for c in hub.stats()["commits"] for p in c["added"] if p.endswith("model.safetensors")]
     assert len(set(added) if "buckets" in dest else added) == 3
     assert pulled(dest) == contents(out / "checkpoint-3")

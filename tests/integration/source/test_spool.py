@@ -24,7 +24,9 @@ def elsewhere(tmp_path):
     if not os.access("/dev/shm", os.W_OK) or Path("/dev/shm").stat().st_dev == tmp_path.stat().st_dev:
         pytest.skip("it needs a second file system")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield Path(folder)
+        # A random name can look like a checkpoint's, as one that ends in `15e2` does.
+        (disk := Path(folder, "disk")).mkdir()
+        yield disk
 
 
 def pinned(watcher):
