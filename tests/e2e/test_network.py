@@ -15,6 +15,8 @@ import pytest
 from support import CKPTSYNC, cli, contents, listed, pulled, push, save, start, tensors, until
 
 import ckptsync
+from ckptsync.hub.client import Client, Transient
+from ckptsync.hub.throttle import Throttle
 
 
 @pytest.fixture
@@ -106,13 +108,20 @@ def test_a_pull_that_is_killed_goes_on_within_its_file(hub, out, tmp_path, xet):
     assert contents(tmp_path / "back") == contents(folder) and hub.stats()["bytes_down"] < 0.72 * size
 
 
-def test_patience_starts_afresh_for_as_long_as_a_transfer_gets_further(hub, out, tmp_path, monkeypatch):
-    push(folder := save(out, 1, size=45_000_000, optimizer=False), "me/run", read_back="sampled")
-    monkeypatch.setenv("CKPTSYNC_PATIENCE", "0.01")
-    # Each try gets one piece, and is then refused.
-    hub.faults(*({"match": "GET /blob/", "do": 418, "skip": 1} for _ in range(4)))
-    ckptsync.pull("me/run", tmp_path / "back", max_rate="1GB", transfer_memory="500MB")
-    assert contents(tmp_path / "back") == contents(folder)
+@pytest.mark.parametrize(("gain", "tries"), [(1, 8), (0, 3)])
+def test_patience_starts_afresh_for_as_long_as_a_transfer_gets_further(monkeypatch, gain, tries):
+    monkeypatch.setenv("CKPTSYNC_PATIENCE", "0.001")
+    made = []
+
+    def attempt():
+        time.sleep(0.002)
+        made.append(gain)
+        if len(made) < 8:
+            raise Transient("cut")
+
+    with contextlib.suppress(Transient):
+        Client("me/run", threading.Event(), Throttle()).retrying(attempt, headway=lambda: sum(made))
+    assert len(made) == tries
 
 
 def test_a_killed_verify_leaves_no_download(hub, out, tmp_path):
