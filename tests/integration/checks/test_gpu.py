@@ -1,5 +1,9 @@
 """The forward pass on a real GPU: `pytest -m gpu`."""
 
+import contextlib
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -57,3 +61,40 @@ def test_the_cap_holds_and_rejects_nothing(tmp_path):
     assert said(capped).startswith("skipped: the forward pass ran out of memory") and not capped.retry
     result = run(tmp_path, device="auto", loader=loader, memory=1 << 30)
     assert (said(result), result.device) == ("passed", "cpu")
+
+
+TRAINER = """
+import sys, torch
+square = torch.ones(4096, 4096, device="cuda")
+square @ square
+held = torch.empty(torch.cuda.mem_get_info()[0] - int(sys.argv[1]), dtype=torch.uint8, device="cuda")
+print("full", flush=True)
+sys.stdin.read()
+sys.exit((square @ square)[0, 0].item() != 4096)
+"""
+
+
+@contextlib.contextmanager
+def trainer_that_leaves(free):
+    """A process that takes the rest of the card, and must still be able to compute at the end."""
+    command = [sys.executable, "-c", TRAINER, str(free)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer:
+        assert trainer.stdout.readline() == "full\n"
+        yield
+    assert trainer.returncode == 0
+
+
+def test_a_full_card_is_left_alone(tmp_path):
+    llama(tmp_path)
+    with trainer_that_leaves(512 << 20):
+        waiting, result = run(tmp_path, device="cuda"), run(tmp_path, device="auto")
+    assert (waiting.outcome, waiting.retry) == ("skipped", True)
+    assert (said(result), result.device) == ("passed", "cpu") and result.why_not_the_gpu
+
+
+def test_a_pass_fits_into_what_a_trainer_leaves(tmp_path):
+    llama(tmp_path, hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
+    total = torch.cuda.get_device_properties(0).total_memory
+    with trainer_that_leaves(max(total // 10, 2 << 30) + (4 << 30)):
+        result = run(tmp_path, device="auto")
+    assert (said(result), result.device) == ("passed", "cuda:0") and result.peak_memory < 3 << 30
