@@ -24,6 +24,7 @@ BENCHMARKS = {
     "latency": footprint.latency,
     "startup": footprint.startup,
     "scaling": footprint.scaling,
+    "long-backlog": footprint.long_backlog,
     "ledger": footprint.ledger,
     "training": footprint.training,
     "nodes": nodes.four_links,

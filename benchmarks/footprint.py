@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import subprocess
 import time
@@ -222,3 +223,20 @@ def training(bench):
         with contextlib.suppress(psutil.AccessDenied):
             child.nice(0)
     return {f"slowdown % beside {name}": 100 * (1 - rates[name] / rates["alone"]) for name in ("push", "hf")}
+
+
+def long_backlog(bench):
+    """CPU seconds for each checkpoint of a backlog with no rule, with all children, from the first to the last."""
+
+    def cost(count):
+        with bench.scratch() as run:
+            for step in range(1, count + 1):
+                checkpoint(run, step, 20_000)
+            bench.fresh()
+            before = resource.getrusage(resource.RUSAGE_CHILDREN)
+            bench.run("ckptsync", "push", run, "me/run", "--settle", 0, "--device", "none")
+            after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / count
+
+    few, many = cost(300), cost(3000)
+    return {"300 on disk": few, "3,000 on disk": many, "ratio": many / few}

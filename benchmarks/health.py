@@ -21,7 +21,7 @@ from torch import nn
 
 from ckptsync.checks.scan.worker import scan_here
 from ckptsync.model import health
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Order
 from ckptsync.model.signs import Summarised
 
@@ -265,7 +265,7 @@ def count(trials, show):
         if not saves[-1]:
             ruined[kind]["ruined"] += 1
             continue
-        assessed = list(zip(saves, health.follow([], saves), strict=True))
+        assessed = list(zip(saves, health.follow(None, saves), strict=True))
         for save, (found, summary) in assessed[-1:] if is_ruined else assessed[1:]:
             (ruined if is_ruined else healthy)[kind][found.outcome] += 1
             if show and found.outcome != ("ruined" if is_ruined else "follows"):

@@ -128,11 +128,14 @@ def runs(where: str | None = None) -> list[StoredRun]:
     return runs_command.runs(where)
 
 
-def delete(dest: str, *, dry_run: bool = False, **settings: Any) -> Deleted:
-    """Removes a run and frees its storage, without asking. Files that ckptsync did not write stay."""
-    run = delete_command.run_for(config.settings(dest=dest, **settings))
-    planned = delete_command.plan(run)
-    return planned if dry_run else delete_command.delete(run, planned)
+def delete(dest: str, *names: str, dry_run: bool = False, **settings: Any) -> Deleted:
+    """Removes the checkpoints or lines of these names, or with none the whole run, and frees the storage.
+
+    It does not ask. Files that ckptsync did not write stay.
+    """
+    with status.keeping_up_to_date(delete_command.run_for(config.settings(dest=dest, **settings))) as run:
+        planned = delete_command.plan(run, names)
+        return planned if dry_run else delete_command.delete(run, planned, whole_run=not names)
 
 
 def verify(dest: str, name: str | None = None, *, progress: Progress | None = None, **settings: Any) -> Verified:

@@ -10,6 +10,11 @@ class Error(Exception):
     result: object = None
     """What the job had achieved when it failed, for those jobs that can say."""
 
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        """A failure whose cause is passed on by itself gives its remedy apart. Any other is one whole sentence."""
+        super().__init__(f"{cause}; {remedy}." if remedy else cause)
+        self.cause = cause.rstrip(".")
+
 
 class UsageError(Error):
     """An argument or the config is wrong."""
@@ -34,8 +39,8 @@ class Unreachable(Error):
 
     exit_code = 5
 
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, remedy: str | None = None, *, retry_after: float = 0) -> None:
+        super().__init__(cause, remedy)
         self.retry_after = retry_after
 
 

@@ -23,7 +23,7 @@ class Checkpoint:
     metrics: dict[str, float | None]
     saved_at: str
     group: str = field(default="", kw_only=True)
-    """The rules apply to each group by itself."""
+    """Its line, unless --group-by says otherwise. The rules apply to each by itself."""
     stored_bytes: int = field(default=0, kw_only=True)
     """What it takes on the Hub, without its bases. That is less than `bytes` if it is packed."""
     checked_at: str | None = field(default=None, kw_only=True)
@@ -147,6 +147,8 @@ class StoredRun:
     """Of its checkpoints, their bases and its attached files."""
     error: str | None = None
     """Why it could not be read."""
+    trouble: str | None = None
+    """Why it is not safe, as far as the Hub shows that."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ OptionalSource = Annotated[str | None, typer.Argument(metavar="SOURCE", help="A 
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Read one or more runs from here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and log in JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 Name = Annotated[str | None, typer.Option(metavar="NAME", help="The checkpoint of this name.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="The latest good checkpoint of this step.")]
 Best = Annotated[bool, typer.Option("--best", help="The best by the run's metric.")]
@@ -135,17 +136,24 @@ def watch(
 def prune(
     dest: OptionalDest = None,
     config_file: ConfigFile = None,
+    yes: Yes = False,
     dry_run: DryRun = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Apply the run's retention rules and free the storage."""
+    """Apply the run's retention rules and free the storage.
+
+    At a terminal, it asks before new rules remove anything.
+    """
     output.begin(as_json)
-    for_each(
-        runs_for(config_file, dest, flags),
-        lambda run: ckptsync.prune(dry_run=dry_run, **keywords(run)),
-        several=bool(config_file),
-    )
+    from ckptsync.commands.prune import plan_to_confirm
+
+    def job(run: Settings) -> object:
+        if sys.stdin.isatty() and not (yes or dry_run) and (planned := plan_to_confirm(run)):
+            output.confirm(planned, f"Change the rules of {run.dest}, and remove those for good?")
+        return ckptsync.prune(dry_run=dry_run, **keywords(run))
+
+    for_each(runs_for(config_file, dest, flags), job, several=bool(config_file))
 
 
 @app.command("list", epilog=_examples("list me/run", "list me/run --checked", "list me/run --json"))
@@ -324,31 +332,38 @@ def mark(
 def receipt(
     dest: OptionalDest = None,
     config_file: ConfigFile = None,
-    _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Print the run's full record as JSON, from the Hub alone."""
     output.begin(True)
     output.result(ckptsync.receipt(str(only(runs_for(config_file, dest, {})).dest)))
 
 
-@app.command(epilog=_examples("delete me/run", "delete hf://me/sweep/lr-3 --yes"))
+@app.command(epilog=_examples("delete me/run", "delete me/run checkpoint-500", "delete hf://me/sweep/lr-3 --yes"))
 @with_settings("squash")
 def delete(
     dest: OptionalDest = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Checkpoints or lines. Default: the whole run.")
+    ] = None,
     config_file: ConfigFile = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    yes: Yes = False,
     dry_run: DryRun = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Remove a finished run and free its storage."""
+    """Remove a finished run, or some checkpoints, and free the storage."""
     output.begin(as_json)
     from ckptsync.commands import delete as deleting
+    from ckptsync.commands.status import keeping_up_to_date
 
-    planned = deleting.plan(run := deleting.run_for(only(runs_for(config_file, dest, flags))))
-    if not (dry_run or yes):
-        output.confirm(planned, "Delete it for good?")
-    output.result(planned if dry_run else deleting.delete(run, planned))
+    if config_file and dest and not names_a_run(config_file, dest):
+        names = [dest, *(names or ())]
+        dest = None
+    with keeping_up_to_date(deleting.run_for(only(runs_for(config_file, dest, flags)))) as run:
+        planned = deleting.plan(run, names or ())
+        if not (dry_run or yes):
+            output.confirm(planned, "Delete it for good?")
+        output.result(planned if dry_run else deleting.delete(run, planned, whole_run=not names))
 
 
 @app.command(epilog=_examples("status", "status me/run", "status --check"))

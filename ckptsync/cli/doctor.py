@@ -136,7 +136,7 @@ def _source(settings: Settings) -> Findings:
     if unreadable or not os.access(settings.source, os.R_OK):
         raise NeedsPerson(f"{[*unreadable, settings.source][0]} cannot be read; run ckptsync as the trainer's user.")
     yield "source", "ok", f"it is readable, and has {text.count(len(founds), 'checkpoint')}"
-    yield from (("series", "ok", overview.in_words(series)) for series in overview.series_in(founds))
+    yield from (("series", "ok", overview.in_words(series)) for series in overview.series_in(snapshot))
     left_out = {note for found in founds[-1:] for note in found.notes}
     yield from (("source", "warning", note) for note in sorted(snapshot.notes | left_out))
     for found in founds[-1:]:

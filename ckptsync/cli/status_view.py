@@ -5,18 +5,18 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from ckptsync import config
 from ckptsync.cli import columns, output
 from ckptsync.config import Settings, sweeps
 from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
 from ckptsync.model.destination import Destination
+from ckptsync.model.standing import ProblemKind
 from ckptsync.report import status
 from ckptsync.report.status import RunStatus
-from ckptsync.util import state, text
+from ckptsync.util import text
 
-_PRIVATE = ("pid_started", "source_seen_until", "discovery", "sample_hashes")
+_PRIVATE = ("pid_started", "source_seen_until", "discovery", "sample_hashes", "view", "folder", "lines_note")
 
 
 def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool) -> None:
@@ -42,7 +42,7 @@ def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool)
 
 
 def _up_to_date(run: RunStatus) -> RunStatus:
-    if run.process != "stopped" or run.trouble or run.source_seen_until is None or run.host != state.host():
+    if run.process != "stopped" or run.trouble:
         return run
     from ckptsync.commands.status import with_later_saves
 
@@ -72,17 +72,34 @@ def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[Ru
             raise
         else:
             return [dataclasses.replace(run, error=run.error or str(error)) for run in affected]
-    if not on_hub or (below and not on_hub.checkpoints):
+    if not on_hub or (below and not on_hub[0].checkpoints):
         return [run for other in sorted(below, key=str) for run in _with_the_hubs_word(other, here)]
-    # The latest push speaks for its source only until a daemon, or another machine, has stored something newer.
-    served = [run for run in local if run.mode != "push"]
-    pushed = [run for run in local if run.not_stored and run.newest_good == on_hub.newest_good]
-    return [run.as_of(on_hub) for run in served or sorted(pushed, key=lambda run: run.updated_at)[-1:]] or [on_hub]
+    return on_hub
 
 
 def _plain(run: RunStatus) -> dict[str, object]:
-    public = {key: value for key, value in asdict(run).items() if key not in _PRIVATE}
-    return public | {"safe": not run.trouble, "trouble": run.trouble, "behind": run.behind}
+    def first(*kinds: ProblemKind, words: str) -> str | None:
+        return next((words.format(problem) for problem in run.of_kind(*kinds)), None)
+
+    return {key: value for key, value in vars(run).items() if key not in _PRIVATE} | {
+        "safe": not run.trouble,
+        "trouble": run.trouble,
+        "problems": [
+            {"kind": p.kind, "checkpoint": p.name, "cause": p.cause, "remedy": p.remedy(run.dest)} for p in run.problems
+        ],
+        "rejected": first("rejected", words="{0.name}: {0.reason}"),
+        "suspect": first("suspect", words="{0.name}: {0.reason}"),
+        "damaged": [f"{problem.name}: {problem.reason}" for problem in run.of_kind("damaged")],
+        "not_good": first("rejected", "suspect", "marked bad", "pending", "in parts", words="{0.headline}"),
+        "not_stored": first("gone", "incomplete", "unsent", "waiting", "saved later", words="{0.headline}"),
+        "behind": run.behind,
+        "waiting_since": run.waiting_since,
+        "notes": _notes(run),
+    }
+
+
+def _notes(run: RunStatus) -> list[str]:
+    return [*filter(None, [run.lines_note]), *run.notes]
 
 
 def _lines(run: RunStatus) -> Iterator[str]:
@@ -111,11 +128,9 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
         age = text.duration(time.time() - (run.newest_good_at or 0))
         caveat = f"; {good['reason']}" if "not scanned" in (good["reason"] or "") else ""
         yield "newest good", f"{good['name']}, {good['status']}, saved {age} ago{caveat}"
-    if run.rejected:
-        yield "rejected", run.rejected
-    if run.suspect:
-        yield "suspect", run.suspect
-    yield from (("damaged", words) for words in run.damaged[:5])
+    for problem in run.of_kind("rejected", "suspect", "damaged", "gone", "marked bad", "unverified")[:10]:
+        words = ": ".join(filter(None, [problem.name, problem.reason]))
+        yield problem.kind, "; ".join(filter(None, [words, problem.remedy(run.dest)]))
     if transfer := run.transfer:
         amount = f", {text.size(transfer['done'])} of {text.size(transfer['total'])}" if transfer["total"] else ""
         yield "now", f"{transfer['action']} {transfer['name']}{amount}"
@@ -124,8 +139,7 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
     if len(run.waiting) > 5:
         yield "waiting", f"{len(run.waiting) - 5} more"
     yield "stored", f"{text.count(run.checkpoints, 'checkpoint')}, {text.size(run.stored_bytes)}"
-    for note in run.notes:
+    for note in _notes(run):
         yield "note", note
-    said_above = (run.suspect or run.rejected or "").partition(": ")[2]
-    if run.error and not (said_above and said_above in run.error):
+    if run.error:
         yield "error", run.error

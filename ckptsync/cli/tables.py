@@ -1,7 +1,8 @@
 """Results as a person reads them."""
 
 import time
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import singledispatch
 
@@ -45,14 +46,25 @@ def show(result: object) -> None:
 @show.register(list)
 def _listed(checkpoints: Sequence[Checkpoint]) -> None:
     _checkpoints(checkpoints)
-    if (count := len({checkpoint.group for checkpoint in checkpoints})) > 1:
-        say(f"Note: these are {count} groups, from different folders or models, and the rules apply to each by itself.")
 
 
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
+    """A table for each line."""
+    by_line = defaultdict(list)
+    for checkpoint in checkpoints:
+        by_line[checkpoint.group].append(checkpoint)
+    repeated = {name for name, count in Counter(checkpoint.name for checkpoint in checkpoints).items() if count > 1}
+    for number, (line, members) in enumerate(by_line.items()):
+        if len(by_line) > 1:
+            print("\n" * bool(number) + text.printable(f"Line {line}"))
+        _table(members, repeated)
+
+
+def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None:
+    """A checkpoint whose name is `repeated` is shown by its folder."""
     # The run's own metric is stored first, and after it those whose names are like one.
-    firsts = [name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1]]
-    metric = next(filter(text.looks_like_a_metric, firsts), None)
+    firsts = Counter(name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1])
+    metric = next((name for name, _ in firsts.most_common() if text.looks_like_a_metric(name)), None)
     metrics = [metric] if metric else []
     if metric != PROBE_LOSS and any(PROBE_LOSS in checkpoint.metrics for checkpoint in checkpoints):
         metrics.append(PROBE_LOSS)
@@ -62,7 +74,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     rows, said = [], None
     for c in checkpoints:
         values = [c.metrics.get(name, "") for name in metrics]
-        has_a_twin = sum(other.name == c.name for other in checkpoints) > 1 and c.path
+        has_a_twin = c.name in repeated and c.path
         row = [c.path.rpartition("/")[2] if has_a_twin else c.name, "" if c.step is None else str(c.step), c.status]
         row += ["NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else "" for value in values]
         row += [text.size(c.bytes), *[text.size(c.stored_bytes)] * is_packed]
@@ -158,12 +170,13 @@ def _runs(found: output.Runs) -> None:
     rows = []
     for run in found.runs:
         good = run.newest_good
-        newest = [good.name, good.status, _ago(good.saved_at)] if good else ["none", "", ""]
-        rows.append([run.dest, *newest, str(run.checkpoints), text.size(run.stored_bytes), run.error or ""])
+        newest = [good.name, _ago(good.saved_at)] if good else ["none", ""]
+        standing = run.error or run.trouble or (good.status if good else "")
+        rows.append([run.dest, *newest, str(run.checkpoints), text.size(run.stored_bytes), standing])
     if not rows:
         say("No run is there. If one should be, check the spelling and the token.")
         return
-    columns.show(["RUN", "NEWEST GOOD", "STATUS", "AGE", "KEPT", "STORED", ""], rows, ["AGE", "KEPT", "STORED"])
+    columns.show(["RUN", "NEWEST GOOD", "AGE", "KEPT", "STORED", "STATUS"], rows, ["AGE", "KEPT", "STORED"])
     say(f"{text.count(len(rows), 'run')}, {text.size(sum(run.stored_bytes for run in found.runs))}.")
 
 

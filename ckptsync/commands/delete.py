@@ -1,22 +1,24 @@
-"""`delete`: removes a whole run, by the same steps as a prune, and then its records."""
+"""`delete`: removes the named checkpoints, or a whole run and then its records, by the same steps as a prune."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ckptsync import config
-from ckptsync.commands import parents
+from ckptsync.commands import parents, selection
 from ckptsync.config import Settings
 from ckptsync.engine.engine import bases_of
 from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.hub import Change
 from ckptsync.model import packs
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import MAX_FILES, Payload
 from ckptsync.model.record import Damaged
 from ckptsync.multinode import leftovers
 from ckptsync.report import rows, status
 from ckptsync.results import Deleted
 from ckptsync.run import Run
+from ckptsync.util import text
 
 
 def run_for(settings: Settings) -> Run:
@@ -25,9 +27,11 @@ def run_for(settings: Settings) -> Run:
     return parents.one_run(config.settings(dest=settings.dest, **only), sets_rules=True)
 
 
-def plan(run: Run) -> Deleted:
+def plan(run: Run, names: Sequence[str] = ()) -> Deleted:
     """What `delete` would remove. Raises `NoCheckpoint` if there is no such run."""
     ledger = run.refresh()
+    if names:
+        return _plan_for(run, {entry.folder for name in names for entry in _meant_by(run, name)})
     if not (ledger.checkpoints or ledger.parts or ledger.closed_parts):
         parents.check_is_empty(run)
         raise NoCheckpoint(f"{run.dest} holds no run to delete; `ckptsync runs` lists those that there are.")
@@ -49,26 +53,59 @@ def plan(run: Run) -> Deleted:
     )
 
 
-def delete(run: Run, planned: Deleted) -> Deleted:
-    """Stops if the run has gained a checkpoint since the plan, which nobody has agreed to lose."""
-    agreed, unread = {checkpoint.path for checkpoint in planned.checkpoints}, set[str]()
-    while (ledger := run.update(lambda now: _removal(run, now, agreed, unread), tidy=True)).listed() or ledger.parts:
+def _meant_by(run: Run, name: str) -> list[Entry]:
+    entries = selection.named(run, name)
+    if len(entries) > 1 and name != entries[0].line:
+        some = ", ".join(f"{entry.digest[:8]} (in {entry.line})" for entry in entries[:5])
+        raise UsageError(f"{len(entries)} checkpoints are named {name!r}; give the digest of one: {some}.")
+    return entries
+
+
+def _plan_for(run: Run, folders: Collection[str]) -> Deleted:
+    listed = run.ledger.listed()
+    chosen, others = ([entry for entry in listed if (entry.folder in folders) is is_in] for is_in in (True, False))
+    emptied = {entry.line for entry in chosen if entry.good} - {entry.line for entry in others if entry.good}
+    return Deleted(
+        dest=str(run.dest),
+        checkpoints=[rows.checkpoint(run.dest, entry, run.rules) for entry in chosen],
+        attached=[],
+        stored_bytes=packs.storage(listed) - packs.storage(others),
+        dry_run=True,
+        bytes_reclaimed=0,
+        history_kept=run.store.why_history_stays(run.rules),
+        notes=[f"no good checkpoint of the line {line} is left" for line in sorted(emptied)],
+    )
+
+
+def delete(run: Run, planned: Deleted, *, whole_run: bool) -> Deleted:
+    """Stops if a whole run has gained a checkpoint since the plan, which nobody has agreed to lose."""
+    agreed, unread = {(checkpoint.path, checkpoint.digest) for checkpoint in planned.checkpoints}, set[str]()
+
+    def left(ledger: Ledger) -> list[Entry]:
+        return [entry for entry in ledger.listed() if (run.dest.path(entry.folder), entry.digest) in agreed]
+
+    def edit(ledger: Ledger) -> Change | None:
+        others = (e for e in ledger.listed() if (run.dest.path(e.folder), e.digest) not in agreed)
+        if whole_run and (new := next(others, None)):
+            raise UsageError(f"{new.name} has just been stored in {run.dest}; stop what is sending, and delete again.")
+        return _removal(run, ledger, left(ledger), unread, whole_run=whole_run)
+
+    while left(ledger := run.update(edit, tidy=True)) or (whole_run and ledger.parts):
         pass
     notes = [*planned.notes, *(f"the files of {name} stay, since its manifest is damaged" for name in sorted(unread))]
-    if not run.store.forget():
-        notes.append("its record stays, so that a later `ckptsync delete` can free what is left")
-    bases_of(run.settings).keep_only()
-    status.forget(str(run.dest))
+    if whole_run:
+        if not run.store.forget():
+            notes.append("its record stays, so that a later `ckptsync delete` can free what is left")
+        bases_of(run.settings).keep_only()
+        status.forget(str(run.dest))
     return dataclasses.replace(planned, dry_run=False, bytes_reclaimed=run.store.reclaimed, notes=notes)
 
 
-def _removal(run: Run, ledger: Ledger, agreed: Collection[str], unread: set[str]) -> Change | None:
+def _removal(run: Run, ledger: Ledger, entries: Sequence[Entry], unread: set[str], *, whole_run: bool) -> Change | None:
     """As much as one change can carry, the oldest first."""
-    if new := next((entry for entry in ledger.listed() if run.dest.path(entry.folder) not in agreed), None):
-        raise UsageError(f"{new.name} has just been stored in {run.dest}; stop what is sending, and delete again.")
-    paths: dict[str, Payload | None] = dict(ledger.attached)
+    paths: dict[str, Payload | None] = dict(ledger.attached) if whole_run else {}
     tombstones: list[Entry] = []
-    for entry in reversed(ledger.listed()):
+    for entry in reversed(entries):
         if tombstones and len(paths) + entry.files > MAX_FILES:
             break
         try:
@@ -77,6 +114,9 @@ def _removal(run: Run, ledger: Ledger, agreed: Collection[str], unread: set[str]
             unread.add(entry.name)
             paths |= run.store.possible_bases(entry)
         paths |= dict.fromkeys(entry.record_paths)
-        tombstones.append(entry.as_tombstone(None))
-    change = Change("Delete the run", ledger.with_entries(*tombstones).replace(attached={}), remove=paths)
+        tombstones.append(entry.as_tombstone(ledger.rules.metric).replace(deleted=not whole_run))
+    ledger = ledger.with_entries(*tombstones)
+    if not whole_run:
+        return Change(f"Delete {text.count(len(tombstones), 'checkpoint')}", ledger, remove=paths) if paths else None
+    change = Change("Delete the run", ledger.replace(attached={}), remove=paths)
     return leftovers.without(run.store, change, ledger.parts.values()) if paths or ledger.parts else None

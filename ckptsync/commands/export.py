@@ -9,32 +9,21 @@ from ckptsync.errors import Error, UsageError
 from ckptsync.hub.lease import without_tags
 from ckptsync.hub.model_repo import ModelRepo
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import MAX_IN_A_COMMIT, Entry
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import MAX_IN_A_COMMIT
 from ckptsync.model.manifest import Manifest, Payload, blob_payload, carried
+from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
 from ckptsync.results import Exported
 from ckptsync.run import Run, Task, auditing, fetching
 from ckptsync.run.readback import Proof
-from ckptsync.source import names
 from ckptsync.util import scratch, state
 
 # The card is left out since PEFT's names a local path, for which the Hub refuses the commit.
 _NOT_THE_MODELS = re.compile(
-    r"README\.md|trainer_state\.json|latest|zero_to_fp32\.py|(.*/)?\.git[^/]*|(.*/)?(\.metadata|[^/]*\.distcp)"
-    r"|(global_step\d+|pytorch_model(_fsdp[^/]*)?)/.*|pytorch_model_fsdp[^/]*"
+    r"README\.md|trainer_state\.json|latest|zero_to_fp32\.py|(.*/)?\.git[^/]*|(global_step\d+|pytorch_model)/.*"
 )
 _LARGEST_BLOB = 10_000_000
-
-
-def model_files(payloads: Mapping[str, Payload]) -> dict[str, Payload]:
-    """All but the state of training, and the shards that only the trainer can read."""
-
-    def is_state(path: str) -> bool:
-        name = path.rpartition("/")[2]
-        # A diffusers pipeline has a `scheduler/scheduler_config.json`.
-        return names.is_only_optimizer(path) or (names.is_small_state(name) and not name.endswith("_config.json"))
-
-    return {path: file for path, file in payloads.items() if not (is_state(path) or _NOT_THE_MODELS.fullmatch(path))}
 
 
 def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exported:
@@ -48,9 +37,9 @@ def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exporte
             entry = choice.checked(run, task, entry, folder)
             if bad := auditing.bad_copy(run.store, entry):
                 raise bad
-            files = _files_of(manifest := run.store.manifest(entry))
+            files = _model_files(run, entry, manifest := run.store.manifest(entry))
             sent = _fill(run, there, task, entry, files, folder)
-        if not {"transformers", "peft", "diffusers"}.intersection(manifest.libraries):
+        if not _can_be_loaded(manifest):
             notes = [*notes, f"{entry.name} has no config that from_pretrained knows, so load it with your own code"]
         if (is_public := there.store.is_public()) != run.settings.public:
             notes = [*notes, f"{target.id} was there already, and stays {'public' if is_public else 'private'}"]
@@ -61,18 +50,29 @@ def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exporte
     return choice.use_first_good(run, task, use)
 
 
-def _files_of(manifest: Manifest) -> dict[str, Payload]:
-    files = model_files(manifest.payloads)
-    if not any(names.is_weights(path) or file.pack for path, file in files.items()) or len(files) > MAX_IN_A_COMMIT:
+def _model_files(run: Run, entry: Entry, manifest: Manifest) -> dict[str, Payload]:
+    """All but the state of training, and the shards that only the trainer can read. Raises if that is no model."""
+    files = manifest.files_with("weights", "unknown", None)
+    files = {path: file for path, file in files.items() if not _NOT_THE_MODELS.fullmatch(path)}
+    roles = {manifest.role_of(path) for path in files}
+    # A file that might be weights will do only if none that is known to be is left behind.
+    leaves_weights = manifest.files_with("weights", "shard").keys() - files.keys()
+    has_weights = "weights" in roles or ("unknown" in roles and (_can_be_loaded(manifest) or not leaves_weights))
+    if not has_weights or run.store.document(Verdict, entry.verdict_path).scan.hollow or len(files) > MAX_IN_A_COMMIT:
         raise UsageError(f"{manifest.name} has its weights only in the trainer's own form; pull it, and convert it.")
     return files
+
+
+def _can_be_loaded(manifest: Manifest) -> bool:
+    return not {"transformers", "peft", "diffusers"}.isdisjoint(manifest.libraries)
 
 
 def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Payload], folder: Path) -> int:
     """Returns how many bytes were uploaded."""
     repo = ModelRepo(there.store)
     # Whether the target holds a small file already shows only from its bytes.
-    small = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB and not names.is_weights(name)}
+    plain = run.store.manifest(entry).files_with(None)
+    small = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB and name in plain}
     fetching.fetch(run, task, entry, small, folder)
     blobs = {name: blob_payload((folder / name).read_bytes()).git_blob for name in small}
     if not (lacking := {name: files[name] for name in repo.lacks(files, blobs)}):

@@ -1,7 +1,7 @@
 """`list`: a run's checkpoints. It only reads."""
 
 from ckptsync.commands import parents, selection
-from ckptsync.model.ledger import newest_first
+from ckptsync.model import lines
 from ckptsync.multinode import joining
 from ckptsync.report import rows
 from ckptsync.results import Checkpoint
@@ -10,7 +10,7 @@ from ckptsync.run import Run
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
     """Raises `NoCheckpoint` if there is none."""
-    entries = newest_first([*run.refresh().listed(), *joining.unjoined(run)])
+    entries = lines.run_by_run([*run.refresh().listed(), *joining.unjoined(run)])
     if not entries:
         parents.check_is_empty(run)
         error = selection.none_in(run)

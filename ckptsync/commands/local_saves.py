@@ -1,31 +1,32 @@
-"""What `resume` knows about the saves in the trainer's folder, without the Hub.
+"""What `resume` knows about the saves in the trainer's folder. They get their lines as they would in a push."""
 
-The folder may also hold a teacher or a base model, and a copy changes every file's time. So the run's own saves are
-picked out first, and are put in order by their steps.
-"""
-
+import contextlib
 import re
 import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from ckptsync.checks.scan import scan as scan_tensors
+from ckptsync.engine.unsent import copied
 from ckptsync.errors import BadCheckpoint, Error
-from ckptsync.model.ledger import Entry, Unsent
-from ckptsync.model.summary import Summary
-from ckptsync.run import Run, Task
+from ckptsync.model import placing
+from ckptsync.model.entry import Entry, Unsent
 from ckptsync.run.comparing import NO_BACKLOG, Predecessors
-from ckptsync.source import metrics, names, restoring
+from ckptsync.run.run import Run
+from ckptsync.run.task import Task
+from ckptsync.source import belongings, names, restoring, takeovers
 from ckptsync.source.candidate import Files
 from ckptsync.source.completeness import CompletenessCheck, Incomplete
-from ckptsync.source.describing import headers_of
+from ckptsync.source.describing import candidate_of, describe
 from ckptsync.source.found import Found
-from ckptsync.source.kinds import Kind
 from ckptsync.source.scanner import Snapshot, scan
 
 _TRAINERS_FOLDER = re.compile(r"checkpoint[-_]\d+")
 """Trainer and Accelerate resume from the last folder with such a name, whatever it holds."""
 _CLOCK_SKEW = 3600
-"""Seconds. A save with a higher step that is older by more than this is from an earlier attempt."""
+"""Seconds. A line that was never sent, and is older than the Hub's latest by more than this, is an earlier attempt."""
 
 
 class LocalSaves:
@@ -34,111 +35,134 @@ class LocalSaves:
     def __init__(self, run: Run, task: Task, root: Path) -> None:
         self._run, self._settings, self._task, self._root = run, run.settings, task, root
         settings = run.settings.model_copy(update={"source": root, "weights_only": False, "attach": ()})
-        snapshot = scan(settings, Snapshot(root), time.time()) if root.exists() else Snapshot(root)
+        self._snapshot = snapshot = scan(settings, Snapshot(root), time.time()) if root.exists() else Snapshot(root)
         self._check = CompletenessCheck(settings.ready_when, bursts=snapshot.bursts, leads=settings.leads)
-        self._founds = list(snapshot.found.values())
+        self.found = snapshot.found
 
-    def after(self, entry: Entry) -> list[Found]:
-        """The complete saves that follow one on the Hub, newest first."""
-        # The Hub's may have been sent from a copy, which has later times than the save here.
-        originals = (f.saved_at for f in self._founds if f.name == entry.name and _has_the_bytes_of(f, entry))
-        saved_at = min([entry.file_time, *originals])
-        is_no_copy = any(found.stat_hash in entry.stat_hashes for found in self._founds)
+    def choices(self, *, with_unsent: bool) -> list[Entry]:
+        """The checkpoints of the folder's own lines, stored or not. With none, the latest stored line will do."""
+        ledger = self._run.ledger
+        known, listed = list(ledger.checkpoints.values()), ledger.listed()
+        stored_as = {save.folder: entry for save in self._saves if (entry := _stored_as(save, known))}
+        held = takeovers.held_by(self._snapshot.sources)
+        held |= {stored_as[save.folder].digest: save.series for save in self._saves if save.folder in stored_as}
+        fresh = [save for save in self._saves if save.folder not in stored_as]
+        claims = placing.Claims(held, copied(fresh, self._snapshot, stored_as))
+        unsent = placing.place(known, fresh, claims, as_one=ledger.rules.group_by == "none")
+        own = {e.line for e in known if e.digest in held or not set(e.sources).isdisjoint(self._snapshot.sources)}
+        sizes = Counter(entry.line for entry in unsent)
+        # One save by itself that has a stored one's name is more likely a damaged copy than another run.
+        unsent = [e for e in unsent if e.line in own or sizes[e.line] > 1 or all(e.name != s.name for s in listed)]
+        unsent = [e for e in unsent if e.line in own or e.order.generation or self._may_be_the_run(e, listed)]
+        unsent = [e for e in unsent if not _follows_doubt(e, known) and self._can_be_used_alone(e, listed)]
+        stored = [entry for entry in listed if entry.line in own]
+        if not with_unsent and unsent and listed and not stored:
+            raise BadCheckpoint(f"{unsent[-1].name} in {self._root} is of no line that is stored", "push it first")
+        return [*stored, *unsent] if with_unsent else stored
 
-        def is_of_the_run(found: Found) -> bool:
-            if _are_in_one_series(found.name, entry.name):
-                return found.saved_at >= saved_at - _CLOCK_SKEW
-            # The Hub's newest may be of another series, such as the best so far.
-            is_beside = found.saved_at > saved_at and _lies_beside(found, entry.name, entry.names_hash)
-            return is_beside and (is_no_copy or None not in (entry.step, _step(found)))
-
-        later = [found for found in self._founds if is_of_the_run(found) and _follows(found, entry)]
-        return self._newest_first(later, entry.has_optimizer)
-
-    def of_the_run(self) -> list[Found]:
-        """The run's complete saves, newest first, for when the Hub cannot say which series is the run's."""
-        own = self._own()
-        return self._newest_first(own, any(found.has_optimizer for found in own))
-
-    def is_complete(self, folder: Path) -> bool:
-        return any(path_of(found).is_relative_to(folder) and not self._lack(found) for found in self._founds)
-
-    def damage_in(self, found: Found, after: Entry | None = None) -> str | None:
-        """What the tensor scan has against it and, if it follows one on the Hub, the comparison too."""
+    def damage_in(self, entry: Entry) -> str | None:
+        """What the tensor scan, and the comparison with the last good one, have against one that was not sent."""
+        run, found = self._run, self.found[entry.folder]
         self._task.begin("checking", found.name)
-        settings, files = self._settings, list(Files.of(found).in_its_folder().stats)
-        scanned = scan_tensors(found.base, files, self._task.cancel, bool(settings.node), python=settings.check_python)
+        files, python = list(Files.of(found).in_its_folder().stats), self._settings.check_python
+        scanned = scan_tensors(found.base, files, self._task.cancel, python=python)
         if scanned.outcome == "skipped":
             raise Error(f"{found.name} could not be scanned ({scanned.reason}); try again.")
-        damage = scanned.reason if scanned.outcome == "failed" else scanned.bad_state
-        return damage or (self._ruin_in(found, scanned.summary, after) if scanned.summary and after else None)
+        if (damage := scanned.reason if scanned.outcome == "failed" else scanned.bad_state) or not scanned.summary:
+            return damage
+        health = Predecessors(run, self._task, entry, run.ledger.listed(), NO_BACKLOG).assess(scanned.summary).health
+        return health.reason if health.fallback or (health.outcome == "ruined" and run.rules.holds) else None
+
+    def is_complete(self, folder: Path) -> bool:
+        return any(path_of(found).is_relative_to(folder) and not self._lack(found) for found in self.found.values())
 
     def later_than(self, path: Path) -> dict[Path, bool]:
         """What a trainer that looks for its latest save would take in place of this one, and whether it is complete."""
-        later = {other: self.is_complete(other) for other in restoring.later_saves(path)}
-        chosen = next((found for found in self._founds if path_of(found) == path), None)
-        if chosen and chosen.number:
-            alike = (f for f in self._founds if names.pattern(f.name) == names.pattern(chosen.name))
-            for found in alike:
-                if path_of(found).parent == path.parent and found.number and found.number.value > chosen.number.value:
-                    later |= dict.fromkeys(_own_paths(found), not self._lack(found))
+        later = {other: self.is_complete(other) for other in restoring.later_saves(path) if _is_the_trainers(other)}
+        chosen = next((found for found in self.found.values() if path_of(found) == path), None)
+        for found in self.found.values() if chosen and chosen.number else ():
+            if chosen and found.family == chosen.family and (found.number or ()) > (chosen.number or ()):
+                later |= {path: not self._lack(found) for path in _own_paths(found) if _is_the_trainers(path)}
         return dict(sorted(later.items()))
 
     def in_the_way_of_a_first_start(self) -> dict[Path, str]:
         """What the trainer must not go on from, and why. Raises if that is more than a kill explains."""
-        own, paths = self._own(), dict[Path, str]()
-        if self._settings.node:
-            paths = {p: "not every node has sent its part" for f in own if f.is_numbered for p in _own_paths(f)}
-        elif len(own) > 1 and (why := self._lack(newest := max(own, key=_progress)) or self.damage_in(newest)):
+        saves = list(self._likeliest.values())
+        numbered = [found for found in saves if found.is_numbered] or saves
+        # With parts on the Hub, DEST is known to be right, and a lone save to be one that the nodes did not finish.
+        is_first = len(numbered) == 1 and (not self._settings.node or self._run.ledger.parts or self._lack(numbered[0]))
+        if numbered and not is_first:
+            newest = max(numbered, key=lambda found: (found.number or (), found.saved_at))
+            if self._settings.node and not self._lack(newest):
+                raise BadCheckpoint(
+                    f"{self._root} has this node's part of {newest.name}, and {self._run.dest} has no checkpoint",
+                    "check DEST and push it from every node, or move it away to start from scratch",
+                )
             raise BadCheckpoint(
-                f"No checkpoint in {self._root} can be used ({newest.name}: {why}); "
-                "repair one, or move them away to start from scratch."
+                f"No checkpoint in {self._root} can be used ({newest.name}: {self._objection(newest)})",
+                "repair one, or move them away to start from scratch",
             )
-        elif len(own) == 1 and (why := self._proof_against(own[0])):
-            paths = dict.fromkeys(_own_paths(own[0]), why)
+        paths = {path: why for f in numbered if (why := self._proof_against(f)) for path in _own_paths(f)}
         for path in () if self._settings.checkpoints else self._root.glob("checkpoint*"):
             is_a_save = _TRAINERS_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
-            if is_a_save and not self.is_complete(path):
+            if is_a_save and _is_the_trainers(path) and not self.is_complete(path):
                 paths.setdefault(path, "it is not complete")
         return {path: why for path, why in paths.items() if path != self._root}
 
-    def _own(self) -> list[Found]:
-        """The likeliest to be a save of the run, with those of its series or of its model beside it."""
-        saves = [
-            found
-            for found in self._founds
-            if (found.has_optimizer or found.is_numbered or names.says_save(found.basename))
-            and not names.says_another_model(path_of(found).relative_to(self._root).as_posix())
-        ]
-        if not saves:
-            return []
-        latest = max(saves, key=lambda found: found.saved_at)
+    @cached_property
+    def _saves(self) -> list[Entry]:
+        """The complete ones, each with its stat hash for a folder."""
+        complete = [candidate_of(found, self._snapshot) for found in self.found.values() if not self._lack(found)]
+        saves = describe(complete, self._snapshot, None, named=False, is_part=False).values()
+        return [Unsent.of_save(save) for save in saves]
+
+    def _is_a_save(self, found: Found) -> bool:
+        """The folder may also hold a teacher or a base model."""
+        is_named = found.has_optimizer or found.is_numbered or names.says_save(found.basename)
+        is_another = names.says_another_model(path_of(found).relative_to(self._root).as_posix())
+        return is_named and not is_another and all(map(_is_the_trainers, _own_paths(found)))
+
+    @cached_property
+    def _likeliest(self) -> dict[str, Found]:
+        """While nothing is stored: the likeliest to be a save of the run, its series, and its model's other names."""
+        saves = {key: found for key, found in self.found.items() if self._is_a_save(found)}
+        latest = max((found.saved_at for found in saves.values()), default=0)
 
         def likelihood(found: Found) -> tuple[bool, bool, int, float]:
-            may_be_torn = found is latest and bool(_TRAINERS_FOLDER.fullmatch(found.basename))
+            may_be_torn = found.saved_at == latest and bool(_TRAINERS_FOLDER.fullmatch(found.basename))
             return found.has_optimizer or may_be_torn, found.is_numbered, -found.name.count("/"), found.saved_at
 
-        lead = max(saves, key=likelihood)
-        model = _tensor_names(lead)
-        return [
-            found
-            for found in saves
-            if _are_in_one_series(found.name, lead.name)
-            or (_lies_beside(found, lead.name, model) and found.saved_at >= lead.saved_at - _CLOCK_SKEW)
-        ]
+        def goes_with(found: Found, lead: Found) -> bool:
+            is_beside = Path(found.name).parent == Path(lead.name).parent and found.tensor_names == lead.tensor_names
+            return found.family == lead.family or (is_beside and found.saved_at >= lead.saved_at - _CLOCK_SKEW)
 
-    def _ruin_in(self, found: Found, summary: Summary, after: Entry) -> str | None:
-        """Why it would be suspect on the Hub."""
-        step, order = _step(found), after.order
-        order = order._replace(step=max(order.step, step or 0), sequence=order.sequence + 1)
-        facts: dict[str, object] = {"name": found.name, "step": step, "order": order, "metrics": {}}
-        entry, run = Unsent(**after.save_fields() | facts, folder=found.stat_hash), self._run
-        health = Predecessors(run, self._task, entry, run.ledger.listed(), NO_BACKLOG).assess(summary).health
-        return health.reason if health.outcome == "ruined" and run.rules.holds else None
+        lead = max(saves.values(), key=likelihood, default=None)
+        return {key: found for key, found in saves.items() if lead and goes_with(found, lead)}
 
-    def _newest_first(self, founds: list[Found], needs_optimizer: bool) -> list[Found]:
-        usable = (f for f in founds if (f.has_optimizer or not needs_optimizer) and not self._lack(f))
-        return sorted(usable, key=_progress, reverse=True)
+    def _may_be_the_run(self, entry: Entry, listed: Sequence[Entry]) -> bool:
+        """For a save that continues no stored line."""
+
+        def is_alike(other: Entry) -> bool:
+            is_beside = Path(other.series).parent == Path(entry.series).parent and other.names_hash == entry.names_hash
+            return (is_beside or other.series == entry.series) and entry.has_optimizer >= other.has_optimizer
+
+        is_recent = all(entry.saved_at >= other.saved_at - _CLOCK_SKEW for other in listed)
+        if not listed:
+            return entry.folder in self._likeliest
+        return self._is_a_save(self.found[entry.folder]) and is_recent and any(map(is_alike, listed))
+
+    def _can_be_used_alone(self, entry: Entry, listed: Sequence[Entry]) -> bool:
+        """Nodes agree on a save that was not sent only if each sees all of it."""
+        if not self._settings.node or self._settings.node.of == 1:
+            return True
+        with contextlib.suppress(Incomplete):
+            evidence = self._check(self.found[entry.folder])
+            return not evidence.doubt and (len(listed[0].stat_hashes) == 1 if listed else evidence.marked)
+        return False
+
+    def _objection(self, found: Found) -> str | None:
+        entry = next((save for save in self._saves if save.folder == found.stat_hash), None)
+        return self._lack(found) or (entry and self.damage_in(entry)) or None
 
     def _proof_against(self, found: Found) -> str | None:
         """A mere doubt, as about a format that is not known here, is none."""
@@ -146,7 +170,9 @@ class LocalSaves:
             self._check(found)
         except Incomplete as reason:
             return str(reason)
-        return None if self._lack(found) else self.damage_in(found)
+        if self._settings.node:
+            return "not every node has sent its part"
+        return None if self._lack(found) else self._objection(found)
 
     def _lack(self, found: Found) -> str | None:
         """Why it may not be complete."""
@@ -167,50 +193,27 @@ def path_of(found: Found) -> Path:
     return main if found.loose and main.exists() else found.base
 
 
-def may_be_a_copy(found: Found, entry: Entry) -> bool:
-    """A name that each save overwrites needs a look at the bytes."""
-    is_known = found.stat_hash in entry.stat_hashes or (found.is_numbered and not entry.removed_at)
-    return is_known or _has_the_bytes_of(found, entry)
+def _stored_as(save: Entry, known: Sequence[Entry]) -> Entry | None:
+    """Samples do here, since a stored checkpoint's files are hashed before they are used."""
+
+    def is_it(entry: Entry) -> bool:
+        return save.folder in entry.stat_hashes or (save.sample_hash, save.step) == (entry.sample_hash, entry.step)
+
+    return max(filter(is_it, known), key=lambda entry: not entry.removed_at, default=None)
 
 
-def _has_the_bytes_of(found: Found, entry: Entry) -> bool:
-    return Files.of(found).sample_hash(with_names=not found.is_one_file) == entry.sample_hash
+def _follows_doubt(entry: Entry, known: Sequence[Entry]) -> bool:
+    """Whether the last stored save before it is bad or suspect, with no rollback in between."""
+    before = (e for e in known if e.line == entry.line and e.order < entry.order and not e.is_alias)
+    last = max(before, key=lambda other: other.order, default=None)
+    return bool(last and last.order.generation == entry.order.generation and (last.bad or last.suspect))
 
 
-def _follows(found: Found, entry: Entry) -> bool:
-    """Whether it is a later save of the same model."""
-    step = _step(found)
-    if step is None or entry.step is None or (step == entry.step and not found.number and found.name == entry.name):
-        is_later = found.saved_at > entry.file_time
-    else:
-        # A higher step from before a rollback is of the line that was given up.
-        is_later = step > entry.step and not (entry.order.generation and found.saved_at < entry.generation_began_at)
-    return is_later and (not entry.names_hash or _tensor_names(found) in (None, entry.names_hash))
-
-
-def _lies_beside(found: Found, name: str, tensor_names: str | None) -> bool:
-    """Whether it is in one folder with that save, and is known to have its tensors."""
-    return Path(found.name).parent == Path(name).parent and bool(tensor_names) and _tensor_names(found) == tensor_names
-
-
-def _progress(found: Found) -> tuple[int, bool, float]:
-    return _step(found) or 0, found.is_numbered, found.saved_at
-
-
-def _step(found: Found) -> int | None:
-    return metrics.inside(Files.of(found), found.at_least(Kind.PRESUMED), found.number, None)[0]
-
-
-def _tensor_names(found: Found) -> str | None:
-    return headers_of(Files.of(found), found.at_least(Kind.PRESUMED)).names_hash
+def _is_the_trainers(path: Path) -> bool:
+    """Whether it could be the beginning of a save, as a folder with only a person's notes in it could not."""
+    files = [file.name for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path.name]
+    return not files or any(not names.is_document(name) or belongings.is_a_models(name) for name in files)
 
 
 def _own_paths(found: Found) -> list[Path]:
     return list(map(found.path, found.own_files)) if found.loose else [found.base]
-
-
-def _are_in_one_series(name: str, other: str) -> bool:
-    one, two = Path(name), Path(other)
-    if restoring.is_last(one.name) or restoring.is_last(two.name):
-        return (one.parent, one.suffix) == (two.parent, two.suffix)
-    return names.pattern(name) == names.pattern(other)

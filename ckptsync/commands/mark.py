@@ -9,7 +9,8 @@ from ckptsync.commands import selection
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
 from ckptsync.model import health
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged
 from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import Summary
@@ -30,8 +31,8 @@ def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Ch
         wanted = (
             None if word == "clear" or (word, entry.mark) == ("ok", "bad") else entry.mark if word == "ok" else word
         )
-        if entry.mark != wanted:
-            entry = entry.replace(mark=wanted, marked_at=time.time())
+        if entry.mark != wanted or entry.fallback:
+            entry = entry.replace(mark=wanted, fallback=None, marked_at=time.time())
         change = Change(f"Mark {entry.folder[:80]} {word}", ledger.with_entries(entry))
         change = _accepting(run, change, entry) if word == "ok" else change
         return change if change.ledger != ledger else None
@@ -63,12 +64,12 @@ def _followers(run: Run, ledger: Ledger, accepted: Entry) -> list[Entry]:
         entry
         for entry in reversed(ledger.listed())
         if entry.suspect and entry.order > accepted.order
-        if (entry.subfolder, entry.model_id) == (accepted.subfolder, accepted.model_id)
+        if entry.line == accepted.line
     ]
     if not (start := list(_summarised(run, [accepted]))):
         return [entry for entry in later if not entry.weights_hash and entry.names_hash == accepted.names_hash]
     points = list(_summarised(run, later))
-    assessed = zip(points, health.follow(start, points), strict=True)
+    assessed = zip(points, health.follow(start[0], points), strict=True)
     return [point.entry for point, assessment in assessed if assessment.health.outcome in ("follows", "unusual")]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ckptsync.commands import parents, selection
+from ckptsync.config.schema import Settings
 from ckptsync.errors import NoCheckpoint
 from ckptsync.multinode import leftovers
 from ckptsync.multinode.parts import complete_saves
@@ -34,3 +35,11 @@ def _check_metric_before_any_write(run: Run) -> None:
         # A lone part says nothing, since only one of the nodes knows the metrics.
         parts = [part for save in complete_saves(ledger) for part in save]
         rules.check_metric([*ledger.listed(), *parts], ledger.rules.metric)
+
+
+def plan_to_confirm(settings: Settings) -> Pruned | None:
+    """The plan, if the flags change the run's rules and it removes something."""
+    run = parents.one_run(settings, sets_rules=True)
+    planned = prune(run, dry_run=True)
+    has_new_rules = run.rules != run.stored_rules
+    return planned if has_new_rules and not all(checkpoint.keep for checkpoint in planned.checkpoints) else None

@@ -8,34 +8,34 @@ from ckptsync.commands import selection
 from ckptsync.commands.choice import Choice
 from ckptsync.commands.staging import files_in, move_in, staging_for
 from ckptsync.errors import BadCheckpoint, UsageError
-from ckptsync.model.ledger import Entry
-from ckptsync.model.manifest import Payload
+from ckptsync.model.entry import Entry
+from ckptsync.model.manifest import Manifest, Payload
 from ckptsync.multinode import parts
 from ckptsync.report import rows
 from ckptsync.results import Pulled
 from ckptsync.run import Run, Task, fetching, provenance
-from ckptsync.source import names
 
 
 def pull(run: Run, task: Task, folder: Path, choice: Choice, include: Sequence[str] = ()) -> Pulled:
     def use(entry: Entry, notes: list[str]) -> Pulled:
-        payloads = _only(parts.files_for(run.store.manifest(entry), run.settings.node), entry, run, include)
+        payloads = _only(run.store.manifest(entry), run, include)
         return deliver(run, task, choice, entry, payloads, folder, notes)
 
     return choice.use_first_good(run, task, use)
 
 
-def _only(payloads: Mapping[str, Payload], entry: Entry, run: Run, include: Sequence[str]) -> dict[str, Payload]:
+def _only(manifest: Manifest, run: Run, include: Sequence[str]) -> dict[str, Payload]:
     """A pattern may match a file's name, its path, or a folder above it."""
 
     def matches(path: str, pattern: str) -> bool:
         forms = (path, PurePosixPath(path).name, *map(str, PurePosixPath(path).parents[:-1]))
         return any(fnmatchcase(form, pattern.removeprefix("./").rstrip("/")) for form in forms)
 
-    wanted = set(names.without_optimizer(payloads) if run.settings.weights_only else payloads)
+    payloads = parts.files_for(manifest, run.settings.node)
+    wanted = payloads.keys() - (manifest.files_with("optimizer") if run.settings.weights_only else ())
     if unmatched := [pattern for pattern in include if not any(matches(path, pattern) for path in payloads)]:
         some = ", ".join(sorted(payloads)[:20])
-        raise UsageError(f"--include {unmatched[0]!r} matches no file of {entry.name}; choose among {some}.")
+        raise UsageError(f"--include {unmatched[0]!r} matches no file of {manifest.name}; choose among {some}.")
     if include:
         # With --weights-only, the patterns add to the model's files.
         included = {path for path in payloads if any(matches(path, pattern) for pattern in include)}

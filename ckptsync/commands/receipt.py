@@ -7,13 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ckptsync.commands import selection
-from ckptsync.model.ledger import Entry
-from ckptsync.model.manifest import Manifest
+from ckptsync.model.entry import Entry
+from ckptsync.model.manifest import MAY_BE_WEIGHTS, Manifest
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
 from ckptsync.run import Run
-from ckptsync.source import names
 
 _TRAINERS_RECORDS = ("manifest.json", "meta.json", "state.json", "config.json")
 _ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)|packages|python|provenance")
@@ -54,7 +53,7 @@ def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
 
 def _final(run: Run, entry: Entry) -> dict[str, Any]:
     manifest = run.store.manifest(entry)
-    weights = {n: p.sha256 for n, p in manifest.payloads.items() if names.is_model(n)}
+    weights = {name: file.sha256 for name, file in manifest.files_with(*MAY_BE_WEIGHTS).items()}
     stated = _stated_by_trainer(run, manifest)
     return {"name": entry.name, "step": entry.step, "digest": entry.digest, "weights": weights, "trainer_says": stated}
 

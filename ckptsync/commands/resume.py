@@ -8,19 +8,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ckptsync import hub
-from ckptsync.commands import pull
+from ckptsync.commands import parents, pull, selection
 from ckptsync.commands.choice import Choice
-from ckptsync.commands.local_saves import LocalSaves, may_be_a_copy, path_of
+from ckptsync.commands.local_saves import LocalSaves, path_of
 from ckptsync.commands.staging import files_in, move_in, staging_for
 from ckptsync.errors import BadCheckpoint, NoCheckpoint, UsageError
-from ckptsync.model.ledger import Entry
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry, Unsent
 from ckptsync.multinode import parts
 from ckptsync.report import rows, status
 from ckptsync.results import Resumed
 from ckptsync.run import Run, Task, fetching
-from ckptsync.source import restoring
+from ckptsync.source import restoring, takeovers
 from ckptsync.source.completeness import is_same_save
-from ckptsync.source.found import Found
 
 _RESUMABLE = Choice(resumable=True)
 
@@ -44,8 +44,8 @@ def resume(run: Run, task: Task, root: Path, *, in_place: bool) -> Resumed:
             notes += _set_aside(run, [later], root, f"{why}, and the trainer would take it in place of {resumed.name}")
         if path.is_dir():
             restoring.write_trackers(path, files_in(path))
-        elif path.suffix == ".ckpt":
-            notes += _make_it_the_last(run, resumed, root)
+        else:
+            notes += _give_it_its_other_names(run, resumed, root)
     if resumed.checkpoint and not resumed.checkpoint.resumable:
         notes.append(_without_optimizer(run, resumed.name))
     for trouble in _with_the_best(run, task, resumed, root):
@@ -68,7 +68,8 @@ def _apart(run: Run, task: Task, root: Path) -> Resumed:
         pulled = pull.deliver(run, task, _RESUMABLE, entry, parts.files_for(manifest, run.settings.node), folder, notes)
         return Resumed(pulled.folder, entry.name, pulled.checkpoint, notes)
 
-    resumed = _RESUMABLE.use_first_good(run, task, use)
+    saves = LocalSaves(run, task, root)
+    resumed = _RESUMABLE.use_first_good(run, task, use, lambda: saves.choices(with_unsent=False))
     for earlier in hidden.glob("[!.]*"):
         if str(earlier) != resumed.path:
             shutil.rmtree(earlier, ignore_errors=True)
@@ -77,27 +78,33 @@ def _apart(run: Run, task: Task, root: Path) -> Resumed:
 
 def _in_place(run: Run, task: Task, root: Path) -> Resumed:
     """A job that was killed may have saved once more than was sent, and must not be set back."""
+    saves = LocalSaves(run, task, root)
 
-    def unsent(after: Entry | None) -> Resumed | None:
-        known = list(run.ledger.checkpoints.values())
-        # Nodes might not agree on it, and what follows a doubtful checkpoint is doubtful too.
-        if run.settings.node or (after and any(e.order > after.order and (e.bad or e.suspect) for e in known)):
-            return None
-
-        saves = LocalSaves(run, task, root)
-        later = saves.after(after) if after else saves.of_the_run()
-        new = (f for f in later if not any(entry.name == f.name and may_be_a_copy(f, entry) for entry in known))
-        return _first_sound(run, saves, new, "it is not on the Hub yet, and has had no forward pass", after)
+    def among() -> list[Entry]:
+        if not run.ledger.listed():
+            parents.check_is_empty(run)
+        return saves.choices(with_unsent=True)
 
     def use(entry: Entry, notes: list[str]) -> Resumed:
-        return unsent(entry) or _restore(run, task, _RESUMABLE, entry, root, notes)
+        if isinstance(entry, Unsent):
+            return _use_local(run, saves, entry, "it is not on the Hub yet, and has had no forward pass", notes)
+        return _restore(run, task, _RESUMABLE, entry, root, notes)
 
     try:
-        return _RESUMABLE.use_first_good(run, task, use)
-    except NoCheckpoint:
-        if local := unsent(None):
-            return local
+        return _RESUMABLE.use_first_good(run, task, use, among)
+    except BadCheckpoint:
+        # With nothing stored, a first save that is bad is no reason to fail.
+        selection.listed(run)
         raise
+
+
+def _use_local(run: Run, saves: LocalSaves, entry: Entry, why: str, notes: list[str]) -> Resumed:
+    if damage := saves.damage_in(entry):
+        raise BadCheckpoint(f"{entry.name} is passed over ({damage})")
+    run.log.warning("using a local checkpoint", checkpoint=entry.name, reason=why)
+    notes = [*notes, f"{entry.name} is used from this disk: {why}"]
+    notes += [] if entry.has_optimizer else [_without_optimizer(run, entry.name)]
+    return Resumed(str(path_of(saves.found[entry.folder])), entry.name, None, notes)
 
 
 def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, notes: list[str]) -> Resumed:
@@ -128,21 +135,28 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
         if missing:
             move_in(staging, place.folder, missing)
             run.log.info("pulled", checkpoint=entry.name, folder=str(place.folder))
+    takeovers.note(root, entry.digest)
     return Resumed(str(place.path), entry.name, rows.checkpoint(run.dest, entry, run.rules), notes)
 
 
-def _make_it_the_last(run: Run, resumed: Resumed, root: Path) -> list[str]:
-    """With no `last.ckpt`, Lightning's `ckpt_path="last"` starts at step 0, and with a wrong one it takes that."""
-    path = Path(resumed.path)
-    with staging_for(path.with_name(".last"), "") as staging:
+def _give_it_its_other_names(run: Run, resumed: Resumed, root: Path) -> list[str]:
+    """A trainer may resume from `latest.pth` or `last.ckpt`, start at step 0 without it, and take a wrong one."""
+    path, listed = Path(resumed.path), run.ledger.listed()
+    entry = next((e for e in listed if resumed.checkpoint and run.dest.path(e.folder) == resumed.checkpoint.path), None)
+    # Any of a line's saves was its `last` once, but not its `best`.
+    of_its_line = (name for e in listed if entry and e.line == entry.line for name in e.also_named)
+    names = {*(entry.also_named if entry else ()), *filter(restoring.says_last, of_its_line)}
+    with staging_for(path.with_name(".names"), "") as staging:
         lasts = restoring.lasts_beside(path)
-        others = [last for last in lasts if not is_same_save(last, path)]
-        notes = _set_aside(run, others, root, f"it is not the same save as {path.name}")
-        has_one = restoring.is_last(path.name) or len(others) < len(lasts)
-        is_wanted = lasts or any(e.lay_beside_last for e in run.ledger.listed() if e.name == resumed.name)
-        if is_wanted and not has_one:
-            # Through a link, Lightning's next save could overwrite the checkpoint itself.
-            shutil.move(shutil.copy2(path, staging), path.with_name("last.ckpt"))
+        wanted = {root / name for name in names} | ({path.with_name("last.ckpt")} if lasts else set())
+        others = [
+            other for other in {*wanted, *lasts} - {path} if os.path.lexists(other) and not is_same_save(other, path)
+        ]
+        notes = _set_aside(run, sorted(others), root, f"it is not the same save as {path.name}")
+        for other in sorted(other for other in wanted if not other.exists()):
+            # Through a link, the trainer's next save could overwrite the checkpoint itself.
+            other.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(shutil.copy2(path, staging), other)
     return notes
 
 
@@ -163,16 +177,19 @@ def _without_optimizer(run: Run, name: str) -> str:
 
 def _offline(run: Run, task: Task, root: Path) -> Resumed:
     """A daemon that shares this home folder may have noted that the newest saves are not to be trusted."""
-    alarms = (s for s in status.read_all() if s.dest == str(run.dest) and (s.suspect or s.rejected))
-    doubtful = {(s.suspect or s.rejected or "").partition(": ")[0]: s.newest_good_at or 0 for s in alarms}
-
-    def is_trusted(found: Found) -> bool:
-        return found.name not in doubtful and found.saved_at <= min(doubtful.values(), default=math.inf) + 1
-
+    here = (one for one in status.read_all() if one.dest == str(run.dest))
+    doubtful = {
+        p.name: one.newest_good_at or 0 for one in here for p in one.of_kind("suspect", "rejected", "marked bad")
+    }
     why = "HF_HUB_OFFLINE is set, so the Hub was not asked, and this is the newest complete one here"
-    saves = LocalSaves(run, task, root)
-    if resumed := _first_sound(run, saves, filter(is_trusted, complete := saves.of_the_run()), why):
-        return resumed
+    saves, notes = LocalSaves(run, task, root), list[str]()
+    for entry in (complete := lines.of_one_run(saves.choices(with_unsent=True))):
+        if entry.name not in doubtful and entry.saved_at <= min(doubtful.values(), default=math.inf) + 1:
+            try:
+                return _use_local(run, saves, entry, why, notes)
+            except BadCheckpoint as error:
+                run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
+                notes.append(error.cause)
     if complete:
         raise BadCheckpoint(f"No checkpoint in {root} is sound; run `ckptsync resume` where the Hub can be reached.")
     raise NoCheckpoint(
@@ -181,30 +198,17 @@ def _offline(run: Run, task: Task, root: Path) -> Resumed:
     )
 
 
-def _first_sound(
-    run: Run, saves: LocalSaves, candidates: Iterable[Found], why: str, after: Entry | None = None
-) -> Resumed | None:
-    """The first of these local ones in which no damage is found."""
-    notes = []
-    for found in candidates:
-        if not (problem := saves.damage_in(found, after)):
-            run.log.warning("using a local checkpoint", checkpoint=found.name, reason=why)
-            notes.append(f"{found.name} is used from this disk: {why}")
-            if not found.has_optimizer:
-                notes.append(_without_optimizer(run, found.name))
-            return Resumed(str(path_of(found)), found.name, None, notes)
-        run.log.warning("passed over", checkpoint=found.name, reason=problem)
-        notes.append(f"{found.name} is passed over ({problem})")
-    return None
-
-
 def _with_the_best(run: Run, task: Task, resumed: Resumed, root: Path) -> Iterator[str]:
     """Yields what is amiss. Without its best checkpoint, Trainer only warns, and ends with the last weights."""
     if not (best := restoring.trainers_best(path := Path(resumed.path))):
         return
     target = (root if path.parent.name == ".ckptsync-resume" else path.parent) / best.name
     name = target.relative_to(root).as_posix() if target.is_relative_to(root) else best.name
-    stored = (e for e in run.ledger.listed() if e.name.rpartition("/")[2] == best.name and not e.bad)
+    stored = [e for e in run.ledger.listed() if e.name.rpartition("/")[2] == best.name and not e.bad]
+    if resumed.checkpoint:
+        # A fork's best may be of the line that it left, but never of another source's.
+        chosen = next(e for e in run.ledger.checkpoints.values() if e.digest == resumed.checkpoint.digest)
+        stored = [e for e in stored if e.line == chosen.line] or [e for e in stored if e.sources == chosen.sources]
     entry = min(stored, key=lambda entry: entry.name != name, default=None)
     # The best of a save that was never sent may be newer than the Hub's of that name.
     is_to_be_the_hubs = entry and resumed.checkpoint

@@ -9,6 +9,7 @@ from ckptsync.errors import Error, NeedsPerson, Unreachable
 from ckptsync.hub import Missing, current_token, owners
 from ckptsync.model import packs
 from ckptsync.model.destination import Destination
+from ckptsync.model.standing import standing
 from ckptsync.report import rows
 from ckptsync.results import StoredRun
 from ckptsync.run import Run
@@ -60,7 +61,8 @@ def _described(dest: Destination) -> StoredRun:
     except Error as error:
         return StoredRun(str(dest), None, 0, 0, str(error))
     newest = rows.checkpoint(dest, good, ledger.rules) if (good := ledger.newest_good()) else None
-    return StoredRun(str(dest), newest, len(ledger.listed()), packs.storage_of(ledger))
+    trouble = next((problem.headline for problem in standing(ledger)), None)
+    return StoredRun(str(dest), newest, len(ledger.listed()), packs.storage_of(ledger), trouble=trouble)
 
 
 def _run(dest: Destination) -> Run:

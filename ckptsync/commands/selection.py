@@ -2,9 +2,10 @@
 
 from ckptsync.commands import parents
 from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.multinode import joining, parts
 from ckptsync.run import Run, Task
+from ckptsync.source import names
 
 
 def join_parts(run: Run, task: Task) -> list[str]:
@@ -30,7 +31,21 @@ def listed(run: Run) -> list[Entry]:
     parents.check_is_empty(run)
     if waiting := parts.waiting(run.ledger):
         raise NoCheckpoint(f"{run.dest} holds no checkpoint, only parts of {waiting[0].name}: {waiting[0].reason}.")
-    raise none_in(run)
+    raise _foreign_weights(run) or none_in(run)
+
+
+def _foreign_weights(run: Run) -> BadCheckpoint | None:
+    """Exit 3 lets a job start from scratch, so it is not given for a place where another tool has put some."""
+    is_unused = run.store.exists and not (
+        run.ledger.checkpoints or run.ledger.closed_parts or run.store.was_interrupted
+    )
+    paths = (path for path in (run.store.list("") if is_unused else ()) if not path.startswith(".ckptsync/"))
+    if not (path := min(filter(names.is_weights, paths), default=None)):
+        return None
+    return BadCheckpoint(
+        f"{run.dest} holds weights that ckptsync did not store, such as {path}",
+        "fetch them with `hf download`, or give DEST a prefix of its own for a new run",
+    )
 
 
 def none_in(run: Run) -> NoCheckpoint:
@@ -40,14 +55,14 @@ def none_in(run: Run) -> NoCheckpoint:
 
 
 def named(run: Run, name: str | None) -> list[Entry]:
-    """Returns those of that name, or else of that folder or digest, newest first. With no name, returns all."""
+    """Returns those of that name, or else of that folder, line or digest, newest first. With no name, returns all."""
     entries = listed(run)
     if name is None:
         return entries
     wanted = name.rstrip("/")
     for matches in (
         lambda e: wanted == e.name,
-        lambda e: wanted in (e.folder, run.dest.path(e.folder)),
+        lambda e: wanted in (e.folder, run.dest.path(e.folder), e.line),
         lambda e: wanted == e.name.rpartition("/")[2] or (len(wanted) >= 8 and e.digest.startswith(wanted)),
     ):
         if found := list(filter(matches, entries)):

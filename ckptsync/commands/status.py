@@ -10,56 +10,71 @@ from ckptsync import config
 from ckptsync.commands import parents
 from ckptsync.errors import Error
 from ckptsync.model.ledger import Ledger
+from ckptsync.model.standing import Problem
 from ckptsync.multinode import parts
-from ckptsync.report import summary
+from ckptsync.report import status, summary
 from ckptsync.report.status import RunStatus
-from ckptsync.run import Run, auditing
+from ckptsync.results import Waiting
+from ckptsync.run import auditing
+from ckptsync.run.run import Run
 from ckptsync.source.candidate import Files
 from ckptsync.source.found import Found
 from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.util import state
 
 
-def from_hub(run: Run) -> RunStatus:
-    """Also looks whether each checkpoint's files and objects are there."""
+def from_hub(run: Run) -> list[RunStatus]:
+    """That of each daemon here which serves the run, or else the Hub's. It looks whether the files are there too."""
     ledger = run.refresh()
     if not ledger.listed():
         parents.check_is_empty(run)
     good = [entry for entry in ledger.listed() if entry.good]
-    status = _of(run, auditing.with_damage(ledger, auditing.find_damage(run.store, good, good[:1])))
-    if not run.store.exists:
-        status.notes.append("it does not exist; check the spelling of DEST")
-    status.save_for_all()
-    return status
+    ledger = auditing.with_damage(ledger, auditing.find_damage(run.store, good, good[:1]))
+    here = [summary.of_ledger(one, ledger, run.read_at, all_lines=True) for one in _update_all(run, ledger)]
+    if served := [one for one in here if one.mode != "push"]:
+        return list(map(with_later_saves, served))
+    pending = (entry for entry in ledger.listed() if entry.status == "pending")
+    waiting = [*parts.waiting(ledger), *(Waiting(e.name, e.reason or "its checks are not finished") for e in pending)]
+    bare = RunStatus(str(run.dest), mode="hub", process="stopped", waiting=[vars(row) for row in waiting])
+    bare.notes = [] if run.store.exists else ["it does not exist; check the spelling of DEST"]
+    on_hub = summary.of_ledger(bare, ledger, run.read_at)
+    # A push adds what its source has and the Hub lacks, until something newer has been stored.
+    latest = [with_later_saves(one) for one in here if not good or good[0].found_at <= one.updated_at]
+    knowing_more = (one for one in latest if not set(one.problems) <= set(on_hub.problems))
+    return [max(knowing_more, key=lambda one: one.updated_at, default=on_hub)]
 
 
 @contextlib.contextmanager
 def keeping_up_to_date(run: Run) -> Iterator[Run]:
-    """For a command that changes the ledger. A daemon that is idle would not learn of that."""
+    """For a command that changes the ledger, so that a bare `status` knows of that at once."""
     try:
         yield run
     finally:
         if run.read_at:
-            _of(run, run.ledger).save_for_all()
+            _update_all(run, run.ledger)
 
 
-def with_later_saves(status: RunStatus) -> RunStatus:
+def with_later_saves(run: RunStatus) -> RunStatus:
     """For a push or a job that has ended: the trainer may have saved since, and nothing would send that."""
-    assert status.source and status.source_seen_until is not None
+    if run.process != "stopped" or not run.source or run.source_seen_until is None or run.host != state.host():
+        return run
     try:
-        settings = config.settings(dest=status.dest, source=status.source, **status.discovery)
-        found = scan(settings, Snapshot(Path(status.source)), time.time()).found.values()
-        later = [one for one in found if one.saved_at > status.source_seen_until and not _is_a_copy(one, status)]
+        settings = config.settings(dest=run.dest, source=run.source, **run.discovery)
+        found = scan(settings, Snapshot(Path(run.source)), time.time()).found.values()
+        later = [one for one in found if one.saved_at > run.source_seen_until and not _is_a_copy(one, run)]
     except (Error, OSError):
-        return status
-    if newest := max(later, key=lambda one: one.saved_at, default=None):
-        return dataclasses.replace(status, not_stored=f"{newest.name} was saved later, and is not on the Hub yet")
-    return status
+        return run
+    newest = sorted(later, key=lambda one: one.saved_at)[-1:]
+    return dataclasses.replace(run, problems=[*run.problems, *(Problem("saved later", one.name) for one in newest)])
 
 
-def _is_a_copy(found: Found, status: RunStatus) -> bool:
+def _is_a_copy(found: Found, run: RunStatus) -> bool:
     """Samples are too little to go by for a name that each save overwrites."""
-    return found.is_numbered and Files.of(found).sample_hash(with_names=not found.is_one_file) in status.sample_hashes
+    return found.is_numbered and Files.of(found).sample_hash(with_names=not found.is_one_file) in run.sample_hashes
 
 
-def _of(run: Run, ledger: Ledger) -> RunStatus:
-    return summary.of_ledger(run.settings, ledger, parts.waiting(ledger), run.read_at)
+def _update_all(run: Run, ledger: Ledger) -> list[RunStatus]:
+    here = [summary.of_ledger(one, ledger, run.read_at) for one in status.read_all() if one.dest == str(run.dest)]
+    for one in here:
+        one.save_as_update()
+    return here

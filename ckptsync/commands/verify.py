@@ -8,7 +8,8 @@ from ckptsync.config.values import Budget
 from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
 from ckptsync.hub import Change
 from ckptsync.model import packs
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows

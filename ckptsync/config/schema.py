@@ -44,7 +44,7 @@ class Settings(_Schema):
     )
     mode: Literal["min", "max"] | None = _setting("Retention", "min|max", "Which end of the metric is better.")
     group_by: Annotated[str | None, BeforeValidator(values.grouping)] = _setting(
-        "Retention", "folder,model|none", "Apply the rules to each such group by itself. Default: folder,model."
+        "Retention", "line|folder|model|none", "What the rules apply to. Default: each line by itself."
     )
     squash: bool | None = _setting("Retention", "", "Free storage by squashing. Default: only in a repo that was new.")
 

@@ -14,6 +14,7 @@ DEFAULTS = {
     "save_gap": 0,  # if set, parts are one save whenever each node began within this of any other's end
     "peer": 10,  # how long a node waits to learn whether the others share its disk
     "turn": 2.5,  # how long a writer waits for one that should commit before it
+    "refresh": 30,  # how often an idle daemon of up to ten runs looks what others have done to each
     "backoff": 300,  # the daemon's longest pause between attempts
 }
 

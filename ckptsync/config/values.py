@@ -94,10 +94,13 @@ def steps(value: object) -> tuple[int, ...] | str:
 
 
 def grouping(value: object) -> str:
-    words = sorted(set(re.split(r"[,\s]+", ",".join(texts(value)).strip(", "))))
-    if words != ["none"] and not set(words) <= {"folder", "model"}:
-        raise ValueError(f"{value!r} is not a grouping; write folder,model, one of those two, or none")
-    return ",".join(words)
+    words = set(re.split(r"[,\s]+", ",".join(texts(value)).strip(", ")))
+    # The saves of one line are always of one folder and one model.
+    if words == {"folder", "model"}:
+        return "line"
+    if len(words) > 1 or not words <= {"line", "folder", "model", "none"}:
+        raise ValueError(f"{value!r} is not a grouping; write line, folder, model or none")
+    return words.pop()
 
 
 def ratio(value: object) -> float | str:

@@ -9,7 +9,6 @@ from ckptsync.config import Settings, sweeps
 from ckptsync.daemon.file_events import FileEvents
 from ckptsync.daemon.worker import Worker
 from ckptsync.engine.engine import spool_home
-from ckptsync.report import status
 from ckptsync.util.log import log
 from ckptsync.util.threads import in_background
 
@@ -73,11 +72,10 @@ class Crew:
     def _start_missing(self, runs: Sequence[Settings]) -> None:
         served = {worker.settings.dest for worker in self.workers}
         missing = [settings for settings in runs if settings.dest not in served]
-        on_this_machine = status.read_all() if missing else ()
         for settings in missing:
             worker = self._new_worker(settings, self._file_events_for(settings))
             self.workers = (*self.workers, worker)
-            worker.start(on_this_machine)
+            worker.start()
 
     def _file_events_for(self, settings: Settings) -> FileEvents:
         assert settings.source

@@ -15,7 +15,7 @@ _GAUGES: dict[str, tuple[str, Callable[[RunStatus], float]]] = {
     "backlog_checkpoints": ("Checkpoints that wait to be sent or checked.", lambda s: len(s.waiting)),
     "stored_bytes": ("The size of the listed checkpoints.", lambda s: s.stored_bytes),
     "suspect_checkpoints": ("Listed checkpoints that do not follow from the last good one.", lambda s: s.suspects),
-    "damaged_checkpoints": ("Listed checkpoints that cannot be restored.", lambda s: len(s.damaged)),
+    "damaged_checkpoints": ("Listed checkpoints that cannot be restored.", lambda s: len(s.of_kind("damaged"))),
     "safe": ("1 if the newest checkpoint is good and can be restored.", lambda s: not s.trouble),
     "behind": ("1 if a checkpoint has waited for too long.", lambda s: s.behind),
     "failing": ("1 if the last attempt failed.", lambda s: bool(s.error)),

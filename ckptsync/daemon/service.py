@@ -137,6 +137,7 @@ class Daemon:
     def _report(self) -> None:
         statuses = [worker.status() for worker in self._crew.workers]
         for worker, now in zip(self._crew.workers, statuses, strict=True):
+            worker.share_the_hub_with(len(statuses))
             self._webhook.observe(worker, now)
             before, saved_at = self._saved.get(now.dest, (None, 0))
             if now != before or time.monotonic() - saved_at > status.HEARTBEAT:

@@ -12,11 +12,13 @@ from pydantic import SecretStr
 
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import NeedsPerson
-from ckptsync.model.ledger import Entry
+from ckptsync.model.destination import Destination
+from ckptsync.model.entry import Entry
 from ckptsync.model.record import fingerprint
+from ckptsync.model.standing import problem_of
 from ckptsync.model.verdict import Health, Verdict
 from ckptsync.report.status import RunStatus
-from ckptsync.run.events import Event, Judged, WentBack
+from ckptsync.run.events import Event, Judged, NewLine, WentBack
 from ckptsync.util import state, text
 from ckptsync.util.log import log
 
@@ -30,20 +32,18 @@ class Webhook:
         self._raised: dict[str, dict[str, str]] = {}
         threading.Thread(target=self._deliver_for_ever, daemon=True).start()
 
-    def on_event(self, dest: str, event: Event) -> None:
+    def on_event(self, dest: Destination, event: Event) -> None:
         """Any thread may call this."""
-        name, reason = event.entry.name, event.entry.reason
+        name, problem = event.entry.name, problem_of(event.entry)
         match event:
             case WentBack():
-                self._post(dest, "went back", f"at {name}, {event.words}")
-            case Judged(entry=Entry(status="rejected")):
-                self._post(dest, "rejected", f"{name} was rejected: {reason}")
-            case Judged(entry=Entry(status="suspect")):
-                self._post(dest, "suspect", f"{name} is suspect: {reason}")
-            case Judged(entry=Entry(damaged=True)):
-                self._post(dest, "damaged", f"{name} cannot be restored: {reason}")
+                self._post(str(dest), "went back", f"at {name}, {event.words}")
+            case NewLine(entry=entry, other=other) if entry.series == other.series and not entry.order.generation:
+                self._post(str(dest), "new line", event.words(dest))
+            case Judged() if problem and problem.kind in ("rejected", "suspect", "damaged"):
+                self._post(str(dest), problem.kind, str(problem.as_error(str(dest))))
             case Judged(entry=Entry(accepted=False), verdict=Verdict(health=Health(outcome="ruined", reason=sign))):
-                self._post(dest, "unusual", f"{name} counts as good under --health warn, but {sign}")
+                self._post(str(dest), "unusual", f"{name} counts as good under --health warn, but {sign}")
 
     def observe(self, worker: Worker, status: RunStatus) -> None:
         """Posts what has changed since the last status. Only the main thread calls this."""
@@ -57,6 +57,8 @@ class Webhook:
         if status.behind:
             waited = text.duration(time.time() - (status.waiting_since or 0))
             now["behind"] = f"a checkpoint has waited {waited} for a good copy. {status.error or ''}".strip()
+        for problem in status.of_kind("gone"):
+            now["gone"] = str(problem.as_error(status.dest))
         if isinstance(worker.error, NeedsPerson):
             now["needs a person"] = str(worker.error)
         elif worker.error and "needs a person" in before:

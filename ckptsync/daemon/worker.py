@@ -6,19 +6,18 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Literal
 
 from ckptsync import multinode
-from ckptsync.config import Settings
+from ckptsync.config import Settings, tuning
 from ckptsync.daemon.file_events import FileEvents
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.situation import Phase
-from ckptsync.engine.writers import SHARED
 from ckptsync.errors import Error, Unreachable, UsageError, explained
 from ckptsync.hub import Movers
-from ckptsync.model.groups import groups, note_on
-from ckptsync.model.ledger import Ledger, Segment
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Segment
 from ckptsync.report.status import RunStatus
 from ckptsync.results import Progress
 from ckptsync.run import Run, rules
@@ -48,7 +47,7 @@ class Worker:
         movers: Movers,
         file_events: FileEvents,
         progress: Progress | None,
-        listener: Callable[[str, Event], None],
+        listener: Callable[[Destination, Event], None],
     ) -> None:
         self.settings, self._file_events, self._listener = settings, file_events, listener
         self._source_exists = True
@@ -56,10 +55,8 @@ class Worker:
         self._publisher = multinode.publisher_for(self._run, segment)
         self._engine = Engine(self._publisher, Phase.WATCHING, progress)
         self._mode: Literal["watch", "wrapper"] = "wrapper" if segment else "watch"
-        self._status = self._engine.outlook.status(settings, self._mode)
+        self._status = self._engine.state.status(settings, self._mode)
         self._errors: list[Error] = []
-        self._groups = 1
-        """The most that the log has told of."""
         self.has_tried = False
         """A job has ended, so the lack of an error means something."""
         self._ending: tuple[Phase, Training] | None = None
@@ -70,12 +67,9 @@ class Worker:
         self._counting = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
-    def start(self, on_this_machine: Collection[RunStatus]) -> None:
+    def start(self) -> None:
         missing = None if os.path.lexists(self.settings.source or "") else "it does not exist yet"
         self._run.log.info("watching", source=str(self.settings.source), note=missing)
-        others = (s for s in on_this_machine if (s.dest, s.process) == (self._status.dest, "running"))
-        if not self.settings.node and any(other.source != self._status.source for other in others):
-            self._publisher.notes.add(SHARED, "shared destination")
         self._thread.start()
 
     @property
@@ -85,17 +79,21 @@ class Worker:
     @property
     def is_misconfigured(self) -> bool:
         """Whether the run cannot start at all, as when its rules need a metric that it lacks."""
-        outlook = self._engine.outlook
-        return not outlook.has_read and any(isinstance(error, UsageError) for error in outlook.errors)
+        run_state = self._engine.state
+        return not run_state.has_read and any(isinstance(error, UsageError) for error in run_state.errors)
 
     def raise_what_is_wrong(self) -> None:
-        outlook = self._engine.outlook
-        with rules.spelling_first(outlook.saves, self.settings.metric):
-            raise next(error for error in outlook.errors if isinstance(error, UsageError))
+        run_state = self._engine.state
+        with rules.spelling_first(run_state.saves, self.settings.metric):
+            raise next(error for error in run_state.errors if isinstance(error, UsageError))
 
     @property
     def retries(self) -> int:
         return self._run.store.client.retries
+
+    def share_the_hub_with(self, runs: int) -> None:
+        """The Hub limits an account's requests, so each of many idle runs looks less often."""
+        self._engine.refresh_every = tuning.seconds("refresh") * max(1, runs / 10)
 
     def is_alive(self) -> bool:
         stuck = (since := self._turning_since) is not None and time.monotonic() - since > _STUCK_AFTER
@@ -121,12 +119,12 @@ class Worker:
         self._engine.wake()
 
     def not_sent(self) -> list[str]:
-        return self._engine.outlook.not_sent()
+        return self._engine.state.not_sent()
 
     def has_nothing_left(self) -> bool:
         """Whether its source is empty or gone, and so is its spool."""
-        outlook = self._engine.outlook
-        return outlook.is_idle and not (outlook.situation.snapshot.found or outlook.situation.local)
+        run_state = self._engine.state
+        return run_state.is_idle and not (run_state.situation.snapshot.found or run_state.situation.local)
 
     def forget(self) -> None:
         """Takes it out of `status`, once it is closed."""
@@ -134,7 +132,7 @@ class Worker:
 
     def shortfall(self) -> Error | None:
         """Why the newest checkpoint is not safe, once the worker has finished or run out of time."""
-        shortfall = self._engine.outlook.shortfall(self.settings.require)
+        shortfall = self._engine.state.shortfall(self.settings.dest)
         return (self.error or shortfall) if isinstance(shortfall, Unreachable) else shortfall
 
     def stop(self) -> None:
@@ -174,24 +172,17 @@ class Worker:
             if ending:
                 self._engine.finish(*ending)
             self._source_exists = self._file_events.renew(self._publisher.notes.add)
-            outlook = self._engine.turn()
-            self._status = outlook.status(self.settings, self._mode, self._status)
+            run_state = self._engine.turn()
+            self._status = run_state.status(self.settings, self._mode, self._status)
         except Exception as error:
-            self._report([error, *self._engine.outlook.errors])
+            self._report([error, *self._engine.state.errors])
             return True
         finally:
             self._turning_since = None
             _give_back_memory(0)
-        self._report(list(outlook.errors))
-        self._log_new_groups(outlook.situation.ledger)
-        self.has_tried = outlook.has_tried
-        return outlook.is_idle and (outlook.uploads_fail or not outlook.quiet_until)
-
-    def _log_new_groups(self, ledger: Ledger) -> None:
-        judged = [entry for entry in ledger.listed() if entry.checked_at]
-        if (count := len(groups(judged, ledger.rules))) > self._groups:
-            self._groups = count
-            self._run.log.warning("several groups", reason=note_on(judged, ledger.rules))
+        self._report(list(run_state.errors))
+        self.has_tried = run_state.has_tried
+        return run_state.is_idle and (run_state.uploads_fail or not run_state.quiet_until)
 
     def _report(self, caught: list[Exception]) -> None:
         """Logs each failure when it begins, and the recovery when the last has ended."""
@@ -216,5 +207,5 @@ class Worker:
                 rules.check_metric(self._run.ledger.checkpoints.values(), self._run.rules.metric)
             except UsageError as error:
                 self._publisher.notes.add(str(error))
-        self._listener(str(self.settings.dest), event)
-        self._engine.nudge()
+        self._listener(self.settings.dest, event)
+        self._engine.wake()

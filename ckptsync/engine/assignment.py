@@ -6,7 +6,7 @@ from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.jobs import CheckpointJob
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.run import Task
 from ckptsync.run.comparing import Backlog
 from ckptsync.source.candidate import Files
@@ -30,13 +30,16 @@ class Assignment:
 
     def at_hand(self, job: CheckpointJob) -> Backlog:
         """All that this machine has to compare the job's checkpoint with."""
-        situation, files = self.situation, {}
-        same = {key: match.entry for key, match in situation.matches.items() if match.relation == "same"}
-        for key, found in situation.snapshot.found.items():
-            if key in same:
-                files[same[key].folder] = Files.of(found).in_its_folder()
-        for key, local in situation.local.items():
-            files[key] = local.files.in_its_folder()
-            if key in same:
-                files[same[key].folder] = files[key]
-        return Backlog(self.backlog(job), files)
+        situation = self.situation
+
+        def weights_of(entry: Entry) -> Files | None:
+            key = situation.copies.get(entry.folder, entry.folder)
+            if local := situation.local.get(key):
+                files, roles = local.files, local.candidate.roles
+            elif found := situation.snapshot.found.get(key):
+                files, roles = Files.of(found), found.roles
+            else:
+                return None
+            return files.in_its_folder().only({name for name in files.stats if roles.get(name) != "optimizer"})
+
+        return Backlog(self.backlog(job), weights_of)

@@ -9,6 +9,8 @@ from pathlib import Path
 from ckptsync import hub
 from ckptsync.config import Settings
 from ckptsync.hub import Change, Control
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger, Written
 from ckptsync.model.manifest import Payload, carried
 from ckptsync.run import Run, Task, fetching
@@ -21,14 +23,13 @@ _LARGEST_BLOB = 256_000
 """A larger file goes over Xet, which sends only what was added to it."""
 
 
-def with_late_metrics(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
-    """Adds the metrics that reached a log after their checkpoint was sent. They must count before it is pruned."""
-    metric, listed = ledger.rules.metric, ledger.listed()
+def with_late_facts(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
+    """Adds the metrics and other names that a checkpoint got after it was sent. They must count before it is pruned."""
+    ledger, metric = ledger.with_entries(*with_late_names(ledger, snapshot)), ledger.rules.metric
     lacking = [
         (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
-        for entry in (listed if metric else ())
+        for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())
         if metric not in entry.metrics and entry.step is not None
-        if entry.order.generation == listed[0].order.generation
     ]
     if not lacking:
         return ledger
@@ -42,6 +43,26 @@ def with_late_metrics(ledger: Ledger, settings: Settings, snapshot: Snapshot) ->
         if metric in (found := logged[logs[entry.name]].get(moment, {}))
     ]
     return ledger.with_entries(*scored)
+
+
+def with_late_names(ledger: Ledger, snapshot: Snapshot) -> list[Entry]:
+    """Returns those entries that the source now has under more names."""
+    named = {key: found.also_named for key, found in snapshot.found.items() if found.also_named}
+    return [
+        entry.replace(also_named=sorted({*entry.also_named, *named[key]}))
+        for entry in (ledger.listed() if named else ())
+        for key in entry.stat_hashes
+        if not set(named.get(key, ())) <= set(entry.also_named)
+    ]
+
+
+def _latest_stretches(ledger: Ledger, snapshot: Snapshot) -> Iterator[Entry]:
+    """The checkpoints that this source's logs speak of: of each series, those since its last restart or rollback."""
+    latest: dict[str, Entry] = {}
+    for line in lines.by_line(ledger.listed()).values():
+        is_ours = any(not entry.sources or set(snapshot.sources) & set(entry.sources) for entry in line)
+        if is_ours and latest.setdefault(line[-1].series, line[0]) is line[0]:
+            yield from (entry for entry in line if entry.order.generation == line[0].order.generation)
 
 
 class Attachments:

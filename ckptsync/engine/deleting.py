@@ -6,15 +6,19 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptsync.engine.identity import is_copy_of
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
-from ckptsync.model.groups import group_of, groups
-from ckptsync.model.ledger import Entry
-from ckptsync.run import Run, auditing
+from ckptsync.model.entry import Entry
+from ckptsync.run import Run, auditing, pruning
+from ckptsync.run.task import Task
+from ckptsync.source import names
+from ckptsync.source.candidate import Files
 from ckptsync.source.found import File, Found
 from ckptsync.source.notes import Notes
 
 _MOST_HOPS = 40
+_DIFFERS = "{} is not deleted here, since it no longer has the bytes that were sent; touch it to send it again"
 
 
 class Deletion(NamedTuple):
@@ -23,35 +27,54 @@ class Deletion(NamedTuple):
     found: Found
     entry: Entry
     stand_in: Entry
-    """Its own stored copy or, if the rules have removed that, the newest good checkpoint of its group."""
+    """Its own stored copy or, if the rules have removed that, the newest good checkpoint of its line."""
 
 
 def deletable(situation: Situation, plan: Plan) -> list[Deletion]:
     """What the ledger allows to go, less what the trainer may need or write again. One that was never sent stays."""
     found, ledger = situation.snapshot.found, situation.ledger
     stored = {key: entry for key, entry in situation.stored_as.items() if key in found}
-    good = groups((entry for entry in ledger.listed() if entry.good), ledger.rules)
-    spared = {*_needed_by_the_trainer(situation, stored), *(job.key for job in plan.jobs)}
+    newest_good = {entry.line: entry for entry in reversed(ledger.listed()) if entry.good and not entry.is_alias}
+    spared = {*_needed_by_the_trainer(situation, stored), *(job.key for job in (*plan.jobs, *plan.later))}
     deletions = []
     for key, entry in stored.items():
-        if key in spared or situation.matches[key].relation != "same" or entry.bad or entry.suspect:
+        if key in spared or situation.matches[key].relation != "same" or not found[key].number:
             continue
-        stand_in = next(iter(good.get(group_of(entry, ledger.rules), ())), entry) if entry.removed_at else entry
+        was_replaced = entry.removed_at and not entry.deleted and _counts_steps(found[key], entry)
+        stand_in = newest_good.get(entry.line, entry) if was_replaced else entry
         is_stored = stand_in.good and not stand_in.removed_at and stand_in.order >= entry.order
-        if is_stored and found[key].number and not situation.snapshot.is_root(found[key]):
+        if is_stored and not (entry.bad or entry.suspect or situation.snapshot.is_root(found[key])):
             deletions.append(Deletion(found[key], entry, stand_in))
     return deletions
 
 
-def delete_local(run: Run, situation: Situation, plan: Plan, notes: Notes) -> None:
+def _counts_steps(found: Found, entry: Entry) -> bool:
+    """Whether its name or its content says that its number counts saves. `customer_317` replaces no `customer_101`."""
+    assert found.number
+    if found.number.is_deliberate and not names.stem(found.basename).isdigit():
+        return True
+    is_the_step = entry.counts is not None and abs((entry.step or 0) - found.number.value) <= 1
+    return is_the_step or found.number.value == entry.metrics.get("epoch")
+
+
+def delete_local(run: Run, task: Task, situation: Situation, plan: Plan, notes: Notes) -> None:
     if any(entry.folder not in situation.stored_as for entry in plan.unsent) and not plan.uploads:
         notes.add("checkpoints that were never sent, as no rule keeps them, are not deleted here")
-    if not (deletions := deletable(situation, plan)):
+    links = list(_links(situation.snapshot.root)) if (deletions := deletable(situation, plan)) else []
+    if not (deletions := [d for d in deletions if not notes.has(_DIFFERS.format(d.found.name))]):
         return
     # The ledger says that the Hub had them. Before the only other copy goes, the Hub must say that it still has.
-    ledger, stand_ins = run.refresh(), {d.stand_in.folder: d.stand_in for d in deletions}.values()
-    damage = auditing.find_damage(run.store, stand_ins, stand_ins)
-    links = list(_links(situation.snapshot.root))
+    run.refresh()
+    stand_ins = {deletion.stand_in.folder: deletion.stand_in for deletion in deletions}.values()
+    damage, read = auditing.find_damage(run.store, stand_ins, stand_ins), set[str]()
+
+    def can_be_restored(entry: Entry) -> bool:
+        objects = {*(entry.bases or ()), *([entry.folder] if entry.packed_bytes else ())}
+        if entry.folder not in damage and not read.issuperset(objects):
+            pruning.read_bases(run, task, [entry], their_own_too=True)
+            read.update(objects)
+        return entry.folder not in damage and bool((current := run.ledger.still_listed(entry)) and current.good)
+
     # The newest first, since it may be all that links to an older one.
     for found, entry, stand_in in sorted(deletions, key=lambda deletion: deletion.entry.order, reverse=True):
         if found.excluded or found.left_out or len(found.files) != entry.files:
@@ -60,18 +83,20 @@ def delete_local(run: Run, situation: Situation, plan: Plan, notes: Notes) -> No
             notes.add(
                 f"{found.name} is not deleted here, since {link.relative_to(situation.snapshot.root)} links to it"
             )
-        elif stand_in.folder not in damage and (current := ledger.still_listed(stand_in)) and current.good:
+        elif not _has_the_stored_bytes(found, entry):
+            notes.add(_DIFFERS.format(found.name))
+        elif can_be_restored(stand_in):
             _delete_if_unchanged(run, found)
 
 
 def _needed_by_the_trainer(situation: Situation, stored: dict[str, Entry]) -> Iterator[str]:
-    """In each folder: the newest by time, and of each model the newest good one and the newest to resume from."""
+    """The newest of each series by time, and of each line the newest good one and the newest to resume from."""
     found = situation.snapshot.found
     by_time = sorted(found, key=lambda key: found[key].saved_at)
-    yield from {found[key].name.rpartition("/")[0]: key for key in by_time}.values()
+    yield from {found[key].family: key for key in by_time}.values()
     good = sorted((key for key in stored if stored[key].good), key=lambda key: stored[key].order)
     for keys in (good, [key for key in good if stored[key].resumable]):
-        yield from {(stored[key].subfolder, stored[key].model_id): key for key in keys}.values()
+        yield from {(stored[key].line, stored[key].is_alias): key for key in keys}.values()
 
 
 def _links(root: Path) -> Iterator[tuple[Path, Path]]:
@@ -96,6 +121,14 @@ def _link_into(found: Found, links: Collection[tuple[Path, Path]]) -> Path | Non
     return next(
         (link for link, target in links if is_its_own(target) and not is_its_own(link) and link.is_symlink()), None
     )
+
+
+def _has_the_stored_bytes(found: Found, entry: Entry) -> bool:
+    """A file can be rewritten with its size and its time kept."""
+    try:
+        return is_copy_of(Files.of(found).hashed(found.files), entry, one_file=found.is_one_file)
+    except OSError:
+        return False
 
 
 def _delete_if_unchanged(run: Run, found: Found) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptsync import hub
 from ckptsync.config import Settings, tuning
 from ckptsync.engine import head_start
+from ckptsync.engine.attaching import with_late_names
 from ckptsync.engine.attempts import Attempts
 from ckptsync.engine.chores import Chores
 from ckptsync.engine.head_start import HeadStart
@@ -19,18 +20,17 @@ from ckptsync.engine.inventory import Inventory
 from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
 from ckptsync.engine.lanes import Lanes, Started
 from ckptsync.engine.lifecycle import State, Trigger
+from ckptsync.engine.memory import Memory
 from ckptsync.engine.on_good import OnGood
-from ckptsync.engine.outlook import Outlook
 from ckptsync.engine.pins import Pins
-from ckptsync.engine.plan import Plan, plan
+from ckptsync.engine.plan import Plan, plan, plan_the_front
 from ckptsync.engine.progress import ProgressBoard
 from ckptsync.engine.publisher import Publisher
+from ckptsync.engine.run_state import RunState
 from ckptsync.engine.schedule import Activity, schedule
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.engine.work import Report, Work
-from ckptsync.engine.writers import SHARED, shares_its_destination
 from ckptsync.errors import UsageError
-from ckptsync.model.ledger import Entry
 from ckptsync.model.record import fingerprint
 from ckptsync.results import Progress
 from ckptsync.run.checking import options_id
@@ -42,6 +42,8 @@ from ckptsync.util import state
 
 _HEARTBEAT = 120
 """The longest sleep. Each turn shows other nodes that the pins have an owner."""
+_LARGE = 50
+"""Checkpoints in a source."""
 _AFTER_A_READ = (Outcome.PROGRESSED, Outcome.FINISHED)
 _STARTS = {Compare: Trigger.COMPARISON_STARTED, Upload: Trigger.UPLOAD_STARTED, Check: Trigger.CHECK_STARTED}
 
@@ -62,7 +64,7 @@ def bases_of(settings: Settings) -> Bases:
 class Engine:
     """Owns all that changes about one run on this machine. It belongs to the thread that turns it.
 
-    Other threads may call `wake` and `nudge`, and read `board` and the latest `outlook`.
+    Other threads may call `wake` and `nudge`, and read `board` and the latest `run_state`.
     """
 
     def __init__(self, publisher: Publisher, phase: Phase, progress: Progress | None = None) -> None:
@@ -86,32 +88,39 @@ class Engine:
             daemon=daemon,
             check_options=options_id(settings),
         )
-        self._plan, self._planned_for = Plan(), self._situation
+        self._memory = Memory(self._run, daemon=daemon)
+        self._plan = self._full_plan = Plan()
+        self._planned_for: Situation | None = None
+        self._basis: object = None
+        self._survey_all_at, self._source_has_changed = 0.0, True
+        self.refresh_every = math.inf
+        """Seconds between two looks at the ledger while there is nothing to do."""
         self._started: Counter[Lane] = Counter()
         self._wake_at = math.inf
         self._has_read = self._has_tried = False
-        self._began_at, self._read_at = time.time(), 0.0
-        self._newest_stored: Entry | None = None
+        self._read_at = 0.0
         self._head_start: HeadStart | None = None
         self._on_good = OnGood(self._run, self._spool, lambda: self._situation, self.wake)
         self._run.listen(self._on_good.on_event)
-        self.outlook = Outlook(self._situation)
+        self.state = RunState(self._situation)
 
-    def turn(self) -> Outlook:
+    def turn(self) -> RunState:
         """Takes in the jobs that have ended, scans, plans, pins, and starts what is due. It makes no request."""
         # If this turn raises, a time that has passed must not cut the next sleep short.
         self._wake_at = math.inf
         ledger_is_fresh = self._collect() or not self._situation.daemon
-        self._survey()
+        situation, next_jobs = self._survey()
+        is_watching = situation.phase is Phase.WATCHING and self._has_read
         activity = Activity(
             running=self._lanes.running(),
             paused_until={lane: failure.until for lane, failure in self._attempts.failures.items()},
             ledger_is_fresh=ledger_is_fresh,
             started=self._started,
             tidy_at=self._chores.tidy_at,
+            refresh_at=self._run.read_at + self.refresh_every if is_watching else math.inf,
             delete_local=self._chores.may_delete_local and self._deletes_local(),
         )
-        orders = schedule(self._situation, self._plan, activity, time.time())
+        orders = schedule(situation, next_jobs, activity, time.time())
         for key in orders.hurry:
             self._lanes.hurry(key)
         for key in orders.cancel:
@@ -119,14 +128,15 @@ class Engine:
         for job in orders.start:
             self._start(job)
         self.send_ahead()
-        self._wake_at = orders.wake_at
+        self._wake_at = min(orders.wake_at, self._survey_all_at if next_jobs.later else math.inf)
         is_busy = self._lanes.running() or self._on_good.is_busy or orders.waits_for_a_copy or orders.cancel
-        return self._new_outlook(is_idle=not is_busy)
+        return self._new_state(is_idle=not is_busy)
 
-    def look(self) -> Outlook:
+    def look(self) -> RunState:
         """Scans, plans and pins, but starts nothing."""
+        self._source_has_changed = True
         self._survey()
-        return self._new_outlook(is_idle=not self._lanes.running())
+        return self._new_state(is_idle=not self._lanes.running())
 
     def send_ahead(self) -> None:
         """Begins to send a checkpoint in its quiet time, if the link is free, and ends that once it is of no use."""
@@ -154,6 +164,7 @@ class Engine:
 
     def nudge(self) -> None:
         """As `wake`, for what can come in floods, such as file events."""
+        self._source_has_changed = True
         self._awake.set()
 
     def read_ledger(self, seconds: float) -> None:
@@ -227,46 +238,81 @@ class Engine:
             if report.outcome is Outcome.SOURCE_CHANGED:
                 self._inventory.drop_if_changed(job.key)
 
-    def _survey(self) -> None:
-        """Brings the situation, the plan and the pins up to date."""
-        before, inventory, self._read_at = self._situation, self._inventory, self._run.read_at
-        snapshot, ledger = scan(self._run.settings, before.snapshot, time.time()), self._run.ledger
+    def _survey(self) -> tuple[Situation, Plan]:
+        """Brings the situation, the plan and the pins up to date. Returns what the next jobs are chosen from."""
+        before, self._read_at = self._situation, self._run.read_at
+        ledger, retries = self._memory.with_deleted(self._run.ledger), self._attempts.retries
+        matches = before.identities.matches(ledger)
+        self._situation = dataclasses.replace(before, ledger=ledger, matches=matches, retries=retries)
+        self._spool.heartbeat()
+        if front := self._front_of_a_long_backlog():
+            return front
+        began_at, self._source_has_changed = time.thread_time(), False
+        self._survey_all()
+        self._full_plan, self._basis = self._plan, self._basis_of_a_full_plan()
+        due = (local.ready_at for local in self._situation.local.values() if local.state is State.SETTLING)
+        self._survey_all_at = min(
+            [time.time() + max(self._run.settings.poll, 200 * (time.thread_time() - began_at)), *due]
+        )
+        return self._situation, self._plan
+
+    def _front_of_a_long_backlog(self) -> tuple[Situation, Plan] | None:
+        """Where a source is large, a turn costs what has changed: it neither scans nor plans more than the next jobs."""
+        is_large = len(self._situation.snapshot.found) > _LARGE and self._publisher.sees_all_files
+        is_due = self._source_has_changed or time.time() >= self._survey_all_at or self._attempts.failures
+        if not is_large or is_due or self._basis != self._basis_of_a_full_plan():
+            return None
+        self._inventory.retire(self._situation.done)
+        self._situation = dataclasses.replace(self._situation, local=self._inventory.records())
+        near, made = plan_the_front(self._situation, self._full_plan)
+        # What the comparisons have shown may give the others another line.
+        if not made.jobs or bool(made.comparisons) != bool(self._full_plan.comparisons):
+            return None
+        self._inventory.pin(made.pins if near.phase is not Phase.DRY_RUN else ())
+        records = self._inventory.records()
+        self._plan, self._planned_for = made, None
+        self._situation = dataclasses.replace(self._situation, local=records)
+        self._memory.take_note_of(self._situation)
+        return dataclasses.replace(near, local={key: records[key] for key in near.local}), made
+
+    def _basis_of_a_full_plan(self) -> object:
+        """It stays the same while nothing happens but that our own jobs succeed."""
+        situation, sources = self._situation, self._situation.snapshot.sources
+        entries = situation.ledger.checkpoints.values()
+        unusual = [e.folder for e in entries if e.sources != sources or e.bad or e.suspect or e.damaged or e.deleted]
+        failed = [key for key, retry in situation.retries.items() if retry.outcome is not Outcome.FINISHED]
+        rules = situation.ledger.rules.replace(changed_at=0)
+        return situation.phase, situation.scope, self._training, self._has_read, rules, unusual, failed
+
+    def _survey_all(self) -> None:
+        inventory, snapshot = self._inventory, scan(self._run.settings, self._situation.snapshot, time.time())
         self._publisher.notes.take_from_a_scan(snapshot.notes)
-        matches, retries = before.identities.matches(ledger), self._attempts.retries
-        situation = dataclasses.replace(before, snapshot=snapshot, ledger=ledger, matches=matches, retries=retries)
+        situation = dataclasses.replace(self._situation, snapshot=snapshot)
         self._situation = situation = dataclasses.replace(situation, matches=self._publisher.recognised(situation))
-        if situation.matches != before.matches or ledger is not before.ledger:
-            self._take_note_of(situation)
+        self._memory.take_note_of(situation)
+        ledger = situation.ledger
         inventory.update(snapshot, ledger.checkpoints.values(), situation.done, ledger.rules.metric, self._training)
         self._replan()
         if situation.phase is not Phase.DRY_RUN:
-            self._spool.drop_bases_in_the_way(
-                0, max((x.files.bytes for x in self._situation.local.values()), default=0)
-            )
+            largest = max((local.save.bytes for local in self._situation.local.values()), default=0)
+            self._spool.drop_bases_in_the_way(0, largest)
             inventory.arrange_pins(self._plan.pins, self._plan.expendable, snapshot, self._cancel)
             self._replan()
-        self._spool.heartbeat()
+        if with_late_names(ledger, snapshot) and not self._attempts.failures:
+            self.request_tidy()
         running = (job for job in self._lanes.running().values() if isinstance(job, CheckpointJob))
         self._attempts = self._attempts.only({job.key for job in (*self._plan.jobs, *running)})
 
-    def _take_note_of(self, situation: Situation) -> None:
-        """Remembers the source's newest stored checkpoint, which the trainer may delete, and warns of other writers."""
-        ours = [
-            entry
-            for key, entry in situation.stored_as.items()
-            if key in situation.snapshot.found or key in situation.local
-        ]
-        self._newest_stored = max(
-            filter(None, [*ours, self._newest_stored]), key=lambda entry: entry.order, default=None
-        )
-        if not self._run.settings.node and shares_its_destination(situation, self._began_at):
-            self._publisher.notes.add(SHARED, "shared destination")
-
     def _replan(self) -> None:
-        self._situation = dataclasses.replace(self._situation, local=self._inventory.records())
+        departed = self._inventory.departed = self._memory.still_telling(self._inventory.departed, self._situation)
+        local, held = self._inventory.records(), self._memory.held
+        self._situation = situation = dataclasses.replace(self._situation, local=local, held=held, departed=departed)
         # Planning a long run takes a while, and at most scans nothing has happened.
-        if not self._situation.gives_the_same_plan_as(self._planned_for):
-            self._plan, self._planned_for = plan(self._situation, self._publisher.choose), self._situation
+        if not (self._planned_for and situation.gives_the_same_plan_as(self._planned_for)):
+            self._plan, self._planned_for = plan(situation, self._publisher.choose), situation
+            is_final = (self._has_read or situation.scope is not None) and situation.phase is not Phase.DRY_RUN
+            if is_final and not self._plan.comparisons:
+                self._memory.log_what_is_passed_over(situation, self._plan)
 
     def _start(self, job: Job) -> None:
         if isinstance(job, CheckpointJob) and type(job) in _STARTS:
@@ -292,9 +338,9 @@ class Engine:
     def _deletes_local(self) -> bool:
         return self._run.settings.delete_local and self._publisher.sees_all_files
 
-    def _new_outlook(self, *, is_idle: bool) -> Outlook:
+    def _new_state(self, *, is_idle: bool) -> RunState:
         situation, retries = self._situation, self._attempts.retries.values()
-        self.outlook = Outlook(
+        self.state = RunState(
             situation=situation,
             plan=self._plan,
             under_way=frozenset(job.key for job in self._lanes.running().values() if isinstance(job, CheckpointJob)),
@@ -307,6 +353,7 @@ class Engine:
             has_read=self._has_read,
             has_tried=self._has_tried,
             read_at=self._read_at,
-            newest_stored=self._newest_stored,
+            lines=frozenset(self._memory.lines),
+            require=self._run.settings.require,
         )
-        return self.outlook
+        return self.state

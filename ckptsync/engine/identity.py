@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple, Self
 
 from ckptsync.engine.lifecycle import LocalCheckpoint
 from ckptsync.hub import Store
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload, digest
 from ckptsync.model.record import Damaged
 from ckptsync.source.candidate import Files
@@ -92,6 +93,12 @@ def _is_finding(row: object) -> bool:
     return isinstance(row, list) and len(row) == 3 and row[0] in ("same", "piece", "grown")
 
 
+def is_copy_of(payloads: Mapping[str, Payload], entry: Entry, *, one_file: bool) -> bool:
+    """A lone file is the same checkpoint under any name."""
+    renamed = dict.fromkeys([entry.name.rpartition("/")[2]], *payloads.values()) if one_file else payloads
+    return entry.digest in (digest(payloads), digest(renamed))
+
+
 def compare(store: Store, files: Files, entries: Iterable[Entry], *, one_file: bool) -> Match | None:
     """Hashes as many of the files as it takes to find the first entry that they belong to."""
     hashes: dict[str, Payload] = {}
@@ -102,10 +109,7 @@ def compare(store: Store, files: Files, entries: Iterable[Entry], *, one_file: b
 
     for entry in entries:
         if entry.removed_at:
-            payloads = hashed(files.stats)
-            if one_file:
-                payloads = dict.fromkeys([entry.name.rpartition("/")[2]], *payloads.values())
-            if digest(payloads) == entry.digest:
+            if is_copy_of(hashed(files.stats), entry, one_file=one_file):
                 return Match(entry, "same")
             continue
         with contextlib.suppress(Damaged):

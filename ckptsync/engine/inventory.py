@@ -21,6 +21,8 @@ class Inventory:
     def __init__(self, readiness: Readiness, pins: Pins, notes: Notes, log: BoundLogger, *, daemon: bool) -> None:
         self._readiness, self._pins, self._notes, self._log, self._daemon = readiness, pins, notes, log, daemon
         self._records = {local.stat_hash: local for local in pins.recover()}
+        self.departed: tuple[Save, ...] = ()
+        """Those that were ready, and are gone."""
         self._metric: str | None = None
         self._logged: set[tuple[str, str]] = set()
 
@@ -41,9 +43,7 @@ class Inventory:
         training: Training,
     ) -> None:
         """Brings the records up to a new snapshot. `done` has the stat hashes that need nothing more."""
-        self._keep(self._pins.finish_copy(self._records))
-        for local in [local for key, local in self._records.items() if key in done and not local.has_job]:
-            self.advance(local.stat_hash, Trigger.NOTHING_LEFT_TO_DO)
+        self.retire(done)
         known_complete = {*done, *(key for key, local in self._records.items() if not local.is_held_back)}
         named = self.is_named(snapshot)
         sightings = list(self._readiness.assess(snapshot, stored, known_complete, training, named=named))
@@ -58,8 +58,16 @@ class Inventory:
         self._describe(snapshot, metric)
         self._log_what_is_held_back(snapshot)
 
+    def retire(self, done: Collection[str]) -> None:
+        """The part of `update` that needs no new snapshot."""
+        self._keep(self._pins.finish_copy(self._records))
+        for local in [local for key, local in self._records.items() if key in done and not local.has_job]:
+            self.advance(local.stat_hash, Trigger.NOTHING_LEFT_TO_DO)
+
     def advance(self, stat_hash: str, trigger: Trigger) -> None:
         """Moves a checkpoint to its next state, and forgets it if that is a last one."""
+        if trigger is Trigger.FILES_LOST and self._records[stat_hash].state is State.READY:
+            self.departed += (self._records[stat_hash].save,)
         self._records[stat_hash] = local = self._records[stat_hash].after(trigger)
         if local.state in (State.DONE, State.GONE):
             self._pins.release(self._records.pop(stat_hash))
@@ -83,11 +91,14 @@ class Inventory:
         requested = {request.stat_hash for request in requests}
         for key in self._records.keys() - requested:
             self._unpin(key, snapshot)
-        for request in requests:
-            self._keep([self._pins.pin(self._records[request.stat_hash], request.method)])
+        self.pin(requests)
         for key in self._pins.beyond_the_limits(self._records, expendable):
             cancel(key)
             self._unpin(key, snapshot)
+
+    def pin(self, requests: Sequence[PinRequest]) -> None:
+        for request in requests:
+            self._keep([self._pins.pin(self._records[request.stat_hash], request.method)])
 
     def close(self, snapshot: Snapshot) -> None:
         """Keeps, for the next start, only the pins that the trainer no longer has."""
@@ -137,10 +148,8 @@ class Inventory:
         self._metric = metric
         if not due:
             return
-        others = (local for key, local in self._records.items() if key not in due and not local.is_held_back)
         saves = describe(
             [dataclasses.replace(local.candidate, files=local.files) for local in due.values()],
-            [local.save for local in others if local.candidate.number],
             snapshot,
             metric,
             named=self.is_named(snapshot),
@@ -151,7 +160,9 @@ class Inventory:
                 self.advance(key, Trigger.FILES_LOST)
                 continue
             ready = local.after(Trigger.QUIET_TIME_OVER) if local.state is State.SETTLING else local
-            self._records[key] = dataclasses.replace(ready, save=saves[key])
+            self._records[key] = dataclasses.replace(
+                ready, candidate=dataclasses.replace(ready.candidate, save=saves[key])
+            )
             self._pins.remember(self._records[key])
 
     def _log_what_is_held_back(self, snapshot: Snapshot) -> None:

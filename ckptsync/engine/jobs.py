@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ckptsync.errors import BadCheckpoint
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 
 
 @dataclass(frozen=True)

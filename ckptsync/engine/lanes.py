@@ -52,7 +52,7 @@ class Lanes:
             if started.assignment.head_start:
                 started.assignment.head_start.cancel()
             if pipeline := started.report.result().pipeline:
-                self._awaiting_check[pipeline.publication.job.key] = pipeline
+                self._awaiting_check[pipeline.job.key] = pipeline
             else:
                 started.assignment.task.stop()
             yield started

@@ -95,8 +95,6 @@ class LocalCheckpoint:
 
     state: State
     candidate: Candidate
-    save: Save
-    """From its names and sizes at first. From READY on it has the step and the metrics that its files state."""
     files: Files
     """Where to read it: in the spool while the pin is held, and otherwise in the trainer's folder."""
     pin: Pin
@@ -109,13 +107,18 @@ class LocalCheckpoint:
 
     @classmethod
     def found(cls, candidate: Candidate) -> Self:
-        return cls(State.FOUND, candidate, candidate.outline(), candidate.files, Pin.NONE, candidate.found_at)
+        return cls(State.FOUND, candidate, candidate.files, Pin.NONE, candidate.save.found_at)
 
     def after(self, trigger: Trigger) -> Self:
         """Returns the record in its next state. Raises if the table has no such row, which is a bug."""
         if trigger not in TRANSITIONS[self.state]:
             raise RuntimeError(f"{self.name} is {self.state.name}, where {trigger.name} cannot happen")
         return dataclasses.replace(self, state=TRANSITIONS[self.state][trigger])
+
+    @property
+    def save(self) -> Save:
+        """From READY on it has the step and the metrics that its files state."""
+        return self.candidate.save
 
     @property
     def stat_hash(self) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import Cancelled, Error, NeedsPerson, explained
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.run import Run, Task, fetching
 from ckptsync.run.events import Event, Judged
 from ckptsync.source.candidate import Files

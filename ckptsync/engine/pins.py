@@ -56,10 +56,9 @@ class Pins:
 
     def recover(self) -> Iterator[LocalCheckpoint]:
         """The checkpoints that an earlier process left in the spool."""
-        for candidate, stored in self._spool.recover():
-            local = LocalCheckpoint.found(candidate).after(Trigger.SEEN_COMPLETE)
-            if stored.save:
-                local = dataclasses.replace(local.after(Trigger.QUIET_TIME_OVER), save=stored.save)
+        for stored in self._spool.recover():
+            local = LocalCheckpoint.found(stored.candidate).after(Trigger.SEEN_COMPLETE)
+            local = local.after(Trigger.QUIET_TIME_OVER) if stored.is_ready else local
             yield dataclasses.replace(local, pin=Pin.HELD, seen_at=stored.seen_at)
 
     def pin(self, local: LocalCheckpoint, method: Method) -> LocalCheckpoint:
@@ -102,8 +101,8 @@ class Pins:
     def remember(self, local: LocalCheckpoint) -> None:
         """Writes down a pin's record, for a process that comes after a crash."""
         if local.pin is Pin.HELD:
-            save = None if local.is_held_back else local.save
-            self._spool.write(PinFile.of(local.candidate, local.files, local.seen_at, save))
+            pinned = dataclasses.replace(local.candidate, files=local.files)
+            self._spool.write(PinFile(candidate=pinned, seen_at=local.seen_at, is_ready=not local.is_held_back))
 
     def unpin(self, local: LocalCheckpoint, found: Found) -> LocalCheckpoint:
         self.release(local)

@@ -2,12 +2,12 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ckptsync.engine.assignment import Assignment
 from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.jobs import CheckpointJob, Outcome
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Payload, carried
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict
@@ -25,17 +25,27 @@ class SourceChanged(Exception):
     """The files changed under a job, so nothing that it found counts."""
 
 
-class Publication(ABC):
-    """How one checkpoint's uploaded files enter the run's record. That is all in which many nodes differ from one."""
+class Pipeline(ABC):
+    """`upload` runs in the upload lane, and `check` in the check lane. One thread has it at a time.
+
+    A complete checkpoint and one node's part differ only in how their files enter the run's record.
+    """
 
     entry: Entry | None = None
     """Its entry in the ledger, once it is listed. A node's part gets none."""
 
-    def __init__(self, job: CheckpointJob, files: Files, subject: Subject) -> None:
-        self.job, self.files, self.subject = job, files, subject
+    def __init__(self, run: Run, task: Task, spool: Spool, job: CheckpointJob, files: Files, subject: Subject) -> None:
+        self.task, self.job, self.files = task, job, files
+        self._run, self._subject, self._name = run, subject, job.entry.name
+        self._checks = Checks(self._name, subject, run, task)
+        self._proof = Proof(run, task, self._name, subject.folder, spool.bases)
+        self._sender = Sender(run, job.entry, files, spool)
+        self._payloads: dict[str, Payload] = {}
+        self._folder = ""
+        self._is_new = False
 
     @abstractmethod
-    def publish(self, payloads: Mapping[str, Payload], proof: Proof, checks: Checks, *, repair: bool) -> str:
+    def publish(self, *, repair: bool) -> str:
         """Gives the files their paths on the Hub, and returns their folder. `repair` stores them over a bad copy."""
 
     @abstractmethod
@@ -46,29 +56,15 @@ class Publication(ABC):
     def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
         """Records what the checks found."""
 
-    def contents(self, payloads: Mapping[str, Payload]) -> dict[str, Payload | bytes]:
+    def contents(self) -> dict[str, Payload | bytes]:
         """Returns what a commit must carry. Small files are read for it, so they must not have changed."""
-        contents = {name: carried(self.files.folder / name, payload) for name, payload in payloads.items()}
+        contents = {name: carried(self.files.folder / name, payload) for name, payload in self._payloads.items()}
         self.ensure_unchanged()
         return contents
 
     def ensure_unchanged(self) -> None:
         if not self.files.is_unchanged():
             raise SourceChanged
-
-
-class Pipeline:
-    """`upload` runs in the upload lane, and `check` in the check lane. One thread has it at a time."""
-
-    def __init__(self, run: Run, task: Task, publication: Publication, spool: Spool) -> None:
-        self.task, self.publication = task, publication
-        self._run, self._subject, self._name = run, publication.subject, publication.job.entry.name
-        self._checks = Checks(self._name, self._subject, run, task)
-        self._proof = Proof(run, task, self._name, self._subject.folder, spool.bases)
-        self._sender = Sender(run, publication.job.entry, publication.files, spool)
-        self._payloads: dict[str, Payload] = {}
-        self._folder = ""
-        self._is_new = False
 
     def upload(self, assignment: Assignment) -> None:
         """Sends the bytes and, unless they are a part, lists the checkpoint as pending."""
@@ -102,36 +98,36 @@ class Pipeline:
         if self._subject.is_part:
             self._publish_new()
         if bad := self._proof.finish(self._folder, self._payloads):
-            if not self.publication.is_still_stored():
+            if not self.is_still_stored():
                 return Outcome.PROGRESSED
             self._run.log.warning("sending a bad copy again", checkpoint=self._name, file=bad[0])
             self._repair(bad)
             if bad := self._proof.finish(self._folder, self._payloads):
                 raise BadCopy(self._name, bad[0])
         findings = self._checks.result()
-        self.publication.ensure_unchanged()
-        outcome = self.publication.conclude(self._proof.record, findings, assignment)
+        self.ensure_unchanged()
+        outcome = self.conclude(self._proof.record, findings, assignment)
         # A link does not survive an overwrite in place, which is how a name with no number is saved again.
-        is_numbered = bool(assignment.situation.local[self.publication.job.key].candidate.number)
+        is_numbered = bool(assignment.situation.local[self.job.key].candidate.number)
         self._sender.keep_bases(self._payloads, may_link=is_numbered)
         return outcome
 
     def _send(self, names: Collection[str], *, afresh: bool = False, head_start: HeadStart | None = None) -> None:
-        files = self.publication.files
+        files = self.files
         total = sum(files.stats[name].size for name in names)
         self._run.log.info("sending", checkpoint=self._name, bytes=total)
         control = self.task.begin("sending", self._name, total)
         sent = head_start.take_over(files, control, self._proof.read_early) if head_start else {}
         self._payloads |= {name: sent[name] for name in names if name in sent}
         # A repair keeps a checkpoint in the form that it has, since others may need its packs.
-        pack = bool(listed.packed_bytes if (listed := self.publication.entry) else self._run.rules.pack)
+        pack = bool(listed.packed_bytes if (listed := self.entry) else self._run.rules.pack)
         left = [name for name in names if name not in sent]
         self._payloads |= self._sender.send(left, control, self._proof.read_early, pack=pack, afresh=afresh)
 
     def _publish_new(self) -> None:
-        self._folder = self.publication.publish(self._payloads, self._proof, self._checks, repair=False)
-        self._run.announce(Sent(self.publication.job.entry, sum(p.stored.bytes for p in self._payloads.values())))
+        self._folder = self.publish(repair=False)
+        self._run.announce(Sent(self.job.entry, sum(p.stored.bytes for p in self._payloads.values())))
 
     def _repair(self, names: Collection[str]) -> None:
         self._send(names, afresh=True)
-        self._folder = self.publication.publish(self._payloads, self._proof, self._checks, repair=True)
+        self._folder = self.publish(repair=True)

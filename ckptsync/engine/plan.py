@@ -4,18 +4,22 @@ Uploads follow from retention. The rules are asked about the checkpoints that ar
 and good, and those that would be kept are sent. `schedule.py` then says which of the jobs to start now.
 """
 
+import dataclasses
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Outcome, Upload
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.pins import Method, PinRequest
-from ckptsync.engine.placing import unsent_entries
 from ckptsync.engine.situation import Phase, Situation
-from ckptsync.model import retention
-from ckptsync.model.ledger import Entry, newest_first
+from ckptsync.engine.unsent import unsent_entries
+from ckptsync.model import lines, retention
+from ckptsync.model.entry import Entry
 
 _SPARE_PINS = 8
+_FRONT = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Plan:
     expendable: Sequence[str] = ()
     """The order in which to drop pins from a full spool."""
     delivered: Collection[str] = ()
+    later: Sequence[CheckpointJob] = ()
+    """In a plan for the front of a long backlog, the jobs that it leaves out."""
 
     @property
     def jobs(self) -> list[CheckpointJob]:
@@ -56,7 +62,15 @@ def choose_by_the_rules(situation: Situation, unsent: Sequence[Entry]) -> Choice
     """The choice of a machine that has complete checkpoints to itself."""
     rules, wanted = situation.ledger.rules, kept_if_all_goes_well(situation, unsent)
     uploads = [Upload(e.folder, e, takes_turns=retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
-    return Choice(uploads, retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted)
+    return Choice(
+        _newest_of_each_line_first(uploads), retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted
+    )
+
+
+def _newest_of_each_line_first(uploads: Sequence[Upload]) -> list[Upload]:
+    """No line waits for another's backlog."""
+    places: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(uploads, key=lambda job: next(places[job.entry.line]) > 0)
 
 
 def kept_if_all_goes_well(situation: Situation, unsent: Sequence[Entry]) -> set[str]:
@@ -70,8 +84,35 @@ def kept_if_all_goes_well(situation: Situation, unsent: Sequence[Entry]) -> set[
 
 def plan(situation: Situation, choose: Chooser = choose_by_the_rules) -> Plan:
     ready = [local for key, local in situation.local.items() if not local.is_held_back and key not in situation.done]
-    unsent = unsent_entries((local.save for local in ready if _is_to_be_sent(local, situation)), situation)
-    choice = choose(situation, unsent)
+    unsent = unsent_entries([local.save for local in ready if _is_to_be_sent(local, situation)], situation)
+    return _plan(situation, ready, unsent, choose(situation, unsent))
+
+
+def plan_the_front(situation: Situation, full: Plan) -> tuple[Situation, Plan]:
+    """Plans only the next few of an earlier plan's jobs, and returns that with the part of the situation that it saw.
+
+    The source and the rules must be as they were, and no job may have found anything wrong.
+    """
+    local, stored = situation.local, situation.stored_as
+    jobs = [job for job in (*full.uploads, *full.checks) if job.key in local and job.key not in situation.done]
+    sent = {job.key for job in jobs if job.key in stored and not stored[job.key].removed_at}
+    uploads, checks = ([job for job in jobs if (job.key in sent) is is_sent] for is_sent in (False, True))
+    uncompared = (job for job in full.comparisons if job.key in local and job.key not in situation.matches)
+    comparisons = (job for job in uncompared if situation.identities.lookalikes(local[job.key], situation.ledger))
+    front: list[CheckpointJob] = [*itertools.islice(comparisons, 1)]
+    front = front or [*uploads[:_FRONT], *[job for job in uploads if job.takes_turns][-2:]]
+    keys = {job.key for job in (*front, *checks[:_FRONT])}
+    keys.update(key for key, one in local.items() if one.has_job and not one.awaits_check)
+    near = dataclasses.replace(situation, local={key: local[key] for key in keys if key not in situation.done})
+    unsent = [e for e in full.unsent if e.folder in local and e.folder not in sent and e.folder not in situation.done]
+    in_front = [entry for entry in unsent if entry.folder in near.local]
+    made = _plan(near, list(near.local.values()), in_front, choose_by_the_rules(near, in_front))
+    own_checks = [job for job in made.checks if isinstance(job, Check)]
+    later = [job for job in jobs if job.key not in keys]
+    return near, dataclasses.replace(made, unsent=unsent, checks=own_checks, later=later)
+
+
+def _plan(situation: Situation, ready: Sequence[LocalCheckpoint], unsent: Sequence[Entry], choice: Choice) -> Plan:
     uploads = _hardest_to_replace_first(choice.uploads, situation) if situation.phase is Phase.GRACE else choice.uploads
     comparisons = list(_comparisons(unsent, situation))
     spare = [entry for entry in unsent if entry.folder in choice.spare]
@@ -90,7 +131,7 @@ def _is_to_be_sent(local: LocalCheckpoint, situation: Situation) -> bool:
 def _hardest_to_replace_first(uploads: Sequence[Upload], situation: Situation) -> list[Upload]:
     """The newest, then what a rule keeps for its own sake, such as the best, and last the rest of the newest N."""
     special = _kept_for_their_own_sake([*situation.ledger.listed(), *(job.entry for job in uploads)], situation)
-    by_order = newest_first(job.entry for job in uploads)
+    by_order = lines.newest_first(job.entry for job in uploads)
     return [Upload(entry.folder, entry) for entry in sorted(by_order, key=lambda entry: entry.folder not in special)]
 
 
@@ -124,7 +165,7 @@ def _checks(
     unpublished = [entry for entry in to_be_published if situation.local[entry.folder].state is State.UPLOADED]
     lasting = _kept_for_their_own_sake(listed, situation) if len(unchecked) > 1 else set()
     return [
-        *(Check(entry.folder, entry) for entry in newest_first(unpublished)),
+        *(Check(entry.folder, entry) for entry in lines.newest_first(unpublished)),
         *(Check(holders[e.folder], e, takes_turns=e.folder in lasting) for e in unchecked if e.folder in holders),
         *(
             CheckFromHub(e.folder, e)

@@ -22,6 +22,8 @@ class Activity:
     started: Mapping[Lane, int] = field(default_factory=dict)
     """How many uploads and how many checks have been started so far."""
     tidy_at: float = math.inf
+    refresh_at: float = math.inf
+    """When to look what others have done to the run, even with nothing to send."""
     delete_local: bool = False
 
 
@@ -61,7 +63,8 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
     to_send: Job | None = due.comparisons[0] if due.comparisons else None if waits_for_a_copy else upload
     if not to_send and _is_time_to_tidy(situation, due, activity, now):
         to_send = Chore.TIDY
-    if to_send and not activity.ledger_is_fresh:
+    is_stale = activity.refresh_at <= now and activity.paused_until.get(Lane.UPLOAD, 0) <= now
+    if (to_send or is_stale) and not activity.ledger_is_fresh:
         to_send = Chore.REFRESH
     to_check: Job | None = _whose_turn(_least_failed(due.checks, situation), activity.started.get(Lane.CHECK, 0))
     if activity.delete_local and not due.bytes_first:
@@ -87,13 +90,13 @@ def _due(situation: Situation, plan: Plan, activity: Activity, now: float) -> _D
     must_make_room = _met_a_full_quota(situation, plan) and (Lane.CHECK in activity.running or bool(checks))
     uploads = [] if must_make_room else [job for job in plan.uploads if is_due(job)]
     if _a_base_is_coming(situation) and (Lane.CHECK in activity.running or checks):
-        newest = max((entry.order for entry in situation.ledger.listed()), default=())
-        uploads = [job for job in uploads if job.entry.order > newest]
+        newest = {entry.line: entry.order for entry in reversed(situation.ledger.listed())}
+        uploads = [job for job in uploads if job.entry.order > newest.get(job.entry.line, ())]
     is_uploading = isinstance(activity.running.get(Lane.UPLOAD), Upload | Compare)
-    has_bytes_to_send = comparisons or uploads or is_uploading or _unpublished_with_a_job(situation, plan)
-    bytes_first = situation.phase is Phase.GRACE and bool(has_bytes_to_send)
+    in_grace = situation.phase is Phase.GRACE
+    bytes_first = in_grace and bool(comparisons or uploads or is_uploading or _unpublished_with_a_job(situation, plan))
     if bytes_first:
-        checks = [job for job in checks if not _is_published(job, situation, plan)]
+        checks = [job for job in checks if not _is_published(job.key, plan)]
     return _Due(comparisons, uploads, checks, bytes_first)
 
 
@@ -114,7 +117,13 @@ def _is_time_to_tidy(situation: Situation, due: _Due, activity: Activity, now: f
 
 def _next_deadline(situation: Situation, activity: Activity, now: float) -> float:
     retries = (retry.retry_at for retry in situation.retries.values())
-    times = (*retries, *_ends_of_quiet_times(situation), *activity.paused_until.values(), activity.tidy_at)
+    times = (
+        *retries,
+        *_ends_of_quiet_times(situation),
+        *activity.paused_until.values(),
+        activity.tidy_at,
+        activity.refresh_at,
+    )
     return min((time for time in times if time > now), default=math.inf)
 
 
@@ -143,13 +152,13 @@ def _met_a_full_quota(situation: Situation, plan: Plan) -> bool:
     return any((retry := situation.retries.get(job.key)) and retry.met_full_quota for job in plan.uploads)
 
 
-def _is_published(job: CheckpointJob, situation: Situation, plan: Plan) -> bool:
+def _is_published(key: str, plan: Plan) -> bool:
     """Whether the Hub keeps its bytes even if the job goes no further."""
-    return job.key in plan.delivered or all(entry.folder != job.key for entry in plan.unsent)
+    return key in plan.delivered or all(entry.folder != key for entry in plan.unsent)
 
 
 def _unpublished_with_a_job(situation: Situation, plan: Plan) -> bool:
-    return any(situation.local[e.folder].has_job and e.folder not in plan.delivered for e in plan.unsent)
+    return any(x.has_job and not _is_published(key, plan) for key, x in situation.local.items())
 
 
 def _no_longer_wanted(situation: Situation, plan: Plan) -> list[str]:
@@ -162,7 +171,7 @@ def _in_the_way(situation: Situation, plan: Plan, activity: Activity, due: _Due)
     """In the grace time: a check while there are bytes to send, and an upload ahead of a newer, more urgent one."""
     keys = []
     check, upload = activity.running.get(Lane.CHECK), activity.running.get(Lane.UPLOAD)
-    if due.bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check, situation, plan):
+    if due.bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check.key, plan):
         keys.append(check.key)
     if due.uploads and isinstance(upload, Upload):
         urgency = {job.key: -place for place, job in enumerate(plan.uploads)}

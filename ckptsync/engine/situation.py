@@ -1,6 +1,6 @@
 """All that a plan is made from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
@@ -8,7 +8,9 @@ from functools import cached_property
 from ckptsync.engine.identity import Identities, Match
 from ckptsync.engine.jobs import RetryState
 from ckptsync.engine.lifecycle import LocalCheckpoint
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Save
 from ckptsync.source.scanner import Snapshot
 
 
@@ -42,6 +44,10 @@ class Situation:
     """The hash of this process's settings for the forward pass."""
     scope: frozenset[str] | None = None
     """For a push that has begun, the stat hashes that it is about. Later saves are not."""
+    held: Mapping[str, str | None] = field(default_factory=dict)
+    """As in `placing.Claims`."""
+    departed: Sequence[Save] = ()
+    """Saves that a rotation took before they were sent. They may be all that shows that the step went back."""
 
     @property
     def is_named(self) -> bool:
@@ -52,6 +58,12 @@ class Situation:
     def stored_as(self) -> dict[str, Entry]:
         """By stat hash, the entry or tombstone that holds all of those files."""
         return {key: match.entry for key, match in self.matches.items() if match.relation != "grown"}
+
+    @cached_property
+    def copies(self) -> dict[str, str]:
+        """By folder on the Hub, the stat hash of local files that are that checkpoint."""
+        here = (key for key in self.matches if key in self.local or key in self.snapshot.found)
+        return {self.matches[key].entry.folder: key for key in here if self.matches[key].relation == "same"}
 
     @cached_property
     def done(self) -> frozenset[str]:

@@ -12,11 +12,11 @@ from ckptsync.engine.deleting import delete_local
 from ckptsync.engine.identity import Match
 from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Outcome, Upload
 from ckptsync.engine.pipeline import Pipeline, SourceChanged
-from ckptsync.engine.publisher import CompletePublication, Publisher, record_and_prune
+from ckptsync.engine.publisher import CheckpointPipeline, Publisher, record_and_prune
 from ckptsync.errors import BadCheckpoint, Cancelled, Error, QuotaFull
 from ckptsync.hub import Vanished
 from ckptsync.model import packs
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.run import fetching, pruning, publishing, verdicts
@@ -63,12 +63,12 @@ class Work:
             case Chore.TIDY:
                 self._publisher.tidy(assignment.task, assignment.situation.snapshot)
             case Chore.DELETE_LOCAL:
-                delete_local(self._run, assignment.situation, assignment.plan, self._notes)
+                delete_local(self._run, assignment.task, assignment.situation, assignment.plan, self._notes)
         return Report(Outcome.FINISHED)
 
     def _explaining_failures(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
         local = assignment.situation.local.get(job.key)
-        files = pipeline.publication.files if pipeline else local and local.files
+        files = pipeline.files if pipeline else local and local.files
         try:
             return self._checkpoint_job(job, assignment, pipeline)
         except (SourceChanged, Error, OSError) as error:
@@ -125,18 +125,16 @@ class Work:
     def _upload(self, job: Upload, assignment: Assignment) -> Report:
         files = self._files(job, assignment)
         self._run.store.create(self._run.settings.public)
-        if not (publication := self._publisher.begin(job, files, assignment)):
+        if not (pipeline := self._publisher.begin(job, files, assignment, self._spool)):
             return Report(Outcome.FINISHED)
-        pipeline = Pipeline(self._run, assignment.task, publication, self._spool)
         pipeline.upload(assignment)
-        if not publication.entry:
+        if not pipeline.entry:
             return Report(Outcome.HALFWAY, pipeline=pipeline)
-        return Report(Outcome.PROGRESSED, match=Match(publication.entry, "same"), pipeline=pipeline)
+        return Report(Outcome.PROGRESSED, match=Match(pipeline.entry, "same"), pipeline=pipeline)
 
     def _check_again(self, job: Check, assignment: Assignment) -> Report:
         """Checks a listed checkpoint from its local files, as after a restart."""
-        publication = CompletePublication(self._publisher, job, self._files(job, assignment), assignment.task)
-        pipeline = Pipeline(self._run, assignment.task, publication, self._spool)
+        pipeline = CheckpointPipeline(self._publisher, job, self._files(job, assignment), assignment, self._spool)
         pipeline.resume(job.entry)
         return Report(pipeline.check(assignment))
 

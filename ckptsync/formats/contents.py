@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ckptsync.formats import dcp, hdf5, json_file, pickles, safetensors, torch_file, tree, zips
 from ckptsync.formats.file import File, Torn, Unsupported, in_bytes
+from ckptsync.formats.roles import weights_likeness
 from ckptsync.formats.tensor import Tensor
 
 Scalar = float | int | str | bool
@@ -90,7 +91,10 @@ def _format(file: File) -> Format | None:
             return "legacy"
         # Two bytes are too weak a sign to hold a file of another name against.
         return "metadata" if is_metadata else "pickle" if name.endswith(TENSOR_SUFFIXES) else None
-    if file.size < _SHORTEST and (is_metadata or (name.endswith(TENSOR_SUFFIXES) and not is_text(head))):
+    # Anything may be called `.bin`, and spaCy's empty table is one byte.
+    is_a_table = name.endswith(".bin") and not weights_likeness(name) and not zips.MAGIC.startswith(head[:4])
+    must_be_longer = name.endswith(TENSOR_SUFFIXES) and not is_a_table
+    if file.size < _SHORTEST and (is_metadata or (must_be_longer and not is_text(head))):
         raise Torn(f"has only {in_bytes(file.size)}" if file.size else "is empty")
     if name.endswith(TORCH_SUFFIXES) and not any(head):
         raise Torn("begins with zeros")

@@ -1,18 +1,21 @@
-"""What a checkpoint's headers say that it holds. No tensor is read for this."""
+"""What a checkpoint's headers, and a few bytes of each tensor, say that it holds."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.formats import contents, dcp
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import Role, role_of
+from ckptsync.formats.roles import TensorRole, role_of
+from ckptsync.formats.tensor import Tensor
 from ckptsync.model.record import fingerprint
 from ckptsync.model.summary import plain_name
 
 _MOST_FILES = 32
 """A pickle takes long to read, and further ranks' files only repeat the names."""
+_SAMPLE = 256
 
 
 class Outline(NamedTuple):
@@ -20,24 +23,28 @@ class Outline(NamedTuple):
 
     names_hash: str | None
     """Of the weights' names, if any could be read."""
+    weights_id: str | None
+    """Of a sample of each of the weights. Their names play no part, and tied ones count once."""
     has_optimizer: bool
 
 
 def outline(folder: Path, names: Collection[str]) -> Outline:
-    weights, has_optimizer = set(), False
-    for file in sorted(name for name in names if not name.endswith(dcp.SHARD_SUFFIX))[:_MOST_FILES]:
-        with contextlib.suppress(Torn, Unsupported, OSError):
-            for name, shape in _tensors(folder / file):
-                role = role_of(file, name, shape)
-                has_optimizer = has_optimizer or role is Role.OPTIMIZER
-                if role is Role.WEIGHT:
-                    weights.add(plain_name(name))
-    return Outline(fingerprint(sorted(weights))[:12] if weights else None, has_optimizer)
+    weights, samples, has_optimizer = set(), set(), False
+    for path in sorted(name for name in names if not name.endswith(dcp.SHARD_SUFFIX))[:_MOST_FILES]:
+        with contextlib.suppress(Torn, Unsupported, OSError), File(folder / path) as file:
+            for tensor in _tensors(file):
+                role = role_of(path, tensor.name, tensor.shape)
+                has_optimizer = has_optimizer or role is TensorRole.OPTIMIZER
+                if role is TensorRole.WEIGHT:
+                    weights.add(plain_name(tensor.name))
+                if role is TensorRole.WEIGHT and tensor.length and tensor.elements > 1:
+                    size = min(_SAMPLE, tensor.length)
+                    samples.add(zlib.crc32(file.read(tensor.start + (tensor.length - size) // 2, size, "a tensor")))
+    names_hash = fingerprint(sorted(weights))[:12] if weights else None
+    return Outline(names_hash, fingerprint(sorted(samples))[:12] if samples else None, has_optimizer)
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, tuple[int, ...]]]:
-    with File(path) as file:
-        if dcp.METADATA.fullmatch(path.name):
-            yield from {(item.name, item.shape) for item in dcp.items(file) if item.dtype}
-        else:
-            yield from ((tensor.name, tensor.shape) for tensor in contents.tensors(file))
+def _tensors(file: File) -> Iterable[Tensor]:
+    if dcp.METADATA.fullmatch(file.path.name):
+        return {Tensor(item.name, item.dtype, item.shape, 0, 0) for item in dcp.items(file) if item.dtype}
+    return contents.tensors(file)

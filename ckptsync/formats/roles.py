@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 
-class Role(Enum):
+class TensorRole(Enum):
     WEIGHT = auto()
     STATISTIC = auto()
     """Part of the model but not learned, so it does not show that the weights are more than zeros."""
@@ -18,7 +18,7 @@ class Role(Enum):
     """Callbacks, schedulers, random generators and scores."""
 
 
-MODEL_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.BOUND)
+MODEL_ROLES = (TensorRole.WEIGHT, TensorRole.STATISTIC, TensorRole.BOUND)
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -29,7 +29,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _MODEL = _any_of("model", "module", "net", "network", "(model_)?state_dict", "model_state", "params", "weights")
 _OPTIMIZER = _any_of(
     r"optim(izer)?s?([_\d-].*)?",
-    r"(?!model_and_).*[_-]optim(izer)?(_states?|_state_dict)?",
+    r"(?!(.*[_-])?(and|with|without|no|plus)[_-]optim).*[_-]optim(izer)?(_states?|_state_dict)?",
     "opt_state(_dict)?|adamw?|muon",
     "param_groups",
 )
@@ -58,24 +58,27 @@ _ATTENTION_BIAS = _any_of(r"\b(attn|attention|causal)[._]bias$")
 _STATISTIC = _any_of(r"(\b|_)(running_(mean|var)|inv_freq|freqs(_cis)?|(cos|sin)_cached|pe)$")
 
 
-def role_of(file: str, name: str, shape: tuple[int, ...]) -> Role:
+def role_of(file: str, name: str, shape: tuple[int, ...]) -> TensorRole:
     if _ZERO_3_WEIGHTS.search(name):
-        return Role.WEIGHT
+        return TensorRole.WEIGHT
     keys = re.split("[./]", name)
     if _MOMENT.search(name):
-        return Role.OPTIMIZER
+        return TensorRole.OPTIMIZER
     is_loose = math.prod(shape) == 1 or (len(keys) == 1 and len(shape) < 2)
     if is_loose and keys[-1] not in _LAYER_KEYS and _SCORE.search(name):
-        return Role.OTHER
+        return TensorRole.OTHER
     by_file, by_keys = role_of_file(file), _role_of_keys(keys)
     # A file of moments or averages repeats the model's own names, so they say nothing there.
-    mirrors_model = by_file in (Role.OPTIMIZER, Role.AVERAGE) and by_keys is not Role.OTHER
+    mirrors_model = by_file in (TensorRole.OPTIMIZER, TensorRole.AVERAGE) and by_keys is not TensorRole.OTHER
     role = by_file if mirrors_model else by_keys or by_file
-    if role not in (Role.WEIGHT, Role.AVERAGE):
+    # No scheduler or generator has layers, but a model may be called `sampler`.
+    if by_file is TensorRole.OTHER and not by_keys and keys[-1] in _LAYER_KEYS:
+        role = TensorRole.WEIGHT
+    if role not in (TensorRole.WEIGHT, TensorRole.AVERAGE):
         return role
     if _BOUND.search(name) or (len(shape) > 1 and _ATTENTION_BIAS.search(name)):
-        return Role.BOUND if role is Role.WEIGHT else Role.OTHER
-    return Role.STATISTIC if role is Role.WEIGHT and _STATISTIC.search(name) else role
+        return TensorRole.BOUND if role is TensorRole.WEIGHT else TensorRole.OTHER
+    return TensorRole.STATISTIC if role is TensorRole.WEIGHT and _STATISTIC.search(name) else role
 
 
 def is_moment(name: str) -> bool:
@@ -83,10 +86,10 @@ def is_moment(name: str) -> bool:
     return bool(_MOMENT.search(name))
 
 
-def second_guess(role: Role, name: str) -> Role:
+def second_guess(role: TensorRole, name: str) -> TensorRole:
     """A tensor's role in a checkpoint that seems to have no weights, as `ema.pt` or `with_optimizer.pt` alone does."""
-    is_model = role is Role.OPTIMIZER and _MODEL.fullmatch(name.partition(".")[0]) and not _MOMENT.search(name)
-    return Role.WEIGHT if is_model or role is Role.AVERAGE else role
+    is_model = role is TensorRole.OPTIMIZER and _MODEL.fullmatch(name.partition(".")[0]) and not is_moment(name)
+    return TensorRole.WEIGHT if is_model or role is TensorRole.AVERAGE else role
 
 
 @lru_cache(maxsize=64)
@@ -97,26 +100,30 @@ def weights_likeness(file: str) -> int:
 
 
 @lru_cache(maxsize=64)
-def role_of_file(file: str) -> Role:
+def role_of_file(file: str) -> TensorRole:
     for part in file.split("/"):
         stem = part.partition(".")[0]
-        for pattern, role in ((_OPTIMIZER, Role.OPTIMIZER), (_AVERAGE, Role.AVERAGE), (_OTHER_FILE, Role.OTHER)):
+        for pattern, role in (
+            (_OPTIMIZER, TensorRole.OPTIMIZER),
+            (_AVERAGE, TensorRole.AVERAGE),
+            (_OTHER_FILE, TensorRole.OTHER),
+        ):
             if pattern.fullmatch(stem):
                 return role
-    return Role.WEIGHT
+    return TensorRole.WEIGHT
 
 
-def _role_of_keys(keys: list[str]) -> Role | None:
+def _role_of_keys(keys: list[str]) -> TensorRole | None:
     """Only the outer keys count. Further in are a model's own layers, which may be called anything."""
     outer = keys[:2]
     if any(map(_AVERAGE.fullmatch, outer)):
-        return Role.AVERAGE
+        return TensorRole.AVERAGE
     for key in outer:
         if _MODEL.fullmatch(key):
-            return Role.WEIGHT
+            return TensorRole.WEIGHT
         if _OPTIMIZER.fullmatch(key):
-            return Role.OPTIMIZER
+            return TensorRole.OPTIMIZER
         # A layer may be called `up_sampler`.
         if _OTHER_KEY.fullmatch(key) and keys[-1] not in _LAYER_KEYS:
-            return Role.OTHER
+            return TensorRole.OTHER
     return None

@@ -127,12 +127,16 @@ def from_legacy(file: File) -> TorchFile:
         position = pickles.load(file, position, min(position + 4096, file.size)).end
     pickle = pickles.load(file, position, file.size)
     keys, _, position = pickles.load(file, pickle.end, file.size)
-    lengths = {storage.key: storage.length for storage in filter(None, map(_storage, pickle.references))}
+    storages = list(filter(None, map(_storage, pickle.references)))
+    lengths, sizes = {s.key: s.length for s in storages}, {s.key: ITEM_SIZES[s.dtype] for s in storages}
     if not isinstance(keys, list) or keys != sorted(lengths):
         raise Torn("has a damaged list of storages")
     extents = {}
     for key in keys:
         # Each storage follows a count of its elements.
+        count = int.from_bytes(file.read(position, 8, "its last storage"), "little")
+        if lengths[key] not in (count, count * sizes[key]):
+            raise Torn("has a storage of another size than its pickle says, as when two processes write one file")
         extents[key] = position + 8, lengths[key]
         position += 8 + lengths[key]
     file.must_reach(position, "its last storage")

@@ -7,7 +7,7 @@ from ckptsync.hub.client import Missing
 from ckptsync.hub.git import FOLDER, Commit, Git
 from ckptsync.hub.head import Head
 from ckptsync.hub.store import Store
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.record import fingerprint
 from ckptsync.util.log import log
 

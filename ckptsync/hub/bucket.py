@@ -24,7 +24,8 @@ from ckptsync.hub.transfers import Control, Transfers
 from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import MANIFESTS, UNPACK_SCRIPT, Ledger
+from ckptsync.model.entry import MANIFESTS
+from ckptsync.model.ledger import UNPACK_SCRIPT, Ledger
 from ckptsync.model.manifest import PACK, Payload, SafePath
 from ckptsync.model.record import Damaged, Document, fingerprint
 from ckptsync.util.log import log

@@ -238,10 +238,14 @@ class Client:
         if status == 429:
             pause = _pause(response.headers, said)
             what = "commits" if _COMMIT_LIMIT in said else "requests"
-            return Transient(f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", pause)
+            return Transient(
+                f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", retry_after=pause
+            )
         if status >= 500 or status == 408:
             kind = Transient if status == 503 else Unanswered
-            return kind(f"The Hub is failing ({status}: {said}); try again later.", _pause(response.headers, ""))
+            return kind(
+                f"The Hub is failing ({status}: {said}); try again later.", retry_after=_pause(response.headers, "")
+            )
         if is_quota(said):
             return QuotaFull(f"The Hub's storage quota is full ({said}); free some or raise it.")
         if status == 403:

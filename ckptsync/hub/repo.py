@@ -22,7 +22,8 @@ from ckptsync.hub.turns import local_turn
 from ckptsync.hub.xet_cache import XetCache
 from ckptsync.model import ledger_files
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import MANIFESTS, MAX_IN_A_COMMIT, UNPACK_SCRIPT, Entry, Ledger, Rules
+from ckptsync.model.entry import MANIFESTS, Entry, Rules
+from ckptsync.model.ledger import MAX_IN_A_COMMIT, UNPACK_SCRIPT, Ledger
 from ckptsync.model.manifest import Payload, blob_payload
 from ckptsync.model.record import Damaged, Document
 from ckptsync.util.log import log

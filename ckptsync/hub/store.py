@@ -16,7 +16,8 @@ from ckptsync.hub import identity
 from ckptsync.hub.client import Client, Missing, current_token
 from ckptsync.hub.transfers import Control, ToPack, Transfers, Wanted
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import MANIFESTS, Entry, Ledger, Rules
+from ckptsync.model.entry import MANIFESTS, Entry, Rules
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import PACK, Manifest, Payload, bases_of, digest, objects_of
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.record import Damaged, Document
@@ -235,7 +236,7 @@ class Store(ABC):
             manifest = Manifest.decode(data, path)
             is_as_stored = entry.files_hash in (None, manifest.files_hash)
             if not is_as_stored or (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
-                raise Damaged(f"{path} on the Hub was changed; push {entry.name} again to repair it.")
+                raise Damaged(f"{path} on the Hub was changed", f"push {entry.name} again to repair it")
             return manifest
 
         # A folder's name alone would not do: a repo that is deleted and made again has other files under it.
@@ -357,7 +358,7 @@ class Store(ABC):
         except Missing as missing:
             if missing.code == "RevisionNotFound":
                 raise
-            raise Damaged(f"{path} is missing from {self.dest}; push that checkpoint again to repair it.") from missing
+            raise Damaged(f"{path} is missing from {self.dest}", "push that checkpoint again to repair it") from missing
 
     def _rebuilt(self) -> Ledger:
         """The ledger as the manifests and verdicts imply it. Why each was kept is lost, so they are marked to stay."""

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -25,6 +25,14 @@ _LIBRARIES = {
     "peft": (r"adapter_config\.json", r"adapter_model\.(safetensors|bin)"),
     "diffusers": (r"model_index\.json",),
     "trainer": (r"trainer_state\.json",),
+}
+
+
+_ROLES_BY_NAME: dict["FileRole", str] = {
+    "optimizer": r"optim(izer)?(_\d+)?(\.(pt|bin|safetensors)|/.*)|[^/]*_optim_states\.pt|optim_world_size_[^/]*",
+    "shard": r"[^/]*\.distcp|(__\d+)?\.metadata|zero_pp_rank_[^/]*|pytorch_model_fsdp[^/]*",
+    "state": r"(training_args|rng_state|random_states|scheduler|scaler|sampler|dl_state_dict)[_\d]*\.(pth?|bin|pkl|json)",
+    "unknown": r"[^/]*\.(safetensors|bin|pth?|tar|ckpt|keras|h5|hdf5|np[yz]|nemo|msgpack|gguf|onnx|pdparams|eqx|pkl)",
 }
 
 
@@ -82,8 +90,17 @@ class Payload(Record):
         return {posixpath.join(folder, self.stored_name(name)): self.stored} | (self.base.objects if self.base else {})
 
 
+FileRole = Literal["weights", "shard", "optimizer", "state", "unknown"]
+"""What a file holds, going by its content. One that is none of these, such as a config, has no role.
+
+`weights` may have optimizer state beside them. A `shard` is a piece of weights that only its trainer can put together.
+`state` is of schedulers, random generators and counters. `unknown` may be weights, and is never left out.
+"""
+MAY_BE_WEIGHTS: tuple[FileRole, ...] = ("weights", "shard", "unknown")
+
+
 class Order(NamedTuple):
-    """A checkpoint's place in its run. A rollback begins a new generation."""
+    """A checkpoint's place in its line. Going back to an earlier step begins a new generation."""
 
     generation: int
     step: int
@@ -96,6 +113,22 @@ class Save(Record):
 
     name: str
     step: int | None = None
+    counts: Literal["steps", "epochs"] | None = None
+    """What its name or its content says that `step` counts, if either does."""
+    series: str = ""
+    """What its name has in common with those of the saves before and after it."""
+    line: str = ""
+    """The sequence of saves that it continues or begins. Only saves of one line replace one another."""
+    sources: tuple[str, ...] = ()
+    """A hash of the folder that it was saved in, for each node. A folder that is made anew has another."""
+    sites: tuple[str, ...] = ()
+    """A hash of that folder's machine and path, for each node."""
+    weights_id: str | None = None
+    """A hash of samples of its weights, which is the same in any file and format."""
+    is_alias: bool = False
+    """It has the weights of another save of its line, as a final model has, and is not counted."""
+    also_named: tuple[SafePath, ...] = ()
+    """The other files in the source that held this same save, such as `last.ckpt`."""
     bytes: int
     files: int
     has_optimizer: bool = False
@@ -114,29 +147,17 @@ class Save(Record):
     replaces: str | None = None
     """The folder of the same checkpoint, as it was before more files arrived."""
 
-    is_own_folder: bool = False
-    """It is a folder whose name does not say that it is a checkpoint, as a sweep's run with only a final model."""
-    is_in_a_series: bool = False
-    """Such a folder's name has a number that may count saves."""
-    is_export: bool = False
-    """It was made from a step that another series in its folder had reached before."""
     names_hash: str | None = None
     """Of its tensors' names or, where the headers do not give those, of its files' types. A node's part has none."""
-    model_id: str = ""
-    """Which of its folder's models it is of. That is a guess from `names_hash` until it is checked."""
-    writer: str | None = None
-    """A hash that tells one source folder from another."""
     written_at: Time | None = None
     """Its files' own time, where that lay in the future and `saved_at` is the time when it was found."""
     seen_until: Time | None = None
     """The latest file time in its source when it was found, where that lay in the future."""
 
-    lay_in: Literal["."] | SafePath | None = None
+    source_folder: Literal["."] | SafePath | None = Field(None, alias="lay_in")
     """The folder of the source in which its files lay, unless that was a folder of its own with its name."""
-    lay_apart: dict[SafePath, SafePath] | None = None
+    source_paths: dict[SafePath, SafePath] | None = Field(None, alias="lay_apart")
     """Where in the source those of its files lay that were outside that folder."""
-    lay_beside_last: bool | None = None
-    """Its run keeps Lightning's `last.ckpt`, from which `ckpt_path="last"` resumes."""
 
     packed_bytes: int | None = None
     """If any of its files are packed: what it takes on the Hub, without its bases."""
@@ -146,31 +167,6 @@ class Save(Record):
     @property
     def stored_bytes(self) -> int:
         return self.packed_bytes or self.bytes
-
-    @property
-    def subfolder(self) -> str:
-        """The folder inside the source whose run it belongs to."""
-        folder, _, last = self.name.rpartition("/")
-        if self.is_own_folder:
-            # `model_100` and `model_200` are one series, and `brisk-sweep-1` and `calm-sweep-2` are not.
-            return self.name.removesuffix(last) + (re.sub(r"\d+", "#", last) if self.is_in_a_series else last)
-        above, _, inner = folder.rpartition("/")
-        # The step may be in the folder's name: `500/ckpt.pt`, `epoch_1/step_5`, or `epoch=1-val/loss=0.5.ckpt`.
-        is_the_step = inner.isdecimal() and int(inner) == self.step and not re.search(r"\d", last)
-        is_a_metric = "=" in last and re.search(r"(epoch|step)=\d", inner)
-        folder = above if is_the_step or is_a_metric or re.fullmatch(r"epoch[-_=]?\d+", inner) else folder
-        names_part = last.rpartition(".")[0] or last
-        # Several runs may save to one folder, as `seed1_step500.pt` and `seed2_step500.pt`.
-        return "/".join(
-            filter(
-                None, [folder, *re.findall(r"(?<![a-z])(?:seed|fold|trial|run)[-_=]?\d{1,3}(?!\d)(?=.*\d)", names_part)]
-            )
-        )
-
-    @property
-    def series(self) -> str:
-        """What its name has in common with those of the other saves of its kind."""
-        return re.sub(r"-?\d+(\.\d+)?|-v\d+", "#", self.name.rpartition("/")[2])
 
     @property
     def file_time(self) -> float:
@@ -193,12 +189,20 @@ class Manifest(Document, Save):
     folder: SafePath
     digest: Hash
     payloads: dict[SafePath, Payload]
+    roles: dict[SafePath, FileRole] | None = None
+    """Formats 1 and 2 have none. Read them through `role_of`."""
     parts: tuple[tuple[str, ...], ...] | None = None
     """For a checkpoint that several nodes sent, the paths that each one held."""
 
     @property
     def objects(self) -> dict[str, Payload]:
         return objects_of(self.folder, self.payloads)
+
+    def role_of(self, path: str) -> FileRole | None:
+        return role_by_name(path, self.payloads) if self.roles is None else self.roles.get(path)
+
+    def files_with(self, *roles: FileRole | None) -> dict[str, Payload]:
+        return {path: file for path, file in self.payloads.items() if self.role_of(path) in roles}
 
     @property
     def libraries(self) -> tuple[str, ...]:
@@ -214,6 +218,14 @@ class Manifest(Document, Save):
     def files_hash(self) -> str:
         """Leaves out the times, which differ between two writers that publish one checkpoint to a bucket at once."""
         return fingerprint([{path: payload.as_json() for path, payload in self.payloads.items()}, self.parts])[:16]
+
+
+def role_by_name(path: str, paths: Collection[str]) -> FileRole | None:
+    """For a checkpoint that was stored with no roles. Only a name that a known trainer gives is trusted."""
+    is_zero_3 = "optim_states" in path and any(re.search("zero_pp_rank.*model_states", other) for other in paths)
+    if is_zero_3:
+        return "shard"
+    return next((role for role, pattern in _ROLES_BY_NAME.items() if re.fullmatch(f"(.*/)?({pattern})", path)), None)
 
 
 def digest(payloads: Mapping[str, Payload]) -> str:

@@ -1,19 +1,22 @@
 """Which stored files serve as bases, and when it is time for new ones. It is pure."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from ckptsync.model.groups import groups
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Base, Manifest
 
-_MOST_GROUPS = 4
+_MOST_LINES = 4
+_MOST_SAVES_UNREAD, _MOST_SECONDS_UNREAD = 10, 86400
 
 
 def givers(ledger: Ledger) -> list[Entry]:
-    """The checkpoints whose bases the next ones may use: in each of the latest groups, the newest good packed one."""
-    packed = groups((entry for entry in ledger.listed() if entry.good and entry.packed_bytes), ledger.rules)
-    return [members[0] for members in packed.values()][:_MOST_GROUPS]
+    """The checkpoints whose bases the next ones may use: in each of the latest lines, the newest good packed one."""
+    packed = lines.by_line(entry for entry in ledger.listed() if entry.good and entry.packed_bytes)
+    return [line[0] for line in packed.values()][:_MOST_LINES]
 
 
 def bases_in(manifest: Manifest) -> list[Base]:
@@ -29,6 +32,26 @@ def needs_new_bases(entry: Entry, ledger: Ledger) -> bool:
     folder = max(bases, key=bases.__getitem__)
     since = (e for e in ledger.checkpoints.values() if e.folder == folder or folder in (e.bases or ()))
     return _share(entry) > fmean(_share(e) for e in since if not (e.bad or e.suspect))
+
+
+def with_unread_bases(ledger: Ledger, now: float) -> list[Entry]:
+    """For each base that has not been read from the Hub for ten saves or a day, the newest checkpoint that needs it.
+
+    A check unpacks differences against the base on the trainer's disk, so it would not notice that the Hub's has rotted.
+    """
+    users: dict[str, list[Entry]] = defaultdict(list)
+    for entry in lines.newest_first(entry for entry in ledger.checkpoints.values() if entry.bases):
+        for folder in entry.bases or ():
+            users[folder].append(entry)
+    due = {}
+    for folder, entries in users.items():
+        base = ledger.checkpoints.get(folder)
+        read_at = max(base.last_checked_at if base else 0, *(entry.bases_read_at for entry in entries))
+        saves = 1 + sum(entry.checked_at > read_at for entry in entries)
+        newest = next((entry for entry in entries if entry.good and not entry.removed_at), None)
+        if newest and (saves >= _MOST_SAVES_UNREAD or now - read_at > _MOST_SECONDS_UNREAD):
+            due[newest.folder] = newest
+    return list(due.values())
 
 
 def storage(entries: Iterable[Entry]) -> int:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from ckptsync.model.manifest import Order, Payload, SafePath, Save
+from ckptsync.model.manifest import FileRole, Order, Payload, SafePath, Save
 from ckptsync.model.record import Document, Record, Time
 from ckptsync.model.verdict import Forward, Health, Scan
 
@@ -47,6 +47,7 @@ class PartManifest(Document):
     compact: ClassVar[bool] = True
 
     payloads: dict[SafePath, Payload]
+    roles: dict[SafePath, FileRole] | None = None
     held: tuple[str, ...]
     """What `pull --node` gives this node."""
     needs: dict[str, int | None]

@@ -10,8 +10,8 @@ from pydantic_core import to_json
 
 from ckptsync.errors import BadCheckpoint, NewerFormat
 
-FORMAT = 2
-"""What is written. Every earlier format is read as it is: all that format 2 added has a default."""
+FORMAT = 3
+"""What is written. Earlier formats are read too, and `upgrade.py` gives their checkpoints a line."""
 
 
 def iso(time: float) -> str:
@@ -91,5 +91,5 @@ class Document(Record):
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(
-                f"{path} on the Hub is damaged; restore it from the repo's history, or push it again."
+                f"{path} on the Hub is damaged", "restore it from the repo's history, or push it again"
             ) from error

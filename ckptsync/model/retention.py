@@ -1,15 +1,15 @@
 """Which checkpoints to keep, and why. Nothing here touches storage, and a rule can only protect.
 
-A newer checkpoint counts against an older one only if it is of the same group, was checked as thoroughly, follows from
+A newer checkpoint counts against an older one only if it continues its line, was checked as thoroughly, follows from
 it, and can be restored. The last is known from the ledger too, where a damaged checkpoint is pending again.
 """
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptsync.model.groups import group_of, groups
-from ckptsync.model.ledger import Entry, Rules, Unsent, newest_first
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry, Rules, Unsent
 from ckptsync.model.manifest import Save
 from ckptsync.model.verdict import PROBE_LOSS
 
@@ -47,10 +47,10 @@ class _Rule:
                 yield entry
 
 
-def _rules(rules: Rules) -> Iterator[_Rule]:
+def _rules(rules: Rules, *, has_ended: bool = False) -> Iterator[_Rule]:
     if rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps):
         yield _Rule("all are kept", float("inf"))
-    elif rules.keep:
+    elif rules.keep and not has_ended:
         yield _Rule(f"last {rules.keep}", rules.keep, yields_to_suspects=True)
     yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), kind=lambda e: e.step)
     if rules.keep_best:
@@ -78,44 +78,78 @@ def _always(entries: Sequence[Entry]) -> Iterator[_Rule]:
 
 def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
     """A decision for each checkpoint, newest first."""
-    entries = newest_first(entries)
-    replaced = {entry.replaces for entry in entries if entry.good}
-    decided = {d.entry.folder: d for group in groups(entries, rules).values() for d in _plan(group, rules, replaced)}
-    return [decided[entry.folder] for entry in entries]
-
-
-def _plan(entries: Sequence[Entry], rules: Rules, replaced: set[str | None]) -> list[Decision]:
-    """For one group, newest first."""
-    reasons: dict[str, list[str]] = {entry.folder: [] for entry in entries}
-    candidates = [entry for entry in entries if not entry.bad]
-    for rule in _rules(rules):
-        for entry in _protected(rule, [entry for entry in candidates if entry.folder not in replaced]):
-            reasons[entry.folder].append(_reason(rule, entry, "if found good"))
-    for rule in _always(entries):
-        for entry in _protected(rule, candidates):
-            reasons[entry.folder] = reasons[entry.folder] or [_reason(rule, entry, "if good")]
-    for entry, reason in _evidence(entries, rules):
-        reasons[entry.folder].append(reason)
+    by_line = lines.by_line(entries)
+    entries, ended = [entry for line in by_line.values() for entry in line], lines.ended(by_line)
+    replaced, groups = _replaced(entries), defaultdict(list)
+    for entry in entries:
+        groups[lines.group_of(entry, rules)].append(entry)
+    reasons: dict[str, list[str]] = defaultdict(list)
+    for name, group in groups.items():
+        for entry, reason in _reasons(group, rules, replaced, has_ended=name in ended):
+            reasons[entry.folder].append(reason)
+    for entry, reason in _other_names([e for e in entries if not e.bad and e.folder not in replaced], reasons):
+        reasons[entry.folder] = reasons[entry.folder] or [reason]
     return [
-        Decision(entry, bool(why := reasons[entry.folder]), tuple(why or [_why_not(entry, replaced)]))
+        Decision(entry, bool(why := reasons[entry.folder]), tuple(why or [_why_not(entry, replaced, ended)]))
         for entry in entries
     ]
+
+
+def _replaced(entries: Sequence[Entry]) -> dict[str, str]:
+    """By folder, those that are the same save as a good checkpoint which has more to it."""
+    replaced = {e.replaces: "replaced by a copy with more files" for e in entries if e.good and e.replaces}
+    named = sorted((e for e in entries if e.also_named and e.good and e.weights_id), key=lambda e: len(e.also_named))
+    twins = {(name, e.weights_id, e.sources): e for e in named for name in e.also_named}
+    for entry in entries if twins else ():
+        twin = twins.get((entry.name, entry.weights_id or "", entry.sources))
+        if twin and set(entry.also_named) < set(twin.also_named) and twin.resumable >= entry.resumable:
+            replaced[entry.folder] = f"the same save as {twin.name}"
+    return replaced
+
+
+def _reasons(
+    entries: Sequence[Entry], rules: Rules, replaced: Collection[str], *, has_ended: bool
+) -> Iterator[tuple[Entry, str]]:
+    """For one line, newest first."""
+    counted = [entry for entry in entries if not (entry.bad or entry.is_alias or entry.folder in replaced)]
+    kept = set()
+    for rule in _rules(rules, has_ended=has_ended):
+        for entry in _protected(rule, counted):
+            kept.add(entry.folder)
+            yield entry, _reason(rule, entry, "if found good")
+    # What has grown may not have been checked as thoroughly as it was before.
+    grown = {entry.replaces for entry in entries}
+    candidates = [e for e in entries if not (e.bad or e.is_alias) and (e.folder in grown or e.folder not in replaced)]
+    for rule in _always(entries):
+        for entry in _protected(rule, candidates):
+            if entry.folder not in kept:
+                kept.add(entry.folder)
+                yield entry, _reason(rule, entry, "if good")
+    yield from _evidence(entries, rules)
+
+
+def _other_names(entries: Sequence[Entry], kept: Mapping[str, Sequence[str]]) -> Iterator[tuple[Entry, str]]:
+    """A save stays or goes under all its names, but the last good `best.pt` or final model always stays."""
+    twins = {(e.line, e.step): e for e in entries if kept.get(e.folder) and not e.is_alias}
+    taken: set[tuple[str, object]] = set()
+    for entry in sorted(entries, key=lambda entry: entry.saved_at, reverse=True):
+        if entry.is_alias and (twin := twins.get((entry.line, entry.step))):
+            yield entry, f"the same save as {twin.name}"
+        for name in (*entry.also_named, *[entry.series] * entry.is_alias):
+            if taken.isdisjoint([(name, entry.line), (name, entry.sources)]):
+                yield entry, f"newest {'final model' if name == '.' else name}"
+            taken.update([(name, entry.line)] * entry.good)
+        # The name may since have got a line of its own.
+        taken.update([(entry.series, entry.sources)] * (entry.good and not entry.is_alias))
 
 
 def _protected(rule: _Rule, entries: Sequence[Entry]) -> Iterable[Entry]:
     """A suspect may be the real thing, so the rule is applied as if it were good, and then as if it were not there."""
     protected = {entry.folder: entry for entry in rule.protects(entries)}
     suspects, others = [e for e in entries if e.suspect], [e for e in entries if not e.suspect]
-    if suspects and (not rule.yields_to_suspects or any(_may_be_another_run(e, others) for e in suspects)):
+    if suspects and not rule.yields_to_suspects:
         protected |= {entry.folder: entry for entry in rule.protects(others)}
     return protected.values()
-
-
-def _may_be_another_run(suspect: Entry, others: Sequence[Entry]) -> bool:
-    """One that has started again or in another source, and with other weights, must not eat into the run before it."""
-    has_restarted = suspect.last_good is not None and suspect.last_good.generation < suspect.order.generation
-    before = next((entry for entry in others if entry.good and entry.order < suspect.order), suspect)
-    return has_restarted or before.writer != suspect.writer
 
 
 def _reason(rule: _Rule, entry: Entry, condition: str) -> str:
@@ -159,7 +193,9 @@ def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, s
     for entry in entries:
         if entry.mark == "keep":
             yield entry, "marked keep"
-        elif entry.bad and everything:
+        elif entry.fallback and not entry.bad:
+            yield entry, f"fallback, as {entry.fallback}"
+        elif (entry.bad or entry.is_alias) and everything:
             yield entry, "all are kept"
         elif entry.mark == "bad":
             # Condemning the only checkpoints that there are must not leave the run with nothing.
@@ -172,10 +208,10 @@ def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, s
             yield entry, "newest rejected"
 
 
-def _why_not(entry: Entry, replaced: set[str | None]) -> str:
+def _why_not(entry: Entry, replaced: Mapping[str, str], ended: Collection[str]) -> str:
     if entry.bad:
         return "marked bad" if entry.mark == "bad" else "rejected"
-    return "replaced by a copy with more files" if entry.folder in replaced else "no rule keeps it"
+    return replaced.get(entry.folder) or ("its line has ended" if entry.line in ended else "no rule keeps it")
 
 
 def is_milestone(save: Save, rules: Rules) -> bool:
@@ -197,7 +233,7 @@ def _measured_on(save: Save, rules: Rules) -> str | None:
 
 def ranked(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
     """Those whose metric can be compared with the newest's, best first."""
-    scored = [entry for entry in newest_first(entries) if badness(entry, rules) is not None]
+    scored = [entry for entry in lines.newest_first(entries) if badness(entry, rules) is not None]
     alike = (entry for entry in scored if _measured_on(entry, rules) == _measured_on(scored[0], rules))
     return sorted(alike, key=lambda entry: badness(entry, rules) or 0)
 
@@ -212,7 +248,7 @@ def diverged(save: Save, others: Iterable[Entry], rules: Rules) -> str | None:
     # Only earlier steps count: an early checkpoint is not ruined because training went on to improve.
     before = (e for e in others if e.good and e.order < save.order and e.order.step <= save.order.step)
     alike = (e for e in before if _measured_on(e, rules) == _measured_on(save, rules))
-    earlier = ranked((e for e in alike if group_of(e, rules) == group_of(save, rules)), rules)
+    earlier = ranked((e for e in alike if e.line == save.line), rules)
     if not earlier:
         return None
     reference = earlier[0].metrics[rules.metric] or 0

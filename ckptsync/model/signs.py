@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.summary import Drift, Row, Summary, common_buckets, file_pattern, rounded, samples_of, shared_names
 from ckptsync.util import text
 
@@ -74,21 +74,8 @@ class Comparison:
             return True
         if 2 * sum(0.9 < new.elements / (old.elements or 1) < 1.1 for old, new in self._pairs) >= len(self._pairs):
             return same_names or self._goes_on
-        # A save that has lost values is a ruined one, and a larger one is another model.
-        return same_names and self._goes_on and self._learned_share <= 1
-
-    @property
-    def is_of_another_run(self) -> bool:
-        """Whether it comes from another source with unrelated weights, as this run's saves never have."""
-        writers, correlation = {self.good.entry.writer, self.new.entry.writer}, self.drift.correlation
-        is_unrelated = correlation is not None and correlation <= _UNRELATED
-        is_usual = any((drift.correlation or 0) <= _RELATED for drift in self._history)
-        return len(writers - {None}) == 2 and is_unrelated and not is_usual
-
-    @property
-    def is_an_extract(self) -> bool:
-        """Whether it is another kind of save that holds only some of the weights, as an export often does."""
-        return (bool(self._lacking) or self._learned_share < 0.5) and not self._is_same_kind
+        # A save that has lost values is a ruined one, and a model may grow as it is trained.
+        return same_names and self._goes_on
 
     @cached_property
     def drift(self) -> Drift:
@@ -182,6 +169,9 @@ class Comparison:
 
     def _unrelated_weights(self) -> Iterator[Sign]:
         correlation, usual = self.drift.correlation, [drift.correlation for drift in self._history]
+        # A new line may well be a new run.
+        if self.good.entry.line != self.new.entry.line:
+            return
         if correlation is None or correlation > (_RELATED if self._loss_growth > 2 else _UNRELATED):
             return
         words = f"its weights have a correlation of only {correlation:.2f} with those of {self._name}"

@@ -144,8 +144,8 @@ class Health(Record):
     compared_with: str | None = None
     last_good: Order | None = None
     """That one's place in the run."""
-    model_id: str | None = None
-    """The model that this checkpoint turned out to be of."""
+    fallback: str | None = None
+    """The folder of an earlier checkpoint that must stay, as this one could not be shown to follow from it."""
 
 
 class Verdict(Document):

@@ -8,7 +8,7 @@ from ckptsync.engine.jobs import Outcome, Upload
 from ckptsync.engine.plan import Choice, kept_if_all_goes_well
 from ckptsync.engine.situation import Situation
 from ckptsync.model import retention
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.multinode import scores
 from ckptsync.multinode.parts import is_namesake, part_id
 

@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from ckptsync.checks.scan import is_needed_for_merge, merge
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
-from ckptsync.model.ledger import Entry, Ledger, Segment, Unsent, newest_first
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry, Unsent
+from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.model.manifest import Payload, Save, digest
 from ckptsync.model.part import PARTS, Part, PartManifest
-from ckptsync.model.record import Damaged
+from ckptsync.model.record import Damaged, fingerprint
 from ckptsync.model.verdict import ReadBack, Scan, Verdict
 from ckptsync.multinode import leftovers
-from ckptsync.multinode.parts import abandoned, combined, complete_saves, forward_pass, union
+from ckptsync.multinode.parts import abandoned, combined, complete_saves, forward_pass, roles_in, union
 from ckptsync.run import Run, Task, publishing, verdicts
 from ckptsync.run.checking import Findings, options_id
 from ckptsync.run.comparing import Backlog
@@ -34,7 +36,7 @@ def unjoined(run: Run) -> list[Entry]:
         save = combined(parts) if len({part.stat_hash for part in parts}) == 1 else combined(parts).replace(**totals)
         reason = "all its parts are there, and `pull`, `prune` or `push` joins them"
         entries.append(Unsent(**save.save_fields(), folder=parts[0].folder, reason=reason))
-    return newest_first(entries)
+    return lines.newest_first(entries)
 
 
 def join_all(
@@ -80,12 +82,13 @@ def _join(
         if twin := publishing.find_twin(ledger, save, digest(payloads)):
             twin = twin.replace(stat_hashes=(*twin.stat_hashes, *save.stat_hashes))
             return Change(removal.title, ledger.with_entries(twin), remove=removal.remove)
-        manifest = publishing.new_manifest(run, ledger, save, payloads).replace(parts=tuple(m.held for m in manifests))
+        manifest = publishing.new_manifest(run, ledger, save, payloads, roles_in(manifests))
+        manifest = manifest.replace(parts=tuple(part.held for part in manifests))
         change = publishing.listing(run, ledger, manifest, contents, segment)
         entry = change.ledger.checkpoints[manifest.folder]
         put = {**change.put, **verdicts.files_of(entry, verdict)}
-        entry = entry.with_verdict(verdict).replace(checked_with=options if forward and not forward.retry else None)
-        return Change(change.title, change.ledger.with_entries(entry), put, removal.remove)
+        entry = entry.replace(checked_with=options if forward and not forward.retry else None)
+        return Change(change.title, change.ledger.with_verdict(entry, verdict), put, removal.remove)
 
     run.update(edit)
 
@@ -100,7 +103,8 @@ def _verdict(
     manifests: Sequence[PartManifest],
 ) -> Verdict:
     entry = Unsent(**save.save_fields(), folder="joined", digest=identity)
-    scored = [entry.replace(name=name, order=s.order, metrics=s.metrics) for name, s in run.ledger.scores.items()]
+    scores = run.ledger.scores.items()
+    scored = [entry.replace(name=n, folder=fingerprint(n), order=s.order, metrics=s.metrics) for n, s in scores]
     # The one that goes furthest back names the last checkpoint whose parts were all good.
     ruin = min((m.ruin for m in manifests if m.ruin), key=lambda health: health.last_good or (), default=None)
     return verdicts.verdict_on(run, task, entry, read_back, findings, Backlog(scored), ruin)

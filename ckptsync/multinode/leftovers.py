@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from ckptsync.config import tuning
 from ckptsync.hub import Change, Store
 from ckptsync.model import retention
-from ckptsync.model.ledger import Ledger, Unsent
+from ckptsync.model.entry import Unsent
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload, objects_of
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.record import Damaged

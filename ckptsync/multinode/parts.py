@@ -8,7 +8,7 @@ from ckptsync.config import tuning
 from ckptsync.config.values import Node
 from ckptsync.errors import BadCheckpoint, UsageError
 from ckptsync.model.ledger import Ledger
-from ckptsync.model.manifest import Manifest, Payload, Save
+from ckptsync.model.manifest import MAY_BE_WEIGHTS, FileRole, Manifest, Payload, Save, role_by_name
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.verdict import Forward
 from ckptsync.results import Waiting
@@ -18,6 +18,7 @@ from ckptsync.source.completeness import Incomplete, check_union
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
 _GAP, _DCP_GAP = 60, 2
 
+_OF_EACH_NODE = ("stat_hashes", "sources", "sites")
 MAX_BACKLOG = 20
 """How many of its other checkpoints a node names in a part."""
 
@@ -153,7 +154,7 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
     needs = {path: size for manifest in manifests for path, size in manifest.needs.items()}
     facts = {folder: known for manifest in manifests for folder, known in manifest.facts.items()}
     try:
-        if not any(map(names.is_weights, payloads)):
+        if not set(roles_in(manifests).values()).intersection(MAY_BE_WEIGHTS):
             raise Incomplete("no node has any weights")
         check_union(name, {path: payload.bytes for path, payload in payloads.items()}, needs, facts)
     except Incomplete as reason:
@@ -163,13 +164,21 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
     return payloads, {path: f"{part.folder}/{path}" for path, part in holders.items()}
 
 
+def roles_in(manifests: Sequence[PartManifest]) -> dict[str, FileRole]:
+    """Those of all the parts' files."""
+    paths = {path for manifest in manifests for path in manifest.payloads}
+    by_name = (path for manifest in manifests if manifest.roles is None for path in manifest.payloads)
+    roles = {path: role for path in by_name if (role := role_by_name(path, paths))}
+    return roles | {path: role for manifest in manifests for path, role in (manifest.roles or {}).items()}
+
+
 def combined(parts: Sequence[Part]) -> Save:
     """Returns what is known about the checkpoint that the parts make."""
     # The node that knows the step and the metrics has the trainer's state file.
     lead = max(parts, key=lambda part: (known_step(part) is not None, len(part.metrics), -part.node))
     return Save(**lead.save_fields()).replace(
         has_optimizer=any(part.has_optimizer for part in parts),
-        stat_hashes=tuple(dict.fromkeys(stat_hash for part in parts for stat_hash in part.stat_hashes)),
+        **{key: tuple(dict.fromkeys(one for part in parts for one in getattr(part, key))) for key in _OF_EACH_NODE},
     )
 
 
@@ -201,20 +210,20 @@ def files_for(manifest: Manifest, node: Node | None) -> dict[str, Payload]:
 
 def forward_pass(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> Forward | None:
     """That of a node which saw all that a pass over the checkpoint would read. Any other proves nothing, either way."""
-    paths = {path for manifest in manifests for path in manifest.payloads}
+    paths, roles = {path for manifest in manifests for path in manifest.payloads}, roles_in(manifests)
     passes = [
         manifest.forward
         for part, manifest in zip(parts, manifests, strict=True)
         if manifest.forward
-        if not (part.sent_all and any(_may_read(manifest, path) for path in paths - manifest.payloads.keys()))
+        if not (part.sent_all and any(_may_read(manifest, p, roles.get(p)) for p in paths - manifest.payloads.keys()))
     ]
     return min(passes, key=lambda forward: ("failed", "passed", "skipped").index(forward.outcome), default=None)
 
 
-def _may_read(manifest: PartManifest, path: str) -> bool:
+def _may_read(manifest: PartManifest, path: str, role: FileRole | None) -> bool:
     if manifest.by_loader:
-        return names.could_be_weights(path) and not names.is_only_optimizer(path)
+        return role in MAY_BE_WEIGHTS or (not role and names.could_be_weights(path))
     # `from_pretrained` keeps to the top level and its index, so it needs none of the shards of ZeRO or FSDP below.
     if "/" in path:
         return (path in manifest.needs and not path.endswith(".distcp")) or path.endswith("config.json")
-    return names.is_model(path) or path.endswith(("config.json", "index.json")) or path == REFERENCE
+    return role in MAY_BE_WEIGHTS or path.endswith(("config.json", "index.json")) or path == REFERENCE

@@ -7,10 +7,11 @@ from ckptsync.config.values import Node
 from ckptsync.engine.assignment import Assignment
 from ckptsync.engine.attaching import Attachments
 from ckptsync.engine.jobs import Outcome, Upload
-from ckptsync.engine.pipeline import Publication
+from ckptsync.engine.pipeline import Pipeline
 from ckptsync.engine.publisher import Publisher
 from ckptsync.errors import BadCheckpoint
 from ckptsync.hub import Change
+from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload, totals
 from ckptsync.model.part import Part, PartManifest
@@ -19,13 +20,14 @@ from ckptsync.model.verdict import Health, ReadBack
 from ckptsync.multinode import leftovers, queueing, scores
 from ckptsync.multinode.parts import MAX_BACKLOG, complete_saves, is_namesake, part_id
 from ckptsync.run import Task, publishing
-from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.run.checking import Findings, Subject
 from ckptsync.run.comparing import Backlog, Predecessors
 from ckptsync.run.readback import Proof
 from ckptsync.source.candidate import Files
+from ckptsync.source.spool import Spool
 
 
-class PartPublication(Publication):
+class PartPipeline(Pipeline):
     """Stores a part together with what its checks found, so that whoever joins the parts needs none of the files."""
 
     def __init__(
@@ -36,18 +38,20 @@ class PartPublication(Publication):
         files: Files,
         names: Sequence[str],
         assignment: Assignment,
+        spool: Spool,
         join: Callable[[Task], None],
     ) -> None:
         """`names` has those of the files that this node sends."""
-        self._run, self._notes, self._task, self._join = publisher.run, publisher.notes, assignment.task, join
+        self._notes, self._join = publisher.notes, join
         local, settings = assignment.situation.local[job.key], publisher.run.settings
         self._node, self._facts, self._backlog = node, local.candidate.part, assignment.backlog(job)
-        self._at_hand = assignment.at_hand(job)
+        self._at_hand, self._roles = assignment.at_hand(job), local.candidate.roles
         sent_all = len(names) == len(files.stats)
         # On a shared disk one pass is enough. A loader is not started on what is plainly a piece.
         tries_forward = (sent_all or settings.leads) and not (self._facts.is_piece and settings.loader)
         model, beside = files.stats if tries_forward else (), publisher.folder_of(job.entry)
-        super().__init__(job, files, Subject(files.folder, names, model, is_part=True, beside=beside))
+        subject = Subject(files.folder, names, model, is_part=True, beside=beside)
+        super().__init__(publisher.run, assignment.task, spool, job, files, subject)
         self._part = Part(
             **job.entry.save_fields(),
             id=part_id(job.key, node, sent_all=sent_all),
@@ -63,12 +67,12 @@ class PartPublication(Publication):
             backlog=tuple(other.name for other in self._backlog[:MAX_BACKLOG]),
         )
 
-    def publish(self, payloads: Mapping[str, Payload], proof: Proof, checks: Checks, *, repair: bool) -> str:
-        run, part = self._run, self._part
+    def publish(self, *, repair: bool) -> str:
+        run, part, payloads, proof = self._run, self._part, self._payloads, self._proof
         proof.read_unpublished(payloads)
-        manifest = self._manifest(payloads, proof, checks.result())
-        attachments = Attachments(run, self._task, self._notes)
-        put = publishing.placed(part.folder, payloads, self.contents(payloads))
+        manifest = self._manifest(payloads, proof, self._checks.result())
+        attachments = Attachments(run, self.task, self._notes)
+        put = publishing.placed(part.folder, payloads, self.contents())
         put[part.manifest_path] = manifest.encode()
 
         def edit(ledger: Ledger) -> Change | None:
@@ -84,7 +88,7 @@ class PartPublication(Publication):
             change = Change(f"Add part {part.node} of {part.name[-80:]}", ledger, put)
             return attachments.added_to(leftovers.without(run.store, change, replaced))
 
-        queueing.wait_for_turn(run, self._task, part)
+        queueing.wait_for_turn(run, self.task, part)
         run.update(edit)
         run.log.info("part stored", checkpoint=part.name, node=str(self._node))
         return part.folder
@@ -96,7 +100,7 @@ class PartPublication(Publication):
         # Of two nodes that write at once and then read, at least one sees the other.
         complete = complete_saves(self._run.refresh())
         if self._part.sent_all or any(part.id == self._part.id for parts in complete for part in parts):
-            self._join(self._task)
+            self._join(self.task)
         # After a share, another job finds out whether the rest must follow.
         return Outcome.FINISHED if self._part.sent_all else Outcome.PROGRESSED
 
@@ -106,7 +110,8 @@ class PartPublication(Publication):
             raise BadCheckpoint(f"{self._part.name} could not be scanned ({findings.scan.reason}); try again.")
         return PartManifest(
             payloads=dict(payloads),
-            held=tuple(self.subject.scanned),
+            roles=dict(self._roles),
+            held=tuple(self._subject.scanned),
             needs=dict(self._facts.needs),
             facts=dict(self._facts.facts),
             proved=tuple(name for name, payload in payloads.items() if proof.has(payload)),
@@ -119,21 +124,19 @@ class PartPublication(Publication):
 
     def _ruin(self, summary: Summary | None) -> Health | None:
         """Compares the node's files with its unsent ones since the last good checkpoint. The join compares the rest."""
-        last_good = self._run.ledger.newest_good()
+        last_good = next((e for e in self._run.ledger.listed() if e.good and e.line == self._part.line), None)
         unsent = [e for e in self._at_hand.unsent if not last_good or e.order[:2] > last_good.order[:2]]
-        if not (summary and summary.rows and unsent) or self._task.hurry.is_set():
+        if not (summary and summary.rows and unsent) or self.task.hurry.is_set():
             return None
-        files = {e.folder: self._like_ours(self._at_hand.files[e.folder]) for e in unsent}
         # Another node's verdict may have made them suspects, which says nothing about this node's files.
-        backlog = Backlog([entry.replace(status="pending") for entry in unsent], files)
-        health = Predecessors(self._run, self._task, self.job.entry, (), backlog).assess(summary).health
+        backlog = Backlog([entry.replace(status="pending") for entry in unsent], self._like_ours)
+        health = Predecessors(self._run, self.task, self.job.entry, (), backlog).assess(summary).health
         return health if health.outcome == "ruined" else None
 
-    def _like_ours(self, files: Files) -> Files:
+    def _like_ours(self, entry: Entry) -> Files | None:
         """Of an earlier checkpoint, a node that sends a share compares the same share."""
-        if self._part.sent_all:
-            return files
-        return Files(files.folder, {name: file for name, file in files.stats.items() if name in self.subject.scanned})
+        files = self._at_hand.weights_of(entry)
+        return files if self._part.sent_all or not files else files.only(self._subject.scanned)
 
     def _replaces(self, old: Part) -> bool:
         part = self._part

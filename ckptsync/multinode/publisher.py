@@ -9,18 +9,20 @@ from ckptsync.config.values import Node
 from ckptsync.engine.assignment import Assignment
 from ckptsync.engine.identity import Match
 from ckptsync.engine.jobs import Upload
-from ckptsync.engine.pipeline import Publication
+from ckptsync.engine.pipeline import Pipeline
 from ckptsync.engine.plan import Choice
 from ckptsync.engine.publisher import Publisher
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import BadCheckpoint
-from ckptsync.model.ledger import Entry, Ledger, Segment
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.multinode import choosing, joining, leftovers, parts
-from ckptsync.multinode.publication import PartPublication
+from ckptsync.multinode.publication import PartPipeline
 from ckptsync.results import Waiting
 from ckptsync.run import Run, Task, pruning
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.scanner import Snapshot
+from ckptsync.source.spool import Spool
 from ckptsync.util.limit import Limit
 
 
@@ -62,7 +64,7 @@ class PartPublisher(JoiningPublisher):
     def choose(self, situation: Situation, unsent: Sequence[Entry]) -> Choice:
         return choosing.choose(situation, unsent, self._node)
 
-    def begin(self, job: Upload, files: Files, assignment: Assignment) -> Publication | None:
+    def begin(self, job: Upload, files: Files, assignment: Assignment, spool: Spool) -> Pipeline | None:
         """A node that sees a complete checkpoint sends its share first, and the rest only if it turns out it must."""
         candidate, names = assignment.situation.local[job.key].candidate, list(files.stats)
         if not candidate.part.is_piece and self._node.of > 1:
@@ -71,7 +73,7 @@ class PartPublisher(JoiningPublisher):
                 if has_share:
                     return None
                 names = parts.share({name: file.size for name, file in files.stats.items()}, *self._node)
-        return PartPublication(self, self._node, job, files, names, assignment, self._join_and_prune)
+        return PartPipeline(self, self._node, job, files, names, assignment, spool, self._join_and_prune)
 
     def awaits_other_nodes(self, ledger: Ledger) -> bool:
         return bool(ledger.parts)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import UNPACK_SCRIPT, Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import UNPACK_SCRIPT, Ledger
 from ckptsync.model.verdict import PROBE_LOSS
 from ckptsync.util import text
 
@@ -147,8 +148,8 @@ def _panel(ledger: Ledger, metric: str) -> str | None:
     for value in {low, (low + high) / 2, high}:
         shapes += [f'<path d="M70 {y(value)}H610" stroke="#e5e7eb"/>', label(60, y(value) + 4, f"{value:.4g}", "end")]
     shapes += [label(x(step), 238, f"{step:,}", "middle") for step in {first, (first + last) // 2, last}]
-    for generation in {entry.order.generation for *_, entry in points}:
-        line = " ".join(f"{x(step)},{y(value)}" for step, value, e in points if e.order.generation == generation)
+    for stretch in sorted({(entry.line, entry.order.generation) for *_, entry in points}):
+        line = " ".join(f"{x(step)},{y(value)}" for step, value, e in points if (e.line, e.order.generation) == stretch)
         shapes.append(f'<polyline points="{line}" fill="none" stroke="#9ca3af"/>')
     for step, value, entry in points:
         kind = "not good" if entry.bad or entry.suspect else "removed" if entry.removed_at else "kept"

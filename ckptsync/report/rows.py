@@ -1,10 +1,11 @@
 """The ledger's entries as the API's results."""
 
+from ckptsync.model import lines
 from ckptsync.model.destination import Destination
-from ckptsync.model.groups import group_of
-from ckptsync.model.ledger import Entry, Rules, Unsent
+from ckptsync.model.entry import Entry, Rules, Unsent
 from ckptsync.model.record import iso
 from ckptsync.model.retention import Decision
+from ckptsync.model.standing import problem_of
 from ckptsync.results import Checkpoint, Planned
 
 
@@ -19,15 +20,22 @@ def checkpoint(dest: Destination, entry: Entry, rules: Rules) -> Checkpoint:
         files=entry.files,
         digest=entry.digest,
         generation=entry.order.generation,
-        reason=entry.reason,
+        reason=reason(dest, entry),
         mark=entry.mark,
         resumable=entry.resumable and entry.good,
         metrics=entry.metrics,
         saved_at=iso(entry.saved_at),
-        group=group_of(entry, rules),
+        group=lines.group_of(entry, rules),
         stored_bytes=entry.stored_bytes,
         checked_at=iso(entry.last_checked_at) if entry.last_checked_at else None,
     )
+
+
+def reason(dest: Destination, entry: Entry) -> str | None:
+    """With the remedy, where only a person can get it further."""
+    problem = problem_of(entry)
+    needs_a_person = problem and problem.kind in ("suspect", "damaged")
+    return f"{entry.reason}; {problem.remedy(str(dest))}" if problem and needs_a_person else entry.reason
 
 
 def planned(dest: Destination, decision: Decision, rules: Rules) -> Planned:

@@ -1,20 +1,23 @@
 """How each run on this machine stands. A daemon writes it, and `status` reads it without a request."""
 
 import contextlib
-import dataclasses
-import hashlib
+import functools
 import os
 import time
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
+from ckptsync.model.standing import Problem, ProblemKind, SourceView
 from ckptsync.util import state, text
 
 HEARTBEAT = 30
 _FORGOTTEN_AFTER = 7 * 86400
+_OWN, _UPDATE = "status.json", "update.json"
 _FROM_THE_LEDGER = (
-    *("newest_good", "newest_good_at", "rejected", "suspect", "suspects", "damaged", "not_good", "read_at"),
+    *("problems", "newest_good", "newest_good_at", "suspects", "read_at", "lines_note"),
     *("checkpoints", "stored_bytes", "sample_hashes"),
 )
 
@@ -36,19 +39,13 @@ class RunStatus:
     mode: Literal["watch", "wrapper", "push", "hub"] = "watch"
     """Who wrote it. `hub` means that nothing on this machine serves the run, and the Hub was asked."""
     process: Literal["running", "stopped", "dead"] = "running"
+    view: SourceView | None = None
+    problems: list[Problem] = field(default_factory=lambda: [Problem("empty")])
+    """What `standing` has returned."""
+    lines_note: str | None = None
     newest_good: dict[str, Any] | None = None
     newest_good_at: float | None = None
-    rejected: str | None = None
-    """The newest checkpoint of a group and the reason, if it was rejected."""
-    suspect: str | None = None
-    """The same, if it is suspect."""
     suspects: int = 0
-    damaged: list[str] = field(default_factory=list)
-    """Each checkpoint whose copy cannot be restored, and why."""
-    not_good: str | None = None
-    """Why the newest checkpoint on the Hub is not good."""
-    not_stored: str | None = None
-    """Why the source's newest checkpoint is not on the Hub."""
     source_seen_until: float | None = None
     """When the newest checkpoint that was seen in the source was saved, by the clock of its disk."""
     discovery: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +55,6 @@ class RunStatus:
     read_at: float = 0
     """When the Hub was last asked."""
     waiting: list[dict[str, str]] = field(default_factory=list)
-    waiting_since: float | None = None
     behind_after: float = 3600
     transfer: dict[str, Any] | None = None
     checkpoints: int = 0
@@ -70,75 +66,74 @@ class RunStatus:
     pid_started: str | None = field(default_factory=_process_id)
     updated_at: float = 0
 
+    folder: str | None = None
+    """Where it is stored."""
+
+    def of_kind(self, *kinds: ProblemKind) -> list[Problem]:
+        return [problem for problem in self.problems if problem.kind in kinds]
+
+    @property
+    def waiting_since(self) -> float | None:
+        return min((problem.since for problem in self.problems if problem.since), default=None)
+
     @property
     def behind(self) -> bool:
         return self.waiting_since is not None and time.time() - self.waiting_since > self.behind_after
 
     @property
     def trouble(self) -> str | None:
-        """Why the run is not safe, if it is not. Safe means that its newest checkpoint is good and can be restored."""
-        if self.process == "dead":
-            return "the daemon is dead"
-        if self.process == "stopped" and self.mode == "watch":
-            return "the daemon is stopped"
-        if self.rejected:
-            return "the newest checkpoint was rejected"
-        if self.suspect:
-            return "the newest checkpoint is suspect"
-        if self.damaged:
-            return f"{text.count(len(self.damaged), 'checkpoint')} cannot be restored"
+        """Why the run is not safe, if it is not: its daemon's state, or else its gravest problem."""
+        if self.process == "dead" or (self.process, self.mode) == ("stopped", "watch"):
+            return f"the daemon is {self.process}"
+        if grave := self.of_kind("rejected", "suspect", "damaged", "gone"):
+            damaged = f"{text.count(len(self.of_kind('damaged')), 'checkpoint')} cannot be restored"
+            return damaged if grave[0].kind == "damaged" else grave[0].headline
         if self.behind:
             return f"behind by {text.duration(time.time() - (self.waiting_since or 0))}"
-        if self.error:
-            return "failing"
-        return self.not_stored or self.not_good or (None if self.newest_good else "no good checkpoint yet")
+        return "failing" if self.error else next((problem.headline for problem in self.problems), None)
 
-    def as_of(self, hub: "RunStatus") -> "RunStatus":
-        """Returns it with what the ledger says taken from `hub`, if that was read later."""
-        if hub.read_at <= self.read_at:
-            return self
-        changes = {name: getattr(hub, name) for name in _FROM_THE_LEDGER}
-        # The error of a push says how its checkpoints stood then.
-        is_outdated = self.mode == "push" and (self.not_good, self.suspect) != (hub.not_good, hub.suspect)
-        return dataclasses.replace(self, **changes, error=None if is_outdated else self.error)
+    def save(self, folder: Path, name: str = _OWN) -> None:
+        fields = vars(self) | {"updated_at": self.updated_at if name != _OWN else time.time(), "folder": str(folder)}
+        plain = {"problems": [vars(problem) for problem in self.problems], "view": self.view and asdict(self.view)}
+        state.save(folder / name, fields | plain)
 
-    def save(self, folder: Path) -> None:
-        state.save(folder / "status.json", asdict(self) | {"updated_at": time.time()})
+    def save_as_update(self) -> None:
+        """For another process than its owner, which has seen a later ledger. An idle daemon would not learn of that."""
+        if self.folder:
+            self.save(Path(self.folder), _UPDATE)
 
     @staticmethod
     def delete(folder: Path) -> None:
         with contextlib.suppress(OSError):
-            (folder / "status.json").unlink()
-
-    def save_for_all(self) -> None:
-        """For one that comes from the Hub alone. It brings the status of an idle daemon of that run up to date."""
-        self.save(_hub_folder(self.dest))
+            (folder / _OWN).unlink()
 
 
 def forget(dest: str) -> None:
     """Takes a run that was deleted out of `status`."""
-    for path in (*(state.home() / "runs").glob("*/status.json"), _hub_folder(dest) / "status.json"):
+    for path in (state.home() / "runs").glob(f"*/{_OWN}"):
         if state.load(path).get("dest") == dest:
             RunStatus.delete(path.parent)
 
 
-def _hub_folder(dest: str) -> Path:
-    return state.home() / "hub" / hashlib.sha256(dest.encode()).hexdigest()[:20]
+def _read(folder: Path) -> RunStatus:
+    """Raises `ValueError` for a file that is damaged, or is from an earlier release."""
+    own, update = state.load(folder / _OWN), state.load(folder / _UPDATE)
+    if update.get("view") == own.get("view") and update.get("read_at", 0) > own.get("read_at", 0):
+        own |= {key: update.get(key) for key in _FROM_THE_LEDGER}
+    return _adapter().validate_python({"problems": None} | own)
 
 
-def _read(path: Path) -> RunStatus:
-    stored = state.load(path)
-    return RunStatus(**{f.name: stored[f.name] for f in fields(RunStatus) if f.name in stored})
+@functools.cache
+def _adapter() -> TypeAdapter[RunStatus]:
+    return TypeAdapter(RunStatus)
 
 
 def read_all() -> list[RunStatus]:
     """One for each source and destination: a live daemon's, or else the latest."""
     found = []
-    for path in (state.home() / "runs").glob("*/status.json"):
-        with contextlib.suppress(TypeError):
-            status = _read(path)
-            with contextlib.suppress(TypeError, AttributeError):
-                status = status.as_of(_read(_hub_folder(status.dest) / "status.json"))
+    for path in (state.home() / "runs").glob(f"*/{_OWN}"):
+        with contextlib.suppress(TypeError, ValueError):
+            status = _read(path.parent)
             silent_for = time.time() - status.updated_at
             # A home folder may be shared, and another host's processes can be judged only by their heartbeat.
             here = status.host == state.host()

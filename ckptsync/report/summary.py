@@ -1,49 +1,31 @@
-"""A run's status as far as its ledger shows it."""
+"""A run's status, from its ledger and from what its source adds to that."""
 
-from collections.abc import Sequence
+import dataclasses
 from dataclasses import asdict
 
-from ckptsync.config import Settings
-from ckptsync.model import packs
-from ckptsync.model.groups import groups, note_on
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model import lines, packs
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.standing import standing
 from ckptsync.report import rows
 from ckptsync.report.status import RunStatus
-from ckptsync.results import Waiting
 
 
-def of_ledger(settings: Settings, ledger: Ledger, waiting_parts: Sequence[Waiting], read_at: float) -> RunStatus:
-    listed, good = ledger.listed(), ledger.newest_good()
-    pending = [entry for entry in listed if entry.status == "pending"]
-    unchecked = [Waiting(entry.name, entry.reason or "its checks are not finished") for entry in pending]
-    ahead = [save.found_at for save in (*pending, *ledger.parts.values()) if not good or save.order > good.order]
-    newest = [members[0] for members in groups(listed, ledger.rules).values()]
-    return RunStatus(
-        dest=str(settings.dest),
-        mode="hub",
-        process="stopped",
-        newest_good=asdict(rows.checkpoint(settings.dest, good, ledger.rules)) if good else None,
+def of_ledger(status: RunStatus, ledger: Ledger, read_at: float, *, all_lines: bool = False) -> RunStatus:
+    """Returns the status as it is with this ledger. With no source, it is about all the run's lines."""
+    listed, dest, view = ledger.listed(), Destination.parse(status.dest), status.view
+    own_lines = view.lines if view and not all_lines else ()
+    ours = [entry for entry in listed if entry.good and (not own_lines or entry.line in own_lines)]
+    good = next(iter(lines.of_one_run(ours)), None)
+    return dataclasses.replace(
+        status,
+        problems=standing(ledger, view, all_lines=all_lines),
+        newest_good=asdict(rows.checkpoint(dest, good, ledger.rules)) if good else None,
         newest_good_at=good.saved_at if good else None,
-        rejected=next((f"{entry.name}: {entry.reason}" for entry in newest if entry.status == "rejected"), None),
-        suspect=next((f"{entry.name}: {entry.reason}" for entry in newest if entry.suspect), None),
         suspects=sum(entry.suspect for entry in listed),
-        damaged=[f"{entry.name}: {entry.reason}" for entry in listed if entry.damaged and not entry.bad],
-        not_good=_why_the_newest_is_not_good(ledger),
         sample_hashes=[entry.sample_hash for entry in listed[:200]],
         read_at=read_at,
-        notes=list(filter(None, [note_on(listed, ledger.rules)])),
-        waiting=[asdict(row) for row in (*waiting_parts, *unchecked)],
-        waiting_since=min(ahead, default=None),
-        behind_after=settings.behind,
+        lines_note=lines.note_on(listed, ledger.rules),
         checkpoints=len(listed),
         stored_bytes=packs.storage(listed),
     )
-
-
-def _why_the_newest_is_not_good(ledger: Ledger) -> str | None:
-    newest = max([*ledger.listed()[:1], *ledger.parts.values()], key=lambda save: save.order[:2], default=None)
-    if not isinstance(newest, Entry):
-        return f"{newest.name} is on the Hub only in parts" if newest else None
-    if newest.mark == "bad":
-        return f"{newest.name} is marked bad"
-    return None if newest.good else f"{newest.name} is {newest.status}"

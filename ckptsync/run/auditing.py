@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ckptsync.hub import Change, Store
 from ckptsync.hub.store import Stored
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
 from ckptsync.run.fetching import BadCopy
@@ -42,7 +43,7 @@ def find_damage(store: Store, entries: Collection[Entry], closely: Collection[En
         try:
             payloads = store.manifest(entry, afresh=not has_its_manifest).payloads
         except Damaged:
-            damage[entry.folder] = "its manifest is damaged; push it again, or mark it bad"
+            damage[entry.folder] = "its manifest is damaged"
             continue
         if bad := _first_bad(entry, payloads, lambda path, p: not (path in listing and listing[path].is_copy_of(p))):
             damage[entry.folder] = bad.reason

@@ -1,16 +1,19 @@
 """Gathers the summaries that a checkpoint is compared with: from the Hub, or by scanning the checkpoints before it."""
 
+import bisect
 import contextlib
 import itertools
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ckptsync.checks.scan import scan
-from ckptsync.model import health, retention
+from ckptsync.model import health, lines, retention
+from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.health import Assessment
-from ckptsync.model.ledger import Entry, Unsent
+from ckptsync.model.manifest import MAY_BE_WEIGHTS, Order
 from ckptsync.model.record import Damaged, fingerprint
 from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import Summary
@@ -18,11 +21,10 @@ from ckptsync.model.verdict import Health
 from ckptsync.run import fetching
 from ckptsync.run.run import Run
 from ckptsync.run.task import Task
-from ckptsync.source import names
 from ckptsync.source.candidate import Files
 from ckptsync.util import scratch, state
 
-_MOST_MODELS, _MOST_DOWNLOADS = 3, 3
+_MOST_DOWNLOADS = 3
 _MOST_SAVES, _FEWEST_SAVES, _MOST_BYTES = 64, 4, 200 * 10**9
 """How much of a backlog is scanned for one verdict."""
 
@@ -32,96 +34,94 @@ class Backlog:
     """What this machine has of a run's other checkpoints."""
 
     unsent: Sequence[Entry] = ()
-    files: Mapping[str, Files] = field(default_factory=dict)
-    """By the entry's folder, for stored checkpoints too."""
+    weights_of: Callable[[Entry], Files | None] = lambda _: None
+    """The local files that may hold a checkpoint's weights, for a stored one too."""
 
 
 NO_BACKLOG = Backlog()
 
 
 class Predecessors:
-    """The checkpoints that came before one in its folder. Each is summarised when it is first needed."""
+    """The checkpoints that came before one in its line. Each is summarised when it is first needed."""
 
     def __init__(self, run: Run, task: Task, entry: Entry, stored: Iterable[Entry], backlog: Backlog) -> None:
-        self._run, self._task, self._entry, self._backlog = run, task, entry, backlog
-        self._rules = run.rules
-        self._others = retention.presumed_good([*run.ledger.checkpoints.values(), *backlog.unsent])
-        # A folder of its own, such as an export, may have come from the checkpoints beside it.
-        near = {entry.subfolder, entry.name.rpartition("/")[0]} if entry.is_own_folder else {entry.subfolder}
-        beside = sorted((e for e in (*stored, *backlog.unsent) if e.subfolder in near), key=lambda e: e.order)
-        self._earlier = [e for e in beside if e.order < entry.order and not e.bad]
-        self._later = [e for e in beside if e.order > entry.order and e.is_trusted]
+        self._run, self._task, self._backlog, self._rules = run, task, backlog, run.rules
+        others = [e for e in (*stored, *backlog.unsent) if e.folder != entry.folder and not (e.is_alias or e.bad)]
+        self._own, self._entry = entry, _beside_its_run(entry, others)
+        line = [e for e in others if e.line == self._entry.line]
+        line = sorted([*_before_the_fork(entry, line, others), *line], key=lambda e: e.order)
+        at = bisect.bisect_left(line, self._entry.order, key=lambda e: e.order)
+        self._earlier, self._later = line[:at], line[at:]
         self._summaries: dict[str, Summary | None] = {}
+
+    @cached_property
+    def _others(self) -> list[Entry]:
+        """What the guard judges by."""
+        others = [*self._run.ledger.checkpoints.values(), *self._backlog.unsent] if self._rules.guard else []
+        return retention.presumed_good(others)
 
     def assess(self, summary: Summary) -> Assessment:
         """Compares the checkpoint with the last good one, which may itself have to be found first."""
+        health, summary = self._assess(summary)
+        fallback = self._run.ledger.checkpoints.get(health.fallback or "")
+        if not fallback or fallback.line != self._own.line:
+            return Assessment(health.replace(fallback=None), summary)
+        reason = f"it could not be compared with {fallback.name}, which is kept for that"
+        is_news = health.outcome in ("follows", "not compared")
+        return Assessment(health.replace(outcome="unusual", reason=reason) if is_news else health, summary)
+
+    def _assess(self, summary: Summary) -> Assessment:
         entry, new = self._entry, Summarised(self._entry, summary)
         trusted = [e for e in reversed(self._earlier) if e.is_trusted]
         is_usual = not summary.garbled or any(e.names_hash == entry.names_hash and not e.was_scanned for e in trusted)
         if not summary.rows and is_usual:
             return Assessment(Health(outcome="not compared"), summary)
-        anchors = self._last_good_of_each_model(trusted) or self._next_good_instead()
-        good = list(self._summarised(anchors))
-        if summary.rows and anchors and not entry.is_trusted and self._summary(anchors[0]) is None:
-            if not (ledger := self._run.refresh()).still_listed(anchors[0]):
+        # What format 1 could not scan may be in a format that is scanned now.
+        anchor = next((e for e in trusted if e.scanned != "none"), None) or self._next_good_instead()
+        good = next(self._summarised(filter(None, [anchor])), None)
+        if summary.rows and anchor and not good and not entry.is_trusted:
+            if not (ledger := self._run.refresh()).still_listed(anchor):
                 # Another writer has just pruned it, and has put a later one in its place.
-                return Predecessors(self._run, self._task, entry, ledger.listed(), self._backlog).assess(summary)
-            reason = (
-                f"it was not compared with {anchors[0].name}, which cannot be scanned here, and does not displace it"
-            )
-            return Assessment(Health(outcome="unusual", reason=reason, model_id=health.own_id(new)), summary)
+                return Predecessors(self._run, self._task, self._own, ledger.listed(), self._backlog)._assess(summary)
+            return Assessment(Health(outcome="not compared", fallback=anchor.folder), summary)
         if self._rules.health == "off":
             *_, last = health.follow(good, [new])
-            return last._replace(health=Health(outcome="not compared", model_id=last.health.model_id))
-        since = [e for e in self._earlier if not anchors or e.order > anchors[0].order]
+            return last._replace(health=Health(outcome="not compared", fallback=last.health.fallback))
+        since = [e for e in self._earlier if not anchor or e.order > anchor.order]
         held = [e for e in since if e.suspect]
         unjudged = [e for e in since if e.status == "pending" and not any(s.was_compared_across(e) for s in held)]
-        return self._follow([*map(self._with_history, good[:1]), *good[1:]], self._scannable(unjudged), new, held)
+        return self._follow(good and self._with_history(good), self._scannable(unjudged), new, held)
 
-    def likely_model(self) -> str:
-        """For a checkpoint that is too broken to show which model it is of."""
-        models = [entry.model_id for entry in self._earlier]
-        return models[-1] if models and self._entry.model_id not in models else self._entry.model_id
+    def _next_good_instead(self) -> Entry | None:
+        """The newest is judged first, and its prune may have removed all the good ones before this one."""
+        entry, known = self._entry, self._run.ledger.checkpoints.values()
+        had_one = any(e.removed_at and e.good and e.line == entry.line and e.order < entry.order for e in known)
+        return next((e for e in self._later if e.is_trusted and e.scanned != "none"), None) if had_one else None
 
     def diverged(self, summary: Summary | None) -> str | None:
         """Why the guard rejects the checkpoint, if it does. One with no metric answers for any that has its weights."""
-        rules, entry = self._rules, self._entry
-        if rules.metric in entry.metrics or not (rules.guard and summary and summary.rows):
-            return retention.diverged(entry, self._others, rules)
+        rules, entry = self._rules, self._own
+        own_reason = retention.diverged(entry, self._others, rules)
+        if (rules.metric in entry.metrics and not entry.is_alias) or not (rules.guard and summary and summary.rows):
+            return own_reason
         weights = summary.weights_hash
         twins = [e for e in self._run.ledger.checkpoints.values() if e.weights_hash == weights]
-        unjudged = [e for e in self._earlier[-_FEWEST_SAVES:] if not e.weights_hash and e.folder in self._backlog.files]
+        unjudged = [e for e in self._earlier[-_FEWEST_SAVES:] if not e.weights_hash and self._backlog.weights_of(e)]
         twins += [point.entry for point in self._summarised(unjudged) if point.summary.weights_hash == weights]
         reasons = ((twin, retention.diverged(twin, self._others, rules)) for twin in twins if not twin.good)
-        return next((f"its weights are those of {twin.name}, and {why}" for twin, why in reasons if why), None)
-
-    def _last_good_of_each_model(self, trusted: Sequence[Entry]) -> list[Entry]:
-        """That of the model which it is likely to be of comes first."""
-        newest: dict[str, Entry] = {}
-        # What format 1 could not scan may be in a format that is scanned now.
-        for entry in (entry for entry in trusted if entry.scanned != "none"):
-            newest.setdefault(entry.model_id, entry)
-        return sorted(newest.values(), key=lambda entry: entry.model_id != self._entry.model_id)[:_MOST_MODELS]
-
-    def _next_good_instead(self) -> list[Entry]:
-        """The newest is judged first, and its prune may have removed all the good ones before this one."""
-        entry, known = self._entry, self._run.ledger.checkpoints.values()
-        had_one = any(
-            e.removed_at and e.good and e.subfolder == entry.subfolder and e.order < entry.order for e in known
-        )
-        return [e for e in self._later if had_one and e.model_id == entry.model_id and e.scanned != "none"][:1]
+        return next((f"its weights are those of {twin.name}, and {why}" for twin, why in reasons if why), own_reason)
 
     def _with_history(self, point: Summarised) -> Summarised:
         """A checkpoint that was pushed by itself, or by an earlier release, has none until it is given one."""
         if point.summary.history:
             return point
         before = [e for e in self._earlier if e.order < point.entry.order and not e.suspect]
-        at_hand = [e for e in before if e.weights_hash or e.folder in self._backlog.files]
-        *_, last = health.follow([], [*self._summarised(at_hand[-2:]), point])
+        at_hand = itertools.islice((e for e in reversed(before) if e.weights_hash or self._backlog.weights_of(e)), 2)
+        *_, last = health.follow(None, [*self._summarised([*at_hand][::-1]), point])
         return point._replace(summary=last.summary)
 
     def _follow(
-        self, good: Sequence[Summarised], unjudged: Sequence[Entry], new: Summarised, held: Sequence[Entry]
+        self, good: Summarised | None, unjudged: Sequence[Entry], new: Summarised, held: Sequence[Entry]
     ) -> Assessment:
         """Of a long backlog it scans the newest and as many of the rest, and then closes in on the last good one."""
         half = max(_FEWEST_SAVES, min(_MOST_SAVES, _MOST_BYTES // max(1, self._entry.bytes))) // 2
@@ -139,9 +139,10 @@ class Predecessors:
 
     def _scannable(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that are on this disk, and the newest few that a node which died has left on the Hub."""
-        entries = [entry for entry in entries if not retention.diverged(entry, self._others, self._rules)]
-        on_the_hub = [e.folder for e in entries if not (e.folder in self._backlog.files or isinstance(e, Unsent))]
-        return [e for e in entries if e.folder in self._backlog.files or e.folder in on_the_hub[-_MOST_DOWNLOADS:]]
+        entries = [e for e in entries if not (self._rules.guard and retention.diverged(e, self._others, self._rules))]
+        far = [e.folder for e in entries if not (isinstance(e, Unsent) or self._backlog.weights_of(e))]
+        too_far = set(far[:-_MOST_DOWNLOADS])
+        return [entry for entry in entries if entry.folder not in too_far]
 
     def _summarised(self, entries: Iterable[Entry]) -> Iterator[Summarised]:
         return (Summarised(entry, summary) for entry in entries if (summary := self._summary(entry)))
@@ -157,14 +158,14 @@ class Predecessors:
         return None
 
     def _of_local_files(self, entry: Entry) -> Summary | None:
-        if not (files := self._backlog.files.get(entry.folder)):
+        if not (files := self._backlog.weights_of(entry)):
             return None
         # The verdicts on a backlog each go through the same checkpoints.
         cached = state.home() / "summaries" / f"{fingerprint([str(files.folder), dict(files.stats)])}.json"
         with contextlib.suppress(ValueError):
             if fields := state.load(cached):
                 return Summary.model_validate(fields)
-        summary = self._scan(entry, files.folder, _with_weights(files.stats))
+        summary = self._scan(entry, files.folder, list(files.stats))
         if not files.is_unchanged():
             return None
         if summary:
@@ -177,8 +178,7 @@ class Predecessors:
         if isinstance(entry, Unsent):
             return None
         with contextlib.suppress(Damaged), scratch.download_folder(state.home()) as folder:
-            payloads = self._run.store.manifest(entry).payloads
-            weights = {name: payloads[name] for name in _with_weights(payloads)}
+            weights = self._run.store.manifest(entry).files_with(*MAY_BE_WEIGHTS, "state", None)
             if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
                 fetching.fetch(self._run, self._task, entry, weights, folder)
                 return self._scan(entry, folder, list(weights))
@@ -190,6 +190,23 @@ class Predecessors:
         return summary if summary and summary.rows else None
 
 
-def _with_weights(files: Collection[str]) -> list[str]:
-    """ZeRO-3 keeps its weights in the optimizer's files."""
-    return [name for name in files if not names.is_only_optimizer(name) or name.endswith("optim_states.pt")]
+def _beside_its_run(entry: Entry, others: Sequence[Entry]) -> Entry:
+    """Returns the first `best.pt`, final model or export as if it were of the line that it came from."""
+    if entry.is_alias or any(other.line == entry.line and other.order < entry.order for other in others):
+        return entry
+    before = (e for e in others if e.saved_at <= entry.saved_at and (entry.step is None or e.order.step <= entry.step))
+    mains = (e for e in before if e.line != entry.line and "#" in e.series and lines.goes_with(entry, e))
+    if not (main := next(iter(lines.newest_first(mains)), None)):
+        return entry
+    order = Order(main.order.generation, entry.step or main.order.step, main.order.sequence + 1)
+    return entry.replace(line=main.line, order=order)
+
+
+def _before_the_fork(entry: Entry, line: Sequence[Entry], others: Sequence[Entry]) -> list[Entry]:
+    """Until a line that went back has a good checkpoint, those of the same model that it went back from stand in."""
+    if not entry.order.generation or any(other.is_trusted for other in line):
+        return []
+    alike = (
+        e for e in others if (e.series, e.sources, e.names_hash) == (entry.series, entry.sources, entry.names_hash)
+    )
+    return [e for e in alike if e.is_trusted and e.order < entry.order and 0.9 < e.bytes / entry.bytes < 1.1]

@@ -4,14 +4,18 @@ Whatever the ledger shows is read off the difference between two ledgers, so no 
 Only `Sent` and `Changed`, which it does not show, are reported by a job.
 """
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from structlog.stdlib import BoundLogger
 
+from ckptsync.model import lines
 from ckptsync.model.destination import Destination
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry, Rules
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.verdict import Verdict
+from ckptsync.report import rows
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,23 @@ class WentBack:
     def words(self) -> str:
         steps = f"from {self.before.step} to {self.entry.step}"
         return f"the step went back {steps}; if that was no rollback, a resume has failed"
+
+
+@dataclass(frozen=True)
+class NewLine:
+    """A checkpoint continues none of those that are stored."""
+
+    entry: Entry
+    other: Entry
+    """The newest of the line that it might be taken for."""
+
+    def words(self, dest: Destination) -> str:
+        older = min(self.entry, self.other, key=lambda entry: entry.saved_at)
+        command = shlex.join(["ckptsync", "delete", str(dest), older.line])
+        return (
+            f"{self.entry.name} does not continue {self.other.name}, so each line keeps its own checkpoints; "
+            f"to remove the older line, run `{command}`"
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +88,7 @@ class Changed:
     entry: Entry
 
 
-Event = Published | WentBack | Judged | Removed | Sent | Changed
+Event = Published | WentBack | NewLine | Judged | Removed | Sent | Changed
 
 
 def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:
@@ -76,7 +97,7 @@ def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -
     Other writers announce their own changes. Verdicts come last, since one ends a checkpoint's story.
     """
     events = [event for folder, verdict in ours.items() for event in _changes(before, after, folder, verdict)]
-    return sorted(events, key=lambda event: (Published, WentBack, Removed, Judged).index(type(event)))
+    return sorted(events, key=lambda event: (Published, WentBack, NewLine, Removed, Judged).index(type(event)))
 
 
 def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None) -> Iterator[Event]:
@@ -86,6 +107,7 @@ def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None
     if not old:
         yield Published(new)
         yield from _went_back(before, new)
+        yield from _new_line(before, new, after.rules)
     if new.removed_at and not (old and old.removed_at):
         yield Removed(new)
     if new.checked_at != (old.checked_at if old else 0):
@@ -93,16 +115,20 @@ def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None
 
 
 def _went_back(ledger: Ledger, new: Entry) -> Iterator[WentBack]:
-    """Only the first of a generation that is listed has gone back. Another folder's or model's steps do not count."""
-    alike = (e for e in ledger.checkpoints.values() if (e.subfolder, e.model_id) == (new.subfolder, new.model_id))
-    latest = max((e for e in alike if e.step is not None), key=lambda e: e.order, default=None)
-    if (
-        latest
-        and latest.order.generation < new.order.generation
-        and new.step is not None
-        and new.step < latest.order.step
-    ):
+    """Only the first of a generation that is listed has gone back."""
+    series = (e for e in ledger.checkpoints.values() if e.series == new.series and e.step is not None)
+    alike = (e for e in series if e.line == new.line or not set(e.sources).isdisjoint(new.sources))
+    latest = max(alike, key=lambda entry: entry.order, default=None)
+    if latest and latest.order.generation < new.order.generation and new.order.step < latest.order.step:
         yield WentBack(new, latest)
+
+
+def _new_line(ledger: Ledger, new: Entry, rules: Rules) -> Iterator[NewLine]:
+    if any(lines.group_of(entry, rules) == lines.group_of(new, rules) for entry in ledger.checkpoints.values()):
+        return
+    others = (e for e in lines.apart(ledger.listed(), rules) if not lines.are_one_run(e, new))
+    if other := min(others, key=lambda entry: entry.series != new.series, default=None):
+        yield NewLine(new, other)
 
 
 def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept: str | None) -> None:
@@ -112,6 +138,8 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
             log.info("published", checkpoint=entry.name, path=dest.path(entry.folder))
         case WentBack():
             log.warning("went back", checkpoint=entry.name, reason=event.words)
+        case NewLine():
+            log.warning("new line", checkpoint=entry.name, reason=event.words(dest))
         case Removed():
             log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
         case Changed():
@@ -126,4 +154,5 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
                 if entry.status == "pending" and not entry.damaged
                 else log.error
             )
-            write(entry.status, checkpoint=entry.name, device=verdict and verdict.forward.device, reason=entry.reason)
+            device, reason = verdict and verdict.forward.device, rows.reason(dest, entry)
+            write(entry.status, checkpoint=entry.name, device=device, reason=reason)

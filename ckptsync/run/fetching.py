@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptsync.errors import NeedsPerson
 from ckptsync.hub import Wanted
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Base, Payload
 from ckptsync.model.record import Damaged
 from ckptsync.mover.receiving import bookmark_of
@@ -29,7 +29,7 @@ class BadCopy(Damaged):
         self.path, self.sha256 = path, sha256
         what = f"{path}'s base {base.folder}/{base.name}" if base else path
         self.reason = f"the Hub's copy of {what} is missing or differs from the manifest"
-        super().__init__(f"In {entry_name}, {self.reason}; push it again from a machine that has it.")
+        super().__init__(f"In {entry_name}, {self.reason}", "push it again from a machine that has it")
 
 
 def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], folder: Path) -> None:

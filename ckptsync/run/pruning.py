@@ -1,13 +1,15 @@
 """Carries out retention's plan. A dry run is the same plan, not carried out."""
 
 import contextlib
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ckptsync.errors import NewerFormat
 from ckptsync.hub import Change, Store
-from ckptsync.model import retention
-from ckptsync.model.groups import group_of, note_on
-from ckptsync.model.ledger import Entry, Ledger, newest_first
+from ckptsync.model import lines, packs, retention
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import MAX_FILES, Payload
 from ckptsync.model.record import Damaged
 from ckptsync.model.retention import Decision
@@ -19,6 +21,8 @@ from ckptsync.run.readback import Proof
 from ckptsync.run.run import Run
 from ckptsync.run.task import Task
 from ckptsync.util import text
+
+_MOST_TO_AUDIT = 100
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class _Removal:
 def with_removals(run: Run, change: Change) -> Change:
     """Returns the change extended by the removal of what it displaces, so that both are one commit."""
     try:
-        removal = _removal(run.store, change.ledger)
+        removal = _removal(run.store, change.ledger, always_audit=False)
     except NewerFormat as error:
         run.log.warning("nothing is pruned", cause=str(error))
         return change
@@ -54,8 +58,8 @@ def with_removals(run: Run, change: Change) -> Change:
     return Change(change.title, removal.ledger, put, {**change.remove, **removal.paths})
 
 
-def _removal(store: Store, ledger: Ledger) -> _Removal:
-    decisions, audited = _safe_plan(store, ledger)
+def _removal(store: Store, ledger: Ledger, *, always_audit: bool = True) -> _Removal:
+    decisions, audited = _safe_plan(store, ledger, always_audit)
     paths: dict[str, Payload | None] = {}
     tombstones = []
     for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
@@ -75,24 +79,27 @@ def _removal(store: Store, ledger: Ledger) -> _Removal:
     return _Removal(decisions, audited.with_entries(*tombstones), paths, audited != ledger)
 
 
-def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
+def _safe_plan(store: Store, ledger: Ledger, always_audit: bool) -> tuple[list[Decision], Ledger]:
     """The plan, once the Hub has shown that what stays can be restored, and the ledger with any damage in it.
 
-    Nothing is removed from a group in which damage has just been found. Raises `NewerFormat`.
+    Nothing is removed from a line in which damage has just been found. Raises `NewerFormat`.
     """
     listed, rules = ledger.listed(), ledger.rules
     decisions = retention.plan(listed, rules)
     lacks_the_metric = rules.keep_best and not any(rules.metric in entry.metrics for entry in listed)
     if lacks_the_metric and not all(decision.keep for decision in decisions):
         decisions = [Decision(entry, True, (f"no checkpoint has the metric {rules.metric} yet",)) for entry in listed]
-    damage = auditing.find_damage(store, [d.entry for d in decisions if d.keep], _displacing(decisions))
+    # An audit lists the whole run, so a verdict that removes nothing leaves that of a long run to the next prune.
+    is_needless = not always_audit and len(listed) > _MOST_TO_AUDIT and all(decision.keep for decision in decisions)
+    staying = [] if is_needless else [decision.entry for decision in decisions if decision.keep]
+    damage = auditing.find_damage(store, staying, _displacing(decisions))
     audited = auditing.with_damage(ledger, damage)
     damaged = {
-        group_of(e, rules): e for e in audited.listed() if e.damaged and not ledger.checkpoints[e.folder].damaged
+        lines.group_of(e, rules): e for e in audited.listed() if e.damaged and not ledger.checkpoints[e.folder].damaged
     }
 
     def after_the_audit(decision: Decision) -> Decision:
-        entry, culprit = audited.checkpoints[decision.entry.folder], damaged.get(group_of(decision.entry, rules))
+        entry, culprit = audited.checkpoints[decision.entry.folder], damaged.get(lines.group_of(decision.entry, rules))
         if entry.folder in damage:
             return Decision(entry, True, (*decision.reasons, damage[entry.folder]))
         return (
@@ -115,25 +122,46 @@ def _displacing(decisions: list[Decision]) -> list[Entry]:
 
 
 def prove_bases(run: Run, task: Task, ledger: Ledger) -> bool:
-    """Reads bases back before a good checkpoint that does without them is removed. Returns whether all were sound.
+    """Reads back the bases that are due for it. Returns whether all were sound.
 
-    A check unpacks differences against the base on this disk, so the Hub's may have been damaged since its own check.
+    That is every ten saves or every day, and before a good checkpoint that does without them is removed.
     """
+    if not any(entry.bases for entry in ledger.listed()):
+        return True
     decisions = retention.plan(ledger.listed(), ledger.rules)
     doomed = [decision.entry for decision in decisions if not decision.keep and decision.entry.good]
-    proof, is_sound = Proof(run, task, "a base", None), True
+    due = packs.with_unread_bases(ledger, time.time())
     for entry in _displacing(decisions):
-        rivals = [e for e in doomed if group_of(e, ledger.rules) == group_of(entry, ledger.rules)]
-        folders = {f for f in entry.bases or () if any(f not in (e.folder, *(e.bases or ())) for e in rivals)}
-        if not folders:
-            continue
+        rivals = [e for e in doomed if lines.group_of(e, ledger.rules) == lines.group_of(entry, ledger.rules)]
+        if any(folder not in (e.folder, *(e.bases or ())) for folder in entry.bases or () for e in rivals):
+            due.append(entry)
+    if not (is_sound := read_bases(run, task, due)) or not due:
+        return is_sound
+    now = time.time()
+
+    def note(stored: Ledger) -> Change | None:
+        read = [e for entry in due if (e := stored.still_listed(entry)) and e.bases_read_at < now - 0.001]
+        noted = stored.with_entries(*(entry.replace(bases_read_at=now) for entry in read))
+        return Change("Note bases as read", noted) if read else None
+
+    run.update(note)
+    return True
+
+
+def read_bases(run: Run, task: Task, entries: Iterable[Entry], *, their_own_too: bool = False) -> bool:
+    """Reads from the Hub the bases that these need, and records any damage. Returns whether there was none."""
+    proof, is_sound = Proof(run, task, "a base", None), True
+    for entry in entries:
         with contextlib.suppress(Damaged):
-            bases = {name: file.base for name, file in run.store.manifest(entry).payloads.items() if file.base}
-            objects = {name: base.objects for name, base in bases.items() if base.folder in folders}
-            bad = set(proof.finish("", {path: file for needs in objects.values() for path, file in needs.items()}))
-            for name in (name for name, needs in objects.items() if not bad.isdisjoint(needs)):
-                base, is_sound = bases[name], False
-                auditing.record_bad_copy(run, entry, BadCopy(entry.name, name, base.file.stored.sha256, base))
+            manifest = run.store.manifest(entry)
+            names = [name for name, file in manifest.payloads.items() if file.pack]
+            bases = dict(zip(names, packs.bases_in(manifest), strict=True))
+            bases = {name: base for name, base in bases.items() if their_own_too or base.folder != entry.folder}
+            bad = set(proof.finish("", {path: file for base in bases.values() for path, file in base.objects.items()}))
+            for name, base in bases.items():
+                if not bad.isdisjoint(base.objects):
+                    is_sound, foreign = False, manifest.payloads[name].base
+                    auditing.record_bad_copy(run, entry, BadCopy(entry.name, name, base.file.stored.sha256, foreign))
     return is_sound
 
 
@@ -155,7 +183,7 @@ def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Prune
             run.update(edit, tidy=True)
     # A plan is made again after a conflict and for each commit of a long removal, and the last decision on each counts.
     latest = {decision.entry.folder: decision for plan in plans for decision in plan.decisions}
-    decisions = [latest[entry.folder] for entry in newest_first(decision.entry for decision in latest.values())]
+    decisions = [latest[entry.folder] for entry in lines.newest_first(decision.entry for decision in latest.values())]
     doomed = [decision.entry for decision in decisions if not decision.keep]
     return Pruned(
         checkpoints=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
@@ -164,10 +192,11 @@ def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Prune
         bytes_removed=sum(entry.stored_bytes for entry in doomed),
         bytes_reclaimed=run.store.reclaimed - reclaimed_before,
         history_kept=run.store.why_history_stays(run.rules) if doomed else None,
-        notes=list(filter(None, [note_on((d.entry for d in decisions if d.keep), run.rules)])),
+        notes=list(filter(None, [lines.note_on((d.entry for d in decisions if d.keep), run.rules)])),
     )
 
 
 def is_done(ledger: Ledger) -> bool:
-    """Whether the rules keep all that is listed."""
-    return all(decision.keep for decision in retention.plan(ledger.listed(), ledger.rules))
+    """Whether the rules keep all that is listed, and no base is due to be read."""
+    is_all_kept = len(retention.kept(listed := ledger.listed(), ledger.rules)) == len(listed)
+    return is_all_kept and not packs.with_unread_bases(ledger, time.time())

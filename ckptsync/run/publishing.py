@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ckptsync.errors import NeedsPerson
 from ckptsync.hub import Change, Control, Vanished
-from ckptsync.model.ledger import MAX_LISTED, UNPACK_SCRIPT, Entry, Ledger, Segment
-from ckptsync.model.manifest import Manifest, Payload, Save, bases_of, carried, digest, totals
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import MAX_LISTED, UNPACK_SCRIPT, Ledger, Segment
+from ckptsync.model.manifest import FileRole, Manifest, Payload, Save, bases_of, carried, digest, totals
 from ckptsync.model.record import Damaged
 from ckptsync.run import fetching, provenance
 from ckptsync.run.run import Run
@@ -26,14 +27,18 @@ def find_twin(ledger: Ledger, save: Save, identity: str) -> Entry | None:
 
 
 def new_manifest(
-    run: Run, ledger: Ledger, save: Save, payloads: Mapping[str, Payload], folder: str | None = None
+    run: Run,
+    ledger: Ledger,
+    save: Save,
+    payloads: Mapping[str, Payload],
+    roles: Mapping[str, FileRole],
+    folder: str | None = None,
 ) -> Manifest:
     """Builds the manifest, by default for a folder that was never used."""
     identity = digest(payloads)
     folder = folder or _free_folder(run, ledger, save, identity)
-    return Manifest(
-        **save.save_fields() | totals(payloads), folder=folder, digest=identity, payloads=dict(sorted(payloads.items()))
-    )
+    files, roles = dict(sorted(payloads.items())), {path: roles[path] for path in sorted(payloads) if path in roles}
+    return Manifest(**save.save_fields() | totals(files), folder=folder, digest=identity, payloads=files, roles=roles)
 
 
 def listing(

@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptsync.errors import Cancelled, Error
 from ckptsync.hub import Control, Wanted
 from ckptsync.model import packs
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
-from ckptsync.model.ledger import Entry, Rules
+from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.manifest import Save
 from ckptsync.model.verdict import PROBE_LOSS
 

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator
 from ckptsync import hub
 from ckptsync.config import Settings
 from ckptsync.hub import Change, Edit, Movers
-from ckptsync.model.ledger import Ledger, Rules
+from ckptsync.model.entry import Rules
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import PACK, blob_payload
+from ckptsync.model.upgrade import upgraded
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import card
 from ckptsync.run import events, rules
@@ -60,6 +62,10 @@ class Run:
     def rules(self) -> Rules:
         return self.ledger.rules
 
+    @property
+    def stored_rules(self) -> Rules:
+        return self._ledger.rules
+
     def refresh(self) -> Ledger:
         """Reads the ledger again."""
         with self._turn():
@@ -75,8 +81,8 @@ class Run:
     def update(self, edit: Edit, *, tidy: bool = False) -> Ledger:
         """Applies `edit` to the latest ledger. `tidy` also reclaims storage and updates the verified branch."""
 
-        def with_flags_and_card(stored: Ledger) -> Change | None:
-            ledger = self._with_flags(stored)
+        def with_flags_and_card(as_read: Ledger) -> Change | None:
+            ledger = self._with_flags(stored := upgraded(as_read))
             change = edit(ledger)
             if not change and ledger is not stored and stored.checkpoints:
                 change = Change("Change the rules", ledger)
@@ -116,7 +122,7 @@ class Run:
 
     def _see(self, ledger: Ledger) -> None:
         """Takes a ledger that was read or written, and turns what is new in it into events."""
-        news = events.between(self._ledger, ledger, self._edited)
+        news = events.between(self._ledger, ledger := upgraded(ledger), self._edited)
         self._ledger, self.read_at = ledger, time.time()
         for event in news:
             history_kept = self.store.why_history_stays(self.rules) if isinstance(event, Removed) else None

@@ -77,7 +77,7 @@ class Sender:
         ledger, save, store = self._run.ledger, self._save, self._run.store
         giver = min(
             packs.givers(ledger),
-            key=lambda entry: (entry.subfolder != save.subfolder, entry.names_hash != save.names_hash),
+            key=lambda entry: (entry.line != save.line, entry.names_hash != save.names_hash),
             default=None,
         )
         if not (self._spool and giver) or packs.needs_new_bases(giver, ledger):

@@ -1,12 +1,12 @@
 """Turns a checkpoint's findings into a verdict, and records it."""
 
 import contextlib
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
 from ckptsync.hub import Change
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Forward, Health, ReadBack, Status, Verdict, judge
 from ckptsync.run import auditing, fetching
@@ -39,11 +39,9 @@ def verdict_on(
         if found_by_a_node and (
             health.outcome != "ruined" or (found_by_a_node.last_good or ()) > (health.last_good or ())
         ):
-            health = found_by_a_node.replace(model_id=health.model_id)
+            health = found_by_a_node
         if status in ("intact", "verified"):
             status, reason = _with_health(run, entry, status, reason, health)
-    elif status == "rejected":
-        health = Health(outcome="not compared", model_id=before.likely_model())
     return Verdict(
         digest=entry.digest,
         status=status,
@@ -89,9 +87,8 @@ def record(
         if _says_less(run, verdict, current) or (not anew and _is_no_news(verdict, current, checked_with)):
             return None
         scored = current.replace(checked_with=checked_with, metrics=entry.metrics | current.metrics)
-        judged = scored.with_verdict(verdict)
         title = f"Mark {entry.folder[:80]} {verdict.status}"
-        return extend(Change(title, ledger.with_entries(judged), files_of(current, verdict)))
+        return extend(Change(title, ledger.with_verdict(scored, verdict), files_of(current, verdict)))
 
     return run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
 
@@ -102,11 +99,7 @@ def _with_health(
     # A comparison that is less sure than the first was does not clear a suspect.
     stays_suspect = health.outcome != "follows" and entry.last_good is not None and not entry.accepted
     if run.rules.holds and (health.outcome == "ruined" or stays_suspect):
-        sign = health.reason or "it did not follow from the last good checkpoint"
-        return (
-            "suspect",
-            f"{sign}; to accept it, run `{shlex.join(['ckptsync', 'mark', str(run.dest), entry.name, 'ok'])}`",
-        )
+        return "suspect", health.reason or "it did not follow from the last good checkpoint"
     return status, "; ".join(filter(None, [health.reason and f"warning: {health.reason}", reason])) or None
 
 

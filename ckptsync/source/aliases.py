@@ -1,8 +1,10 @@
-"""`last` and `best`: other names for a checkpoint that the source has already."""
+"""`last` and `best`: other names for a checkpoint that the source has already. It is sent once, and remembers them."""
 
+import bisect
 import re
 from collections.abc import Sequence
 
+from ckptsync.model.destination import storable
 from ckptsync.source.completeness import is_same_save
 from ckptsync.source.found import File, Found
 
@@ -20,17 +22,30 @@ def without_links(founds: Sequence[Found]) -> list[Found]:
         if not (linked or (repeated and found.is_numbered)):
             kept.setdefault(found.stat_hash, found)
             taken.update(found.files.values())
+        if (original := kept.get(found.stat_hash, found)) is not found:
+            _add_name(original, found)
     return list(kept.values())
 
 
 def without_repeats(founds: Sequence[Found]) -> list[Found]:
-    """Lightning's `last.ckpt` is a second save of a numbered file's tensors, with other bytes around them."""
-    lone = [found for found in founds if found.is_one_file]
+    """A file with no number may be a second save of another's tensors, with other bytes around them."""
+    lone = sorted((found for found in founds if found.is_one_file), key=lambda found: found.saved_at)
+    numbered, originals, repeats = [found for found in lone if found.number], list[Found](), set()
+    for found in sorted((found for found in lone if not found.number), key=lambda found: found.place.label == "best"):
+        # Only the nearest in time are opened, so that the cost of a scan does not grow with the run.
+        at = bisect.bisect(numbered, found.saved_at, key=lambda other: other.saved_at)
+        near = [
+            *numbered[max(0, at - 1) : at + 1],
+            *(o for o in originals if o.base == found.base and found.place.label),
+        ]
+        if original := next((o for o in near if is_same_save(found.path(*found.files), o.path(*o.files))), None):
+            _add_name(original, found)
+            repeats.add(found.name)
+        else:
+            originals.append(found)
+    return [found for found in founds if found.name not in repeats]
 
-    def is_repeat(found: Found) -> bool:
-        # Only the nearest in time is opened, so that the cost of a scan does not grow with the run.
-        earlier = (other for other in lone if other.is_numbered and other.saved_at <= found.saved_at)
-        first = max(earlier, key=lambda other: other.saved_at, default=None)
-        return bool(first and is_same_save(found.path(*found.files), first.path(*first.files)))
 
-    return [found for found in founds if not (found.is_one_file and not found.number and is_repeat(found))]
+def _add_name(original: Found, other: Found) -> None:
+    if other.is_one_file and not other.number and all(map(storable, other.name.split("/"))):
+        original.also_named += (other.name, *other.also_named)

@@ -3,12 +3,15 @@
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.model.destination import storable
 from ckptsync.source import belongings
+
+_SETTING = re.compile(r"(?<![a-z])(?!step|epoch|iter|checkpoint|ckpt)[a-z]+[-_=]?\d+(?:\.\d+)?(?:e-?\d+)?")
 
 
 class Attached(NamedTuple):
@@ -61,9 +64,13 @@ def _matches(folder: Path, segments: Sequence[str]) -> Iterator[Path]:
 
 
 def nearest(log: Path, root: Path, checkpoints: Collection[str]) -> set[str]:
-    """The checkpoints that share the most folders with a log."""
-    shared = {name: len(os.path.commonpath([log.parent, root / name])) for name in checkpoints}
-    most = max(shared.values(), default=0)
+    """The checkpoints that share the most folders with a log, and then the most settings, such as `seed2`."""
+    settings, folder = set(_SETTING.findall(log.stem)), log.parent
+    shared = {
+        name: (len(os.path.commonpath([folder, f"{root}/{name}"])), len(settings.intersection(_SETTING.findall(name))))
+        for name in checkpoints
+    }
+    most = max(shared.values(), default=None)
     return {name for name, count in shared.items() if count == most}
 
 

@@ -55,6 +55,11 @@ def records_progress(name: str) -> bool:
     return bool(_PROGRESS.fullmatch(name))
 
 
+def is_a_models(name: str) -> bool:
+    """Whether a trainer writes a file of this name beside its weights."""
+    return bool(_BELONGS.fullmatch(name)) or name == "README.md"
+
+
 def is_companion(name: str, weights: Collection[str]) -> bool:
     """Whether it is named after one of these files, as `model.safetensors.sha256` and `ckpt.index` are."""
     is_record = re.search(rf"({_RECORD}|\.(index|meta|sha256|md5|data)|_data)$", name)

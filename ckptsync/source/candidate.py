@@ -1,11 +1,11 @@
 """A checkpoint in the trainer's folder, and its files wherever they lie."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptsync.model.manifest import Payload, Save
+from ckptsync.model.manifest import MAY_BE_WEIGHTS, FileRole, Payload, Save
 from ckptsync.source.found import ALL_HERE, File, Found
 from ckptsync.source.layouts import Facts
 from ckptsync.source.series import Number
@@ -33,6 +33,9 @@ class Files:
 
     def path(self, name: str) -> Path:
         return self.elsewhere.get(name) or self.folder / name
+
+    def only(self, names: Collection[str]) -> "Files":
+        return Files(self.folder, {name: file for name, file in self.stats.items() if name in names}, self.elsewhere)
 
     def in_its_folder(self) -> "Files":
         """Returns them without those that lie elsewhere."""
@@ -86,38 +89,25 @@ NO_PART_FACTS = PartFacts()
 class Candidate:
     """A checkpoint as it was found in the trainer's folder. Any change to its files makes it another candidate."""
 
-    stat_hash: str
-    name: str
+    save: Save
+    """What its names, sizes and times say, until `describe` has added what must be read from inside."""
     files: Files
+    roles: Mapping[str, FileRole]
     number: Number | None
     one_file: bool
-    saved_at: float
-    found_at: float
     marked: bool = False
     """A marker or a format vouches for all of it."""
-    marker_hash: str | None = None
     part: PartFacts = NO_PART_FACTS
-    is_own_folder: bool = False
-    written_at: float | None = None
-    """As in `Save`."""
-    is_in_a_series: bool = False
-    weights: tuple[str, ...] = ()
-    """The files that hold the model."""
-    has_optimizer: bool = False
 
-    def outline(self) -> Save:
-        """Returns what its names, sizes and times say. `describe` adds what must be read from inside."""
-        return Save(
-            name=self.name,
-            step=self.number.value if self.number else None,
-            bytes=self.files.bytes,
-            files=len(self.files.stats),
-            has_optimizer=self.has_optimizer,
-            saved_at=self.saved_at,
-            found_at=self.found_at,
-            stat_hashes=(self.stat_hash,),
-            marker_hash=self.marker_hash,
-            is_own_folder=self.is_own_folder,
-            is_in_a_series=self.is_in_a_series,
-            written_at=self.written_at,
-        )
+    @property
+    def stat_hash(self) -> str:
+        return self.save.stat_hashes[0]
+
+    @property
+    def name(self) -> str:
+        return self.save.name
+
+    @property
+    def weights(self) -> list[str]:
+        """The files that may hold the model."""
+        return [name for name, role in self.roles.items() if role in MAY_BE_WEIGHTS]

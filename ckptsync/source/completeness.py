@@ -199,6 +199,8 @@ def check_union(
 def is_same_save(one: Path, other: Path) -> bool:
     """Whether two torch files hold the same tensors, as two saves of one moment do."""
     try:
+        if one.samefile(other):
+            return True
         first, second = (_contents(path, File.of(path.stat())).tensors_id for path in (one, other))
     except (formats.Torn, OSError):
         return False

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.config import Settings
+from ckptsync.model import naming
 from ckptsync.model.destination import storable
-from ckptsync.source import aliases, fields, names, patterns, series, shared_state
+from ckptsync.source import aliases, names, patterns, series, shared_state, times
 from ckptsync.source.folders import Walk
 from ckptsync.source.found import File, Found
 from ckptsync.source.gathering import Gatherer
@@ -73,7 +74,11 @@ def _in_folder(listing: Listing, gatherer: Gatherer, kinds: Kinds, chosen: Seque
 def _plausible(founds: Sequence[Found], listing: Listing) -> tuple[list[Found], list[Found]]:
     """Returns the checkpoints and the others. Outputs are numbered by step too, and would hold up a push."""
     has_others = any(found.has_weights and not _side_folder(found, listing) for found in founds)
-    has_networks = any(found.has_weights and not _looks_like_data(found) for found in founds)
+    data = [found for found in founds if _looks_like_data(found)]
+    has_networks = sum(found.has_weights for found in founds) > len(data)
+    # One bare tensor may be a learned embedding. Several that were written together are a dataset.
+    tensors = [found.files[name] for found in data for name in found.at_least(Kind.PRESUMED)]
+    is_a_heap = len(tensors) > 2 and times.in_one_burst(tensors, times.SHORT_PAUSE)
     checkpoints: list[Found] = []
     others: list[Found] = []
     for found in founds:
@@ -83,7 +88,7 @@ def _plausible(founds: Sequence[Found], listing: Listing) -> tuple[list[Found], 
         if is_excluded and not (found.has_weights if found.loose else found.files):
             continue
         if found.has_weights or found.problem or found.loose:
-            is_plausible = not ((is_aside and has_others) or (has_networks and _looks_like_data(found)))
+            is_plausible = not ((is_aside and has_others) or ((has_networks or is_a_heap) and _looks_like_data(found)))
         else:
             has_begun = found.sibling or found.temporary or not has_others
             is_plausible = bool(has_begun) and not is_aside
@@ -119,8 +124,9 @@ def _note(listing: Listing, founds: Sequence[Found], why: str) -> None:
 def _link_siblings(founds: Sequence[Found]) -> None:
     by_series = defaultdict(list)
     for found in founds:
+        found.family = found.given_series or naming.series_of(found.name, found.number.value if found.number else None)
         if found.number or found.place.tag:
-            by_series[found.name.rpartition("/")[0], fields.parse(found.basename).pattern].append(found)
+            by_series[found.family].append(found)
     for members in by_series.values():
         members.sort(key=lambda found: (found.number or (), found.name))
         sibling = next((found for found in members if found.has_weights), None)

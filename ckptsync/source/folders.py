@@ -7,7 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from ckptsync.source import belongings, fields, layouts, names, series, times
+from ckptsync.model import naming
+from ckptsync.source import belongings, layouts, names, series, times
 from ckptsync.source.found import File, Found
 from ckptsync.source.gathering import Gatherer, Scope
 from ckptsync.source.kinds import Kind, Kinds
@@ -59,7 +60,9 @@ class Walk:
     def _saves_among_files(self, folder: Folder, sorting: Sorting) -> list[Found]:
         saves: list[Found] = []
         for bundle in sorting.bundles:
-            if not folder.files[bundle.names[0]].is_symlink():
+            # A link with no number is another name for a save, which `aliases.py` will see.
+            is_a_name = len(bundle.names) == 1 and bundle.is_a_save and not bundle.place.number
+            if is_a_name or not folder.files[bundle.names[0]].is_symlink():
                 found = self._gatherer.files(folder, bundle.names, bundle.place)
                 (saves if bundle.is_a_save else self.strays).append(found)
         return saves
@@ -81,7 +84,7 @@ class Walk:
                 return inner
             del self.strays[first_stray:]
         found = self._gatherer.folder(folder, place, Scope.EVERYTHING if is_numbered else Scope.ALL_BUT_LOGS)
-        found.is_a_run = not (is_numbered or fields.parse(name).is_only_a_label)
+        found.is_a_run = not (is_numbered or naming.parse(name).is_only_a_label)
         found.counts_saves = bool(place.number or place.tag)
         return [found]
 
@@ -132,7 +135,7 @@ class Walk:
             with_state = {stray.base for stray in self.strays if stray.has_optimizer}
             rest = [name for name in below if name not in (*annexes, *parts) and folder.path / name not in with_state]
             self._gatherer.leave_out_unrelated(final, rest)
-        final.is_a_run = is_loose or not fields.parse(folder.path.name).is_only_a_label or _has_logs(folder)
+        final.is_a_run = is_loose or not naming.parse(folder.path.name).is_only_a_label or _has_logs(folder)
         final.counts_saves = bool(final.number)
         return final
 
@@ -143,7 +146,7 @@ def _is_enclosed(folder: Folder) -> bool:
 
 
 def _is_named_as_a_save(folder: Folder, place: Place, saves: Sequence[Found]) -> bool:
-    name = fields.parse(folder.path.name)
+    name = naming.parse(folder.path.name)
     if folder.path.name.endswith(".ckpt"):
         return True
     if place.number and place.number.is_deliberate:
@@ -163,13 +166,15 @@ def _is_a_run(folder: Folder, place: Place, saves: Sequence[Found]) -> bool:
     inner = [found for found in saves if (found.base, found.basename) != (folder.path, name)]
     steps = [found for found in inner if _has_a_step_of_its_own(found, name, place)]
     steps = [] if _are_ranks(steps) else steps
-    is_label = fields.parse(name).is_only_a_label and not fields.parse(name).is_dated
+    is_label = naming.parse(name).is_only_a_label and not naming.parse(name).is_dated
+    if is_label and any(naming.parse(found.basename).is_dated for found in inner):
+        return True
     if names.is_plain(name) or is_label:
         steps = [found for found in steps if not re.fullmatch(layouts.INNER_FOLDER, found.basename)]
         worded = [found for found in steps if found.is_numbered and not names.stem(found.basename).isdigit()]
         return bool(steps) if is_label else len(worded) > 1 or any(_is_plain(found) for found in worded)
     is_surely_a_save = bool(place.number and place.number.is_deliberate) and not name.isdigit()
-    has_labels = any(found.place.label or fields.parse(found.basename).is_dated for found in inner)
+    has_labels = any(found.place.label or naming.parse(found.basename).is_dated for found in inner)
     return bool(steps) or (has_labels and not is_surely_a_save)
 
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple, Self
 
+from ckptsync.model.manifest import FileRole
 from ckptsync.model.record import fingerprint
 from ckptsync.source import names
 from ckptsync.source.kinds import NOTHING, Content, Kind
 from ckptsync.source.series import NOWHERE, Number, Place
 
-ALL_HERE: Mapping[str, Path] = MappingProxyType({})
+ALL_HERE: Mapping[str, Path] = {}
 
 
 class File(NamedTuple):
@@ -60,6 +60,12 @@ class Found:
     """It is a folder whose name does not say that it is one of several saves."""
     counts_saves: bool = False
     """Such a folder's number or date tells it from the other saves of one run all the same."""
+    family: str = ""
+    """Its series as far as its name shows that."""
+    given_series: str | None = None
+    """From --checkpoints."""
+    also_named: tuple[str, ...] = ()
+    """The other files in the source that hold this same save."""
     notes: tuple[str, ...] = ()
     problem: str | None = None
     folder_changed_at: float = 0
@@ -92,6 +98,13 @@ class Found:
 
     def kind_of(self, name: str) -> Kind:
         return self.contents.get(name, NOTHING).kind
+
+    def role_of(self, name: str) -> FileRole | None:
+        return self.contents.get(name, NOTHING).role
+
+    @property
+    def roles(self) -> dict[str, FileRole]:
+        return {name: content.role for name, content in self.contents.items() if content.role and name in self.files}
 
     def at_least(self, kind: Kind) -> list[str]:
         """Those of the files to be sent that are of this kind, or more like a model."""

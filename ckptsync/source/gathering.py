@@ -13,7 +13,7 @@ from ckptsync.config import Settings
 from ckptsync.model.destination import storable
 from ckptsync.source import belongings, layouts, names
 from ckptsync.source.found import File, Found
-from ckptsync.source.kinds import Kind, Kinds
+from ckptsync.source.kinds import Kind, Kinds, in_company
 from ckptsync.source.listing import Folder, Listing
 from ckptsync.source.series import NOWHERE, Place
 
@@ -73,8 +73,9 @@ class Gatherer:
                     unrelated.append(path)
                 elif file := _stat(found, entry):
                     everything[path] = file
-                    if (content := self._kinds.of(entry.path)).kind > Kind.OTHER:
+                    if (content := self._kinds.of(entry.path)).kind > Kind.OTHER or content.role:
                         found.contents[path] = content
+        found.contents = in_company(found.contents, everything)
         self._sort(found, everything)
         self.leave_out_unrelated(found, unrelated)
         return found
@@ -122,13 +123,10 @@ class Gatherer:
         return not (attached or self._listing.is_excluded(path, self._listing.relative(found.base / path)))
 
     def _sort(self, found: Found, everything: Mapping[str, File]) -> None:
-        # Under ZeRO-3 the model's own files hold no weights.
-        zero3 = self._weights_only and names.is_zero_3(everything)
-        if zero3:
+        if self._weights_only and any("optim_states" in path and found.role_of(path) == "shard" for path in everything):
             found.notes += ("the optim_states files are sent despite --weights-only, as ZeRO-3 has its weights there",)
         for path, file in everything.items():
-            kind, needed = found.kind_of(path), zero3 and path.endswith("optim_states.pt")
-            unwanted = self._weights_only and not needed and _is_the_optimizers(path, kind)
+            unwanted = self._weights_only and found.role_of(path) == "optimizer"
             if self._listing.is_excluded(path, self._listing.relative(f"{found.base}/{path}")):
                 found.excluded[path] = file
             elif any(map(names.is_temporary, path.split("/"))):
@@ -139,11 +137,6 @@ class Gatherer:
                 found.files[path] = file
                 if not all(map(storable, path.split("/"))):
                     found.problem = f"the Hub cannot store the name {path!r}; rename the file, or --exclude it"
-
-
-def _is_the_optimizers(path: str, kind: Kind) -> bool:
-    is_proved = kind is Kind.WEIGHTS and not names.is_piece_of_a_format(path.rpartition("/")[2])
-    return kind is Kind.OPTIMIZER or (names.is_only_optimizer(path) and not is_proved)
 
 
 def _stat(found: Found, entry: os.DirEntry[str]) -> File | None:

@@ -3,18 +3,20 @@
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.formats import contents, dcp, hdf5, zips
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import Role, is_moment, role_of, second_guess
+from ckptsync.formats.roles import TensorRole, is_moment, role_of, second_guess
 from ckptsync.formats.tensor import Tensor
+from ckptsync.model import naming
+from ckptsync.model.manifest import FileRole
 from ckptsync.model.record import fingerprint
 from ckptsync.model.summary import plain_name
-from ckptsync.source import fields, names
+from ckptsync.source import names
 
 
 class Kind(IntEnum):
@@ -41,6 +43,8 @@ class Content(NamedTuple):
     """A hash of their names and shapes."""
     is_like_data: bool = False
     """It is one tensor, with no name or a name like `latent`."""
+    role: FileRole | None = None
+    """What is stored of all this. Discovery may guess, but a file that might hold weights is at least `unknown`."""
 
 
 NOTHING = Content(Kind.OTHER)
@@ -54,6 +58,13 @@ _IN_A_PICKLE = re.compile(rb"torch\._utils|flax|haiku|[./](weight|kernel)\b|\x06
 _DATA_TENSOR = re.compile(r"|\w*(latent|spec|mel|feature|embed|logit|image|audio|input|target)\w*")
 _STATE_PICKLE = re.compile(r"state|opt|sched|rng|random|scaler|normali|buffer|vocab|args|meta|stats|encoder|ema")
 """Any other pickle without tensors may be anything, such as a table of customers."""
+_SHARD = re.compile(r".*\.distcp|.*zero_pp_rank_.*|pytorch_model_fsdp.*|model_world_size_.*")
+_ROLES: dict[Kind, FileRole] = {
+    Kind.STATE: "state",
+    Kind.OPTIMIZER: "optimizer",
+    Kind.PRESUMED: "unknown",
+    Kind.WEIGHTS: "weights",
+}
 _OPTIMIZER_FOLDER = re.compile(r"(optim|optimizer|opt_state)s?([-_]?\d+)?")
 
 
@@ -70,8 +81,8 @@ class Kinds:
         parent = folder.rpartition("/")[2]
         hint = f"{parent}/{name}" if _OPTIMIZER_FOLDER.fullmatch(parent) else name
         if certain := _without_opening(hint):
-            return certain
-        pattern = f"{names.pattern(folder)}/{fields.parse(name).pattern}"
+            return _with_role(certain, name)
+        pattern = f"{names.pattern(folder)}/{naming.parse(name).pattern}"
         if pattern not in self.known:
             self.known[pattern] = dict(self._earlier.get(pattern, {}))
         by_size = self.known[pattern]
@@ -84,11 +95,11 @@ class Kinds:
                 ):
                     return kinds.pop()
                 with File(Path(path)) as file:
-                    by_size[size] = _read(file, hint)
+                    by_size[size] = _with_role(_read(file, hint), name)
         except Torn:
-            return _by_name(hint, Kind.PRESUMED)
+            return _with_role(_by_name(hint, Kind.STATE if names.is_small_state(name) else Kind.PRESUMED), name)
         except OSError:
-            return _by_name(hint, Kind.PRESUMED if names.is_weights(name) else Kind.OTHER)
+            return _with_role(_by_name(hint, Kind.PRESUMED if names.is_weights(name) else Kind.OTHER), name)
         return by_size[size]
 
 
@@ -98,12 +109,19 @@ def _without_opening(hint: str) -> Content | None:
     if names.is_piece_of_a_format(name):
         return _by_name(hint, Kind.WEIGHTS)
     if dcp.METADATA.fullmatch(name):
-        return Content(Kind.STATE)
+        return Content(Kind.STATE, role="shard")
+    if names.is_small_state(name) and name.endswith(".json") and not name.endswith("_config.json"):
+        return Content(Kind.OTHER, role="state")
     if names.is_document(name) or names.is_temporary(name):
         return NOTHING
-    if names.is_small_state(name):
+    if name.startswith("ckptsync-reference"):
         return Content(Kind.STATE)
     return Content(Kind.DATA) if names.is_data(name) else None
+
+
+def _with_role(content: Content, name: str) -> Content:
+    is_a_shard = content.kind >= Kind.PRESUMED and _SHARD.fullmatch(name)
+    return content._replace(role=content.role or ("shard" if is_a_shard else _ROLES.get(content.kind)))
 
 
 def _by_name(hint: str, kind: Kind) -> Content:
@@ -115,25 +133,29 @@ def _by_name(hint: str, kind: Kind) -> Content:
 def _read(file: File, hint: str) -> Content:
     """Raises `Torn` for a file of tensors that is not complete."""
     name, head = file.path.name, file.head(1 << 16)
-    if contents.is_text(head):
+    if contents.is_text(head) and not names.is_small_state(name):
         return _by_name(hint, Kind.PRESUMED if names.is_weights(name) and names.says_model(name) else Kind.OTHER)
     try:
         return _of_tensors(contents.tensors(file), hint, file.size)
     except Unsupported:
+        if names.is_small_state(name):
+            return Content(Kind.STATE, role="unknown" if file.size > _LARGE else None)
         return _by_name(hint, _of_another_format(file, head))
 
 
 def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
     roles = [role_of(hint, tensor.name, tensor.shape) for tensor in tensors]
-    has_optimizer = Role.OPTIMIZER in roles
-    # `with_optimizer.pt` holds the model too.
+    has_optimizer = TensorRole.OPTIMIZER in roles
+    # `optimizer.pt` may hold the model too.
     if any(is_moment(tensor.name) for tensor in tensors):
-        roles = [second_guess(r, t.name) if r is Role.OPTIMIZER else r for r, t in zip(roles, tensors, strict=True)]
-    for role in (Role.WEIGHT, Role.AVERAGE):
+        roles = [
+            second_guess(r, t.name) if r is TensorRole.OPTIMIZER else r for r, t in zip(roles, tensors, strict=True)
+        ]
+    for role in (TensorRole.WEIGHT, TensorRole.AVERAGE):
         weights = [t for t, its_role in zip(tensors, roles, strict=True) if its_role is role and _may_be_learned(t)]
         if weights:
             shapes = sorted((plain_name(tensor.name), tensor.shape) for tensor in weights)
-            is_sure = (role is Role.WEIGHT or has_optimizer) and any(tensor.name for tensor in weights)
+            is_sure = (role is TensorRole.WEIGHT or has_optimizer) and any(tensor.name for tensor in weights)
             hashes = fingerprint([name for name, _ in shapes]), fingerprint(shapes)
             return Content(
                 Kind.WEIGHTS if is_sure else Kind.PRESUMED,
@@ -142,11 +164,17 @@ def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
                 len(tensors) == 1 and bool(_DATA_TENSOR.fullmatch(weights[0].name)),
             )
     name = hint.rpartition("/")[2]
+    # Training state has no matrices that look learned, so the file's name may have misled.
+    is_doubtful = any(len(tensor.shape) > 1 and "float" in tensor.dtype for tensor in tensors) and not has_optimizer
+    if names.is_small_state(name):
+        return Content(Kind.STATE, role="unknown" if is_doubtful else None)
     # A model that has lost its tensors must be found, so that its checks can say so.
     if names.says_model(name) or (not tensors and (size > _LARGE or name.endswith(".safetensors"))):
         by_name = _by_name(hint, Kind.PRESUMED)
         return by_name._replace(has_optimizer=has_optimizer or by_name.has_optimizer)
-    return Content(Kind.OPTIMIZER, has_optimizer=True) if has_optimizer else _by_name(hint, Kind.STATE)
+    if has_optimizer:
+        return Content(Kind.OPTIMIZER, has_optimizer=True)
+    return _by_name(hint, Kind.STATE)._replace(role="unknown" if is_doubtful else None)
 
 
 def _may_be_learned(tensor: Tensor) -> bool:
@@ -176,3 +204,18 @@ def _of_another_format(file: File, head: bytes) -> Kind:
     if is_named or head.startswith(hdf5.MAGIC):
         return Kind.PRESUMED
     return Kind.STATE if names.is_optimizer(name) or "state" in name else Kind.OTHER
+
+
+def in_company(contents: Mapping[str, Content], paths: Collection[str]) -> dict[str, Content]:
+    """Returns them with the roles that only a checkpoint's other files show. `paths` has all of its files."""
+    is_zero_3 = any(re.search(r"zero_pp_rank[^/]*model_states\.pt$", path) for path in paths)
+    folders = {path: path.rpartition("/")[0] for path in paths}
+    of_the_optimizer = {folder for folder in set(folders.values()) if names.is_only_optimizer(folder)}
+    found = dict(contents)
+    for path in paths if is_zero_3 or of_the_optimizer else ():
+        content = contents.get(path, NOTHING)
+        if is_zero_3 and "zero_pp_rank" in path:
+            found[path] = content._replace(role="shard")
+        elif folders[path] in of_the_optimizer and content.role != "weights":
+            found[path] = content._replace(role="optimizer")
+    return found

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckptsync.source import belongings, fields, names, series, times
+from ckptsync.model import naming
+from ckptsync.source import belongings, names, series, times
 from ckptsync.source.found import File
 from ckptsync.source.kinds import Content, Kind
 from ckptsync.source.series import NOWHERE, Place
@@ -121,7 +122,7 @@ class Sorting:
     def _are_separate_saves(self, weights: Sequence[str]) -> bool:
         """Whether they are one model at several moments, as `best_loss.pt` and `best_acc.pt` are."""
         models = {self._files[name].content.model for name in weights}
-        stems = {fields.parse(names.stem(name)).pattern for name in weights}
+        stems = {naming.parse(names.stem(name)).pattern for name in weights}
         if len(weights) < 2 or len(models) > 1 or len(stems) < len(weights):
             return False
         return not self._together(weights) or all(text.looks_like_a_metric(n) or names.says_save(n) for n in weights)

@@ -8,14 +8,15 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ckptsync import formats
+from ckptsync.formats.contents import Scalar
+from ckptsync.model import naming
 from ckptsync.model.signs import TRAINING_LOSS
-from ckptsync.source import fields, names
+from ckptsync.source import names
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.logs import STEP_KEYS, Block, Log, Row, as_step
-from ckptsync.source.series import Number
 from ckptsync.util import text
 
 Metrics = dict[str, float | None]
@@ -27,6 +28,7 @@ _SETTINGS_FILE = re.compile(r"config|token|vocab|index|args|hparams|manifest|mer
 _SETTING = re.compile(
     r"(.*\.)?(\w*(args|config|cfg|opts?|options|hparams|hyper_parameters|settings|param_shapes)\.|loops\.|optim|lr_sched)"
 )
+_WITHOUT_VALUES = (".safetensors", ".distcp", ".metadata")
 _EPOCH_ROUNDING = 0.00501
 """Trainer prints its epoch with two decimals, or with four digits."""
 _BLOCKS_BACK = 8
@@ -41,8 +43,16 @@ class Moment(NamedTuple):
 
     @classmethod
     def of(cls, name: str, step: int, metrics: Metrics) -> "Moment":
-        in_name = (f.value for f in fields.parse(name.rpartition("/")[2]).fields if f.counts is fields.Counts.EPOCHS)
+        in_name = (f.value for f in naming.parse(name.rpartition("/")[2]).fields if f.counts is naming.Counts.EPOCHS)
         return cls(step, next(in_name, metrics.get("epoch")), name.endswith((".keras", ".h5")))
+
+
+class Stated(NamedTuple):
+    """What a checkpoint's name, files and logs say about it."""
+
+    step: int | None
+    counts: Literal["steps", "epochs"] | None
+    metrics: Metrics
 
 
 def of(
@@ -52,60 +62,80 @@ def of(
     numbers: Collection[int],
     *,
     alone: bool,
-) -> dict[str, tuple[int | None, Metrics]]:
-    """By stat hash, the step and the metrics. `numbers` has those of all the source's checkpoints.
+) -> dict[str, Stated]:
+    """By stat hash. `numbers` has those of all the source's checkpoints.
 
     A log's last step can only be that of a checkpoint which is `alone`.
     """
     stated, moments = {}, {}
     for candidate in candidates:
-        step, found = inside(candidate.files, candidate.weights, candidate.number, metric)
+        step, counts, found = inside(candidate, metric)
         if step is None and alone:
             step = last_logged_step(logs[candidate.name])
-        stated[candidate.stat_hash] = step, in_name(candidate.name) | found
+        stated[candidate.stat_hash] = Stated(step, counts, in_name(candidate.name) | found)
         if step is not None:
             moments[candidate.stat_hash] = Moment.of(candidate.name, step, found)
     logged = {group: in_logs(group, set(moments.values()), numbers) for group in set(logs.values())}
     for candidate in candidates:
-        step, found = stated[key := candidate.stat_hash]
+        own = stated[key := candidate.stat_hash]
         from_logs = logged[logs[candidate.name]].get(moments[key], {}) if key in moments else {}
-        stated[key] = step, worth_storing(from_logs | found, metric)
+        stated[key] = own._replace(metrics=worth_storing(from_logs | own.metrics, metric))
     return stated
 
 
-def inside(
-    files: Files, weights: Collection[str], number: Number | None, metric: str | None
-) -> tuple[int | None, Metrics]:
-    """The step and the metrics that a checkpoint's own files state. Its name's `number` stands in for the step."""
+def inside(candidate: Candidate, metric: str | None) -> Stated:
+    """What a checkpoint's own files state. The number in its name stands in for the step."""
+    values = _values_in(candidate.files, candidate.weights)
+    step, found = _step_among(values), _metrics_among(values, metric)
+    with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
+        if "trainer_state.json" in candidate.files.stats:
+            step, logged = _trainer_state(candidate.files.path("trainer_state.json"))
+            found |= logged
+    epoch = as_step(values["epoch"]) if isinstance(values.get("epoch"), int) else None
+    if not (number := candidate.number):
+        return (
+            Stated(step, "steps", found)
+            if step is not None
+            else Stated(epoch, None if epoch is None else "epochs", found)
+        )
+    # One may count the steps that are done, and the other name the last of them.
+    if number.is_step or (step is not None and number.is_deliberate and abs(step - number.value) <= 1):
+        return Stated(number.value, "steps", found)
+    if step is not None:
+        return Stated(step, "steps", found)
+    is_an_epoch = number.value in (epoch, Moment.of(candidate.name, number.value, {}).epoch)
+    return Stated(number.value, "epochs" if is_an_epoch else None, found)
+
+
+def _values_in(files: Files, weights: Collection[str]) -> dict[str, Scalar]:
     shallow = sorted((path for path in files.stats if path.count("/") < 2), key=lambda path: "/" in path)
     sources = [path for path in shallow if _JSON.fullmatch(path) and not _SETTINGS_FILE.search(path)][:50]
     if "trainer_state.json" not in files.stats:
-        models = [path for path in shallow if path in weights and not path.endswith((".safetensors", ".distcp"))]
+        models = [path for path in shallow if path in weights and not path.endswith(_WITHOUT_VALUES)]
         # A pickle takes long to read, and the ranks' files all say the same.
-        sources += sorted(models, key=lambda path: "state" not in path)[:2]
-    values = {key: value for path in reversed(sources) for key, value in formats.values(files.path(path)).items()}
+        sources += sorted(models, key=lambda path: ("optim_states" in path, "state" not in path))[:2]
+    return {key: value for path in reversed(sources) for key, value in formats.values(files.path(path)).items()}
+
+
+def _step_among(values: dict[str, Scalar]) -> int | None:
     steps = [values.get(holder + key) for holder in _HOLDERS for key in STEP_KEYS]
     steps += [value for key, value in reversed(values.items()) if key.endswith("num_updates") and "max_" not in key]
-    step = next((step for value in steps if (step := as_step(value)) is not None), None)
+    steps += [value for key, value in values.items() if re.fullmatch(r"\w*progress\.global_step", key)]
+    return next((step for value in steps if (step := as_step(value)) is not None), None)
+
+
+def _metrics_among(values: Mapping[str, Scalar], metric: str | None) -> Metrics:
     found = {key: value for key, value in _numbers(values).items() if key == metric or not _SETTING.match(key)}
-    if metric and metric not in found:
-        # Ultralytics keeps the values of its log under `train_metrics`.
-        held = [key for key in found if key.endswith(f".{metric}") and not re.search(r"best|\.\d+\.", key)]
-        found |= {metric: found[held[0]]} if held else {}
-    with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
-        if "trainer_state.json" in files.stats:
-            state = formats.read_json(files.path("trainer_state.json"))
-            step, rows = as_step(state["global_step"]), [row for row in state["log_history"] if isinstance(row, dict)]
-            found |= _numbers({"epoch": state.get("epoch")})
-            found |= _at_steps((Row(as_step(row.get("step")), None, row) for row in rows), [step or 0]).get(
-                step or 0, {}
-            )
-    if number:
-        # One may count the steps that are done, and the other name the last of them.
-        is_the_same = step is None or number.is_step or (number.is_deliberate and abs(step - number.value) <= 1)
-        return number.value if is_the_same else step, found
-    epoch = values.get("epoch")
-    return step if step is not None else as_step(epoch) if isinstance(epoch, int) else None, found
+    # Ultralytics keeps the values of its log under `train_metrics`.
+    held = [key for key in found if key.endswith(f".{metric}") and not re.search(r"best|\.\d+\.", key)]
+    return found | {metric: found[held[0]]} if metric and held and metric not in found else found
+
+
+def _trainer_state(path: Path) -> tuple[int | None, Metrics]:
+    state = formats.read_json(path)
+    step = as_step(state["global_step"])
+    rows = (Row(as_step(row.get("step")), None, row) for row in state["log_history"] if isinstance(row, dict))
+    return step, _numbers({"epoch": state.get("epoch")}) | _at_steps(rows, [step or 0])[step or 0]
 
 
 def in_name(name: str) -> Metrics:

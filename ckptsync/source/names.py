@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Collection
 
 _TENSORS = (
     r"\.(safetensors|bin|pth?(\.tar)?|ckpt|distcp|keras|(weights\.)?h5|hdf5|npz|nemo|msgpack|gguf|onnx|pdparams|eqx"
@@ -64,27 +63,14 @@ def is_piece_of_a_format(name: str) -> bool:
     return bool(re.fullmatch(r"manifest\.ocdbt|\.zarray|zarr\.json|.*\.(distcp|data-\d+-of-\d+)", name))
 
 
-def is_model(path: str) -> bool:
-    return is_weights(path) and not is_only_optimizer(path)
-
-
 def is_optimizer(path: str) -> bool:
     return bool(re.search(r"(^|[/_.-])(optim|optimizer|opt_state)s?([/_.-]|$)", path))
 
 
 def is_only_optimizer(path: str) -> bool:
     """Megatron's `model_optim_rng.pt` and OLMo's `model_and_optim/` hold the weights as well."""
-    return any(is_optimizer(segment) and not says_model(segment) for segment in path.split("/"))
-
-
-def without_optimizer(paths: Collection[str]) -> list[str]:
-    """ZeRO-3 keeps its weights in the optimizer's files, so those stay."""
-    are_needed = is_zero_3(paths)
-    return [path for path in paths if not is_only_optimizer(path) or (are_needed and path.endswith("optim_states.pt"))]
-
-
-def is_zero_3(paths: Collection[str]) -> bool:
-    return any(re.search(r"zero_pp_rank[^/]*model_states\.pt$", path) for path in paths)
+    is_more = re.compile(r"(?<![a-z])(with|without|and|no)[-_]opt").search
+    return any(is_optimizer(part) and not (says_model(part) or is_more(part)) for part in path.split("/"))
 
 
 def is_small_state(name: str) -> bool:

@@ -27,6 +27,9 @@ class Notes:
         for note in sorted(notes - before):
             self._log.warning("passed over", reason=note)
 
+    def has(self, note: str) -> bool:
+        return note in self._notes
+
     def all(self) -> list[str]:
         with self._lock:
             return sorted(self._notes | self._on_the_source)

@@ -2,21 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from ckptsync.results import Series
-from ckptsync.source import fields, metrics
-from ckptsync.source.candidate import Files
+from ckptsync.source import metrics
+from ckptsync.source.describing import candidate_of, series_in_source
 from ckptsync.source.found import Found
-from ckptsync.source.kinds import Kind
+from ckptsync.source.scanner import Snapshot
 from ckptsync.util import text
 
 
-def series_in(founds: Iterable[Found]) -> list[Series]:
-    by_name = defaultdict(list)
-    for found in sorted(founds, key=lambda found: (found.saved_at, found.number or ())):
-        by_name[found.name.removesuffix(found.basename), fields.parse(found.basename).pattern].append(found)
-    return [_series(members) for _, members in sorted(by_name.items())]
+def series_in(snapshot: Snapshot) -> list[Series]:
+    by_series = defaultdict(list)
+    for found in sorted(snapshot.found.values(), key=lambda found: (found.saved_at, found.number or ())):
+        step, _, scores = metrics.inside(candidate_of(found, snapshot), None)
+        by_series[series_in_source(found, snapshot, step, scores.get("epoch"))].append((found, step))
+    return [_series(*zip(*members, strict=True)) for _, members in sorted(by_series.items())]
 
 
 def in_words(series: Series) -> str:
@@ -28,8 +29,7 @@ def in_words(series: Series) -> str:
     return f"{series.name}: {count}, {counted}; the newest has {files or 'no files'}"
 
 
-def _series(members: list[Found]) -> Series:
-    steps = (metrics.inside(Files.of(f), f.at_least(Kind.PRESUMED), f.number, None)[0] for f in members)
+def _series(members: Sequence[Found], steps: Sequence[int | None]) -> Series:
     tokens = zip(*(re.split(r"(\d+)", found.name) for found in members), strict=False)
     name = "".join(column[0] if len(set(column)) == 1 else "*" for column in tokens)
     return Series(name, len(members), sorted(step for step in steps if step is not None), sorted(members[-1].files))

@@ -42,6 +42,8 @@ def take(tree: Folder, patterns: Sequence[str], gatherer: Gatherer, listing: Lis
             else:
                 scope = Scope.ALL_BUT_LOGS if step is None else Scope.EVERYTHING
                 found = gatherer.folder(parent.folders[name], place, scope)
+            if step is not None:
+                found.given_series = "/".join([*run, patterns[0].replace("{step}", "#")])
             (parent.files if name in parent.files else parent.folders).pop(name)
             saves[(run, step) if step is not None else found.name].append(found)
     return [_as_one(founds) for founds in saves.values()]
@@ -52,7 +54,9 @@ def _as_one(founds: list[Found]) -> Found:
         return founds[0]
     main = max(founds, key=lambda found: max(map(found.kind_of, found.files), default=Kind.OTHER))
     base = Path(os.path.commonpath([found.base if found.loose else found.base.parent for found in founds]))
-    return functools.reduce(Found.joined, founds, Found(main.name, base, {}, True, main.place))
+    return functools.reduce(
+        Found.joined, founds, Found(main.name, base, {}, True, main.place, given_series=main.given_series)
+    )
 
 
 def _matches(folder: Folder, segments: Sequence[str], step: int | None, run: tuple[str, ...]) -> Iterator[_Match]:

@@ -8,10 +8,10 @@ from enum import Enum, auto
 from ckptsync.config import Settings, tuning
 from ckptsync.model.manifest import Save
 from ckptsync.source import times
-from ckptsync.source.candidate import NO_PART_FACTS, Candidate, Files, PartFacts
+from ckptsync.source.candidate import NO_PART_FACTS, Candidate, PartFacts
 from ckptsync.source.completeness import CompletenessCheck, Evidence, Incomplete
+from ckptsync.source.describing import candidate_of
 from ckptsync.source.found import File, Found
-from ckptsync.source.kinds import Kind
 from ckptsync.source.scanner import Snapshot
 
 _QUIET_MARKED, _QUIET_UNKNOWN, _QUIET_STOPPING = 5, 30, 1
@@ -90,12 +90,12 @@ class Readiness:
                 yield self._assess(found, snapshot, check, training, named)
             except Incomplete as reason:
                 if named or not _is_being_deleted(found, stored):
-                    yield Unfinished(_candidate(found, snapshot), str(reason))
+                    yield Unfinished(candidate_of(found, snapshot), str(reason))
 
     def _assess(
         self, found: Found, snapshot: Snapshot, check: CompletenessCheck, training: Training, named: bool
     ) -> Unfinished | Complete:
-        now, candidate = snapshot.taken_at, _candidate(found, snapshot)
+        now, candidate = snapshot.taken_at, candidate_of(found, snapshot)
         evidence, part = self._check_part(found, check) if self.may_be_part else (check(found), NO_PART_FACTS)
         changed_at = snapshot.changed_at[found.stat_hash]
         if found.changed_at <= now:
@@ -115,7 +115,8 @@ class Readiness:
         # With no marker, a file that goes during the quiet time may be the trainer's scratch file.
         if evidence.marked or now >= changed_at + quiet:
             self._last_complete[found.name] = found.own_files
-        candidate = dataclasses.replace(candidate, marked=evidence.marked, marker_hash=evidence.marker_hash, part=part)
+        save = candidate.save.replace(marker_hash=evidence.marker_hash)
+        candidate = dataclasses.replace(candidate, save=save, marked=evidence.marked, part=part)
         return Complete(candidate, quiet, changed_at + quiet, found.notes)
 
     def _check_part(self, found: Found, check: CompletenessCheck) -> tuple[Evidence, PartFacts]:
@@ -140,22 +141,3 @@ def _is_being_deleted(found: Found, stored: Collection[Save]) -> bool:
     """Whether nothing was written to an incomplete checkpoint since its name was stored."""
     last_write = max((file.modified_at for file in found.files.values()), default=0)
     return any(save.name == found.name and save.horizon >= last_write for save in stored)
-
-
-def _candidate(found: Found, snapshot: Snapshot) -> Candidate:
-    now = snapshot.taken_at
-    is_own_folder = found.is_a_run and found.base == snapshot.root / found.name
-    return Candidate(
-        found.stat_hash,
-        found.name,
-        Files.of(found),
-        found.number,
-        found.is_one_file,
-        saved_at=min(found.saved_at, now),
-        found_at=now,
-        is_own_folder=is_own_folder,
-        is_in_a_series=is_own_folder and found.counts_saves,
-        written_at=min(found.saved_at, now + times.MOST_SKEW * 2) if found.saved_at > now else None,
-        weights=tuple(found.at_least(Kind.PRESUMED)),
-        has_optimizer=found.has_optimizer,
-    )

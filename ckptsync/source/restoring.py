@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ckptsync import formats
 from ckptsync.errors import BadCheckpoint
+from ckptsync.model import naming
 from ckptsync.model.destination import storable
 from ckptsync.model.manifest import Save
 from ckptsync.source import layouts
@@ -36,9 +37,9 @@ def place_of(save: Save, files: Collection[str], root: Path) -> Place:
     above, _, last = save.name.rpartition("/")
     is_among_them = any(name.partition("/")[0] == last for name in files)
     # Format 1 does not say where the files lay.
-    lay_in = save.lay_in or (above or "." if is_among_them else "." if save.name == root.name else None)
+    lay_in = save.source_folder or (above or "." if is_among_them else "." if save.name == root.name else None)
     folder = root / (lay_in or save.name)
-    apart = {name: root / place for name, place in (save.lay_apart or {}).items()}
+    apart = {name: root / place for name, place in (save.source_paths or {}).items()}
     path = folder / last if lay_in and is_among_them else folder
     return Place(folder, path, not lay_in, {name: apart.get(name, folder / name) for name in files})
 
@@ -52,16 +53,14 @@ def later_saves(path: Path) -> Iterator[Path]:
                 yield other
 
 
-def is_last(name: str) -> bool:
-    """Lightning adds a version where the name is taken, and resumes from whichever was written last."""
-    return bool(re.fullmatch(r"last(-v\d+)?\.ckpt", name))
+def says_last(path: str) -> bool:
+    return bool(re.match("last|latest", naming.parse(path.rpartition("/")[2]).label))
 
 
 def lasts_beside(path: Path) -> list[Path]:
-    """Lightning's `last.ckpt` and its versions, other than this file."""
-    if path.suffix != ".ckpt":
-        return []
-    return sorted(other for other in path.parent.glob("last*.ckpt") if is_last(other.name) and other != path)
+    """Lightning's `last.ckpt` and its versions, other than this file. It resumes from whichever was written last."""
+    found = path.parent.glob("last*.ckpt") if path.suffix == ".ckpt" else ()
+    return sorted(other for other in found if re.fullmatch(r"last(-v\d+)?\.ckpt", other.name) and other != path)
 
 
 def set_aside(paths: Iterable[Path], root: Path) -> Iterator[tuple[Path, Path]]:

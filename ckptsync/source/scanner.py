@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
 from ckptsync.config import Settings
-from ckptsync.model.record import fingerprint
-from ckptsync.source import attachments, metrics, times
+from ckptsync.source import attachments, metrics, names, takeovers, times
 from ckptsync.source.discovery import discover
 from ckptsync.source.found import Found
 from ckptsync.source.kinds import Known
@@ -32,8 +32,9 @@ class Snapshot:
     unread_logs: frozenset[str] = frozenset()
     """The attached logs from which no metric can be read."""
     root_is_file: bool = False
-    writer: str | None = None
-    """Tells this run folder from any other, though not from itself on another node of a shared disk."""
+    sources: tuple[str, ...] = ()
+    sites: tuple[str, ...] = ()
+    """As in `Save`."""
     known: Known = field(default_factory=dict)
     """What its files were seen to hold, so that the next scan need not open them."""
 
@@ -45,7 +46,14 @@ class Snapshot:
     def is_one_checkpoint(self) -> bool:
         return len(self.found) == 1 and self.is_root(*self.found.values())
 
-    @property
+    @cached_property
+    def folder(self) -> Path:
+        """The folder that the trainer saves in. A source that is one of its saves lies in it."""
+        only = next(iter(self.found.values())) if self.is_one_checkpoint else None
+        is_a_save = only and (not only.is_a_run or only.counts_saves or names.says_model(only.name))
+        return self.root.parent if is_a_save else self.root
+
+    @cached_property
     def numbers(self) -> set[int]:
         """Those in its checkpoints' names."""
         return {found.number.value for found in self.found.values() if found.number}
@@ -93,12 +101,5 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         root_is_file=settings.source.is_file(),
         known=discovery.known,
     )
-    return dataclasses.replace(snapshot, writer=_writer(snapshot))
-
-
-def _writer(snapshot: Snapshot) -> str | None:
-    folder = snapshot.root.parent if snapshot.is_one_checkpoint else snapshot.root
-    try:
-        return fingerprint([folder.stat().st_ino, times.born_at(folder)])[:8]
-    except OSError:
-        return None
+    folder = snapshot.folder
+    return dataclasses.replace(snapshot, sources=takeovers.source_ids(folder), sites=(takeovers.site_id(folder),))

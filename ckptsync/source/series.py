@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckptsync.formats.roles import Role, role_of_file
+from ckptsync.formats.roles import TensorRole, role_of_file
+from ckptsync.model.naming import Counts, Field, parse
 from ckptsync.source import names
-from ckptsync.source.fields import Counts, Field, parse
 
 _ONE_SAVE = 60
 """The most seconds between the files of two ranks, where nothing else tells ranks from steps."""
@@ -75,10 +75,11 @@ def _places(family: Sequence[str], written_at: Callable[[str], float]) -> Iterat
         rows = {name: (Field(row[0].text, Counts.BARE, looks_like_a_step=True),) for name, row in rows.items()}
     step = None if names.is_small_state(family[0]) else _step_column(rows, written_at)
     keys = {name: (None if step is None else row[step].value, _remainder(row, step)) for name, row in rows.items()}
+    settings = () if step is None else _settings(rows, step, written_at)
     has_siblings = len(set(keys.values())) > 1
     first_of_step: dict[int | None, str] = {}
     # Averages with several decays are saved together.
-    is_average = role_of_file(family[0]) is Role.AVERAGE
+    is_average = role_of_file(family[0]) is TensorRole.AVERAGE
     for name, row in rows.items():
         value, remainder = keys[name]
         if step is None:
@@ -86,11 +87,27 @@ def _places(family: Sequence[str], written_at: Callable[[str], float]) -> Iterat
             yield name, Place(None, parse(name).label, tag, has_siblings)
             continue
         is_another = first_of_step.setdefault(value, remainder) != remainder and not is_average
-        runs = [field.text for field in row if field.counts is Counts.RUNS]
+        runs = [f.text for at, f in enumerate(row) if f.counts is Counts.RUNS or (at in settings and not is_average)]
         field = row[step]
         is_deliberate = field.counts >= Counts.NEXT or names.stem(name).isdigit()
         number = Number(field.value, field.counts is Counts.STEPS, is_deliberate)
         yield name, Place(number, parse(name).label, remainder if is_another else " ".join(runs), has_siblings)
+
+
+def _settings(rows: dict[str, tuple[Field, ...]], step: int, written_at: Callable[[str], float]) -> set[int]:
+    """The counters that tell the runs in one folder apart. Ranks count from 0 or 1, and are written together."""
+    by_step = defaultdict(list)
+    for name, row in rows.items():
+        by_step[row[step].value].append(name)
+    found = set()
+    for group in (group for group in by_step.values() if len(group) > 1):
+        times = sorted(map(written_at, group))
+        is_one_save = all(later - earlier < _ONE_SAVE for earlier, later in itertools.pairwise(times))
+        for index, column in enumerate(zip(*(rows[name] for name in group), strict=True)):
+            values = {field.value for field in column if Counts.GLUED <= field.counts <= Counts.BARE}
+            if len(values) > 1 and not (is_one_save and are_ranks(values)):
+                found.add(index)
+    return found
 
 
 def _only_sounds_like_ranks(rows: dict[str, tuple[Field, ...]]) -> bool:
@@ -112,6 +129,8 @@ def _step_column(rows: dict[str, tuple[Field, ...]], written_at: Callable[[str],
     counters = [index for index, column in enumerate(columns) if all(f.counts >= Counts.GLUED for f in column)]
     varying = [index for index in counters if len({field.value for field in columns[index]}) > 1]
     possible = [index for index in counters if index in varying or columns[index][0].looks_like_a_step]
+    # Whatever else differs between `batch32_step100` and `batch64_step100`, their step is plain.
+    worded = [index for index in possible if columns[index][0].counts is Counts.STEPS]
     if len(counters) < 2:
         return next(iter(possible), None)
     times = {name: written_at(name) for name in rows}
@@ -134,9 +153,9 @@ def _step_column(rows: dict[str, tuple[Field, ...]], written_at: Callable[[str],
         )
 
     possible = [index for index in possible if index in varying or is_one_burst or not varying]
-    return max(
-        (index for index in possible if _tells_saves_apart(in_order, index, varying)), key=likelihood, default=None
-    )
+    telling = [index for index in possible if _tells_saves_apart(in_order, index, varying)]
+    is_of_one_run = any(columns[index][0].counts is Counts.EPOCHS for index in varying)
+    return max(telling or (() if is_of_one_run else worded), key=likelihood, default=None)
 
 
 def _tells_saves_apart(rows: Sequence[Sequence[Field]], step: int, varying: Collection[int]) -> bool:

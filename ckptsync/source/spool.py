@@ -1,6 +1,7 @@
 """Pins: private links to, or copies of, a checkpoint's files, which the trainer's rotation cannot take."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 from ckptsync.errors import Cancelled, UsageError
 from ckptsync.source import names, series
 from ckptsync.source.bases import Bases
-from ckptsync.source.candidate import Candidate, Files
+from ckptsync.source.candidate import Files
 from ckptsync.source.found import File
 from ckptsync.source.pin_file import PinFile
 
@@ -58,7 +59,7 @@ class Spool:
         self.folder, self._cap, self._floor = folder, cap, floor
         self.bases = bases or Bases(folder.parent, folder.name)
 
-    def recover(self) -> Iterator[tuple[Candidate, PinFile]]:
+    def recover(self) -> Iterator[PinFile]:
         """The pins that an earlier process left, here or on a node that has since gone. The rest is cleared away."""
         self.bases.forget_finished_runs()
         for other in self.folder.parent.glob(f"{self.folder.name.partition('.')[0]}.*"):
@@ -70,11 +71,13 @@ class Spool:
                         pin.rename(self.folder / pin.name)
                     other.rmdir()
         for pin in self.folder.glob("*"):
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 stored = PinFile.model_validate_json((pin / "pin.json").read_bytes())
-                candidate = stored.candidate(pin / "files")
+                candidate = dataclasses.replace(
+                    stored.candidate, files=Files(pin / "files", stored.candidate.files.stats)
+                )
                 if candidate.stat_hash == pin.name and candidate.files.is_unchanged():
-                    yield candidate, stored
+                    yield stored.model_copy(update={"candidate": candidate})
                     continue
             self.release(pin.name)
 
@@ -119,7 +122,7 @@ class Spool:
     def write(self, pin: PinFile) -> None:
         """Lets a later process recover the pin."""
         with contextlib.suppress(OSError):
-            (draft := self.folder / pin.stat_hash / "pin.new").write_text(pin.model_dump_json(by_alias=True))
+            (draft := self.folder / pin.candidate.stat_hash / "pin.new").write_text(pin.model_dump_json(by_alias=True))
             draft.replace(draft.with_name("pin.json"))
 
     def release(self, name: str) -> None:

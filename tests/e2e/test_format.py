@@ -54,6 +54,7 @@ def test_a_stored_run_can_be_listed_pulled_pruned_and_continued(hub, out, versio
     receipt = ckptsync.receipt(dest)
     assert (receipt["rules"]["keep"], receipt["labels"], receipt["checkpoints"][2]["mark"]) == (3, {"run": "a"}, "keep")
     assert receipt["attached"]["train.log"]["sha256"] == hashlib.sha256(files["e1/train.log"]).hexdigest()
+    ckptsync.resume(dest, out)
     push(save(out, 5), dest)
     assert ckptsync.prune(dest, keep=1).bytes_reclaimed > 0
     assert steps(dest) == [5, 200, 100]
@@ -68,6 +69,7 @@ def test_format_1_moves_up_with_its_first_write_and_is_compared_with(hub, out, k
     assert (before["format"], after["format"]) == (1, FORMAT)
     assert {key for key in before if before[key] != after[key]} <= {"format", "revision", "verified", "checkpoints"}
     assert [c | {"mark": "keep"} if c["step"] == 100 else c for c in before["checkpoints"]] == after["checkpoints"]
+    ckptsync.resume(dest, out)
     save_file({"layer.weight": np.full(16, 7e36, np.float32)}, save(out, 5) / "model.safetensors")
     (out / "checkpoint-5/trainer_state.json").touch()
     assert "in checkpoint-3" in str(push_bad(out / "checkpoint-5", dest, keep=1))
@@ -96,6 +98,7 @@ def test_a_packed_run_can_be_pulled_continued_and_freed(hub, out, version):
     assert listed("me/run") == [(3, "intact"), (2, "intact")]
     saved = json.loads((version / "packed.sha256.json").read_text())
     assert {name: hashlib.sha256(data).hexdigest() for name, data in pulled("me/run").items()} == saved
+    ckptsync.pull("me/run", out / "checkpoint-3")
     for step in (4, 5):
         push(tuned(out, step, size=16_000, optimizer=True), "me/run")
     assert (steps("me/run"), ckptsync.verify_all("me/run").problems) == ([5, 4], [])

@@ -23,6 +23,9 @@ from ckptsync.testing import LoopbackHub
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("surface-*.txt"))
 
+# CHANGELOG.md has the upgrade step for each.
+DROPPED = ["command receipt: --json takes nothing"]
+
 # Each is run with --json, in a folder where out/ has two good checkpoints and bad/ has a rejected one.
 SESSION = """
 list me/run
@@ -104,7 +107,7 @@ def json_and_exit_codes(folder):
     (folder / "out/train.log").write_text("a line\n")
     (folder / "runs.toml").write_text('settle = 0\n[[run]]\nsource = "out"\ndest = "me/other"\n')
     for number, line in enumerate(SESSION.strip().splitlines()):
-        done = cli(*line.split(), "--json", cwd=folder, code=None)
+        done = cli(*line.split(), *["--json"] * (not line.startswith("receipt")), cwd=folder, code=None)
         name = f"json {number} {line.split()[0]}"
         yield f"{name} exits {done.returncode}"
         yield from (f"{name}: {path}" for path in shape(json.loads(done.stdout)) if path)
@@ -119,7 +122,7 @@ def surface(folder):
 def test_nothing_that_a_release_offered_is_gone_or_changed(hub, tmp_path):
     released = {line for release in RELEASES for line in release.read_text().splitlines()}
     assert {line.split()[0] for line in released} == {"command", "config", "api", "json", "log"}
-    assert sorted(released - surface(tmp_path)) == []
+    assert sorted(released - surface(tmp_path)) == DROPPED
 
 
 @pytest.mark.parametrize("left", sorted((ROOT / "tests/fixtures").glob("spool-*")), ids=lambda path: path.name)

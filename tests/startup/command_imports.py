@@ -3,7 +3,8 @@
 import importlib
 
 from ckptsync.config import Service, Settings
-from ckptsync.model.ledger import Entry, Ledger, Unsent
+from ckptsync.model.entry import Entry, Unsent
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Manifest, Payload, Save
 from ckptsync.model.verdict import Verdict
 

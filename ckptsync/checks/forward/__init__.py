@@ -9,7 +9,7 @@ from ckptsync.checks.forward import advice, elsewhere
 from ckptsync.checks.forward.detect import detect
 from ckptsync.checks.forward.launch import Launch
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import Stopped, Target
+from ckptsync.checks.forward.worker.protocol import USE_LOADER, Stopped, Target
 from ckptsync.model.verdict import Forward
 
 __all__ = ["Options", "forward", "trial"]
@@ -29,10 +29,15 @@ def forward(
 ) -> Forward:
     """Runs the checkpoint made of `names` in `folder`. `beside` is the trainer's folder. Raises only `Cancelled`."""
     try:
-        targets = detect(folder, names, options, beside)
+        targets, left_out = detect(folder, names, options, beside)
     except Stopped as stopped:
         return Forward(outcome=stopped.outcome, reason=str(stopped))
     result = _run(Launch(folder, names, targets, options, cancel, inherited))
+    if left_out and result.outcome == "passed":
+        why = (
+            f"the model in {left_out[0] or 'its top folder'} was not run, as it has no config of its own; {USE_LOADER}"
+        )
+        return result.replace(outcome="skipped", reason=why)
     if not result.reason or options.loader:
         return result
     stopped_at = next((target for target in targets if result.reason.startswith(f"in {target.folder} ")), targets[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptsync.checks.forward.worker.protocol import USE_LOADER, Target
 from ckptsync.formats import contents
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import Role, role_of, role_of_file, weights_likeness
+from ckptsync.formats.roles import TensorRole, role_of, role_of_file, weights_likeness
 
 _HOLDERS = re.compile(r"model|net|network|module|(model_)?state_dict|model_state|params|weights")
 
@@ -48,7 +48,7 @@ def _loading(folder: Path, names: Sequence[str], sharded: Target | None) -> str 
     files = [
         n
         for n in names
-        if n.endswith((".safetensors", ".bin", *contents.TORCH_SUFFIXES)) and role_of_file(n) is Role.WEIGHT
+        if n.endswith((".safetensors", ".bin", *contents.TORCH_SUFFIXES)) and role_of_file(n) is TensorRole.WEIGHT
     ]
     if not (name := max(files, key=weights_likeness, default=None)):
         return None
@@ -62,7 +62,7 @@ def _loading(folder: Path, names: Sequence[str], sharded: Target | None) -> str 
 def _key_of_the_model(path: Path) -> str | None:
     """`None` for a bare state dict."""
     with contextlib.suppress(Torn, Unsupported, OSError), File(path) as file:
-        weights = (t.name for t in contents.tensors(file) if role_of(path.name, t.name, t.shape) is Role.WEIGHT)
+        weights = (t.name for t in contents.tensors(file) if role_of(path.name, t.name, t.shape) is TensorRole.WEIGHT)
         tops = Counter(name.partition(".")[0] for name in weights)
         return next((key for key, _ in tops.most_common(1) if len(tops) == 1 and _HOLDERS.fullmatch(key)), None)
     return None

@@ -3,14 +3,14 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptsync.checks.forward import advice
 from ckptsync.checks.forward.options import Options
 from ckptsync.checks.forward.worker.protocol import REFERENCE, USE_LOADER, VARIANT, Failed, Kind, Skipped, Target
-from ckptsync.formats.roles import Role, role_of_file
+from ckptsync.formats.roles import TensorRole, role_of_file
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which `from_pretrained` looks for them."""
@@ -24,13 +24,21 @@ _SHARDS: dict[Kind, str] = {
 _NOT_TRAINED = ("safety_checker/",)
 
 
-def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | None = None) -> list[Target]:
+class Models(NamedTuple):
+    """The models in a checkpoint."""
+
+    targets: list[Target]
+    left_out: Sequence[str] = ()
+    """The folders of those that nothing here can build."""
+
+
+def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | None = None) -> Models:
     """Raises `Skipped` or `Failed` where no child process is needed to see that a pass cannot succeed.
 
     `beside` is the trainer's folder, which may have the config of sharded weights.
     """
     if options.loader:
-        return [Target("loader")]
+        return Models([Target("loader")])
     files = defaultdict(list)
     for name in sorted(names, key=lambda name: (name.count("/"), name)):
         files[name.removesuffix(name.rpartition("/")[2])].append(name.rpartition("/")[2])
@@ -40,17 +48,23 @@ def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | 
         if prefix not in _NOT_TRAINED
     }
     saved = [Target(kind, prefix) for prefix, kind in kinds.items() if kind]
-    if kinds.get(""):
-        # What lies below a whole model is its heads and its training state.
-        return [target for target in saved if not target.folder or target.kind == kinds[""] == "adapter"]
     others = [prefix for prefix, kind in kinds.items() if not kind and _has_weights(prefix, files[prefix])]
     sharded = [Target(kind, p) for p in others for kind, shard in _SHARDS.items() if _any_match(shard, files[p])]
-    if sharded and (config := _config_for(sharded[0], folder, names, options, beside)):
-        return [Target(sharded[0].kind, sharded[0].folder, config), *saved]
-    # With no config of their own, shards beside whole models are taken for the training state of those.
-    if saved and len(sharded) == len(others):
-        return saved
-    raise Skipped(advice.for_a_loader(folder, names, sharded[0] if sharded else None))
+    # Plain weights below a whole model are its heads.
+    plain = [] if kinds.get("") else [p for p in others if all(p != target.folder for target in sharded)]
+    # A config that lies elsewhere can be trusted for one model only.
+    configs = [_own_config(target, folder, names) for target in sharded]
+    if sharded and not kinds.get(""):
+        configs[0] = options.model_config or configs[0] or _shared_config(folder, names, beside)
+    built = [
+        Target(target.kind, target.folder, config) for target, config in zip(sharded, configs, strict=True) if config
+    ]
+    unbuilt = [target.folder for target, config in zip(sharded, configs, strict=True) if not config]
+    if not built and (plain or not saved):
+        raise Skipped(advice.for_a_loader(folder, names, sharded[0] if sharded else None))
+    # Each whole model may have one set of shards as its training state.
+    spare = [whole for whole in saved if not any(whole.folder.startswith(target.folder) for target in built)]
+    return Models([*built, *saved], [*unbuilt[len(spare) :], *plain])
 
 
 def _kind(folder: Path, names: Collection[str], options: Options) -> Kind | None:
@@ -80,21 +94,20 @@ def _has_weights(prefix: str, names: Collection[str]) -> bool:
     tensors = (
         name for name in names if re.search(r"\.(safetensors|bin|pth?|ckpt|distcp)$", name) and name != REFERENCE
     )
-    return any(role_of_file(prefix + name) is Role.WEIGHT for name in tensors)
+    return any(role_of_file(prefix + name) is TensorRole.WEIGHT for name in tensors)
 
 
-def _config_for(
-    target: Target, folder: Path, names: Collection[str], options: Options, beside: Path | None
-) -> str | None:
-    if options.model_config:
-        return options.model_config
-    near = (
-        f"{target.folder}config.json",
-        f"{target.folder}huggingface/config.json",
-        "config.json",
-        "huggingface/config.json",
-    )
-    paths = [*(folder / name for name in near if name in names), *([beside / "config.json"] if beside else ())]
+def _own_config(target: Target, folder: Path, names: Collection[str]) -> str | None:
+    near = (f"{target.folder}config.json", f"{target.folder}huggingface/config.json")
+    return _first_config(folder / name for name in near if name in names)
+
+
+def _shared_config(folder: Path, names: Collection[str], beside: Path | None) -> str | None:
+    at_the_top = _own_config(Target("dcp"), folder, names)
+    return at_the_top or _first_config([beside / "config.json"] if beside else ())
+
+
+def _first_config(paths: Iterable[Path]) -> str | None:
     return next((str(path) for path in paths if path.is_file() and _describes_a_model(path)), None)
 
 

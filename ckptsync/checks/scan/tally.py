@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptsync.checks.scan.floats import FLOATS, Found
 from ckptsync.formats import dcp, json_file
 from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.roles import MODEL_ROLES, Role, role_of, second_guess, weights_likeness
+from ckptsync.formats.roles import MODEL_ROLES, TensorRole, role_of, second_guess, weights_likeness
 from ckptsync.model.summary import Kind, Row, Summary, Values, summarise
 from ckptsync.model.verdict import FileCounts, Piece, Scan, Unnamed
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
     file: str
     name: str
-    role: Role
+    role: TensorRole
     dtype: str
     shape: tuple[int, ...]
     found: Found
@@ -46,14 +46,14 @@ class Entry(NamedTuple):
 
     @property
     def damage(self) -> str | None:
-        if self.found == "nan" or (self.found == "inf" and self.role is not Role.BOUND):
+        if self.found == "nan" or (self.found == "inf" and self.role is not TensorRole.BOUND):
             return _storable(f"tensor {self.name or '(unnamed)'} in {self.file} holds {_WORDS[self.found]}")
         return None
 
     @property
     def row(self) -> Row:
         kind: Kind = "other"
-        if self.telling and self.role is Role.WEIGHT:
+        if self.telling and self.role is TensorRole.WEIGHT:
             kind = "matrix" if sum(count > 1 for count in self.shape) > 1 else "vector"
         values = self.values._replace(samples="") if kind == "other" else self.values
         return Row.of(_storable(self.name), kind, _storable(self.dtype), self.shape, values)
@@ -93,7 +93,7 @@ class Tally:
                 measured.get(place, (item.shape, Values())),
             )
             self._named.add(place)
-            self.has_optimizer |= role is Role.OPTIMIZER
+            self.has_optimizer |= role is TensorRole.OPTIMIZER
             if item.dtype:
                 piece = Entry(place[0], item.name, role, item.dtype, shape, found.get(place, "finite"), values)
                 self._named_pieces.append(piece)
@@ -195,8 +195,10 @@ class Tally:
             tensors=_count(entries),
             weights=_count(weights),
             all_zero=_all_zero(weights),
-            has_optimizer=self.has_optimizer or any(entry.role is Role.OPTIMIZER for entry in entries),
-            bad_state=_first_damage([entry for entry in entries if entry.role in (Role.OPTIMIZER, Role.AVERAGE)]),
+            has_optimizer=self.has_optimizer or any(entry.role is TensorRole.OPTIMIZER for entry in entries),
+            bad_state=_first_damage(
+                [entry for entry in entries if entry.role in (TensorRole.OPTIMIZER, TensorRole.AVERAGE)]
+            ),
             unread=tuple(self.unread),
             unread_why=next((_storable(f"{name} was not read, as {why}") for name, why in self.unread.items()), None),
         )
@@ -236,17 +238,22 @@ def _with_final_roles(entries: list[Entry], unread: Iterable[str], *, has_weight
     """Some roles depend on what else the checkpoint holds. `has_weights` means that other nodes may have those."""
 
     def likeness(entry: Entry) -> int:
-        return weights_likeness(entry.file) if entry.may_be_data else 2
+        if not entry.may_be_data:
+            return 2
+        # An empty array is a ruined model only in a file that is named as one.
+        return weights_likeness(entry.file) or -(not entry.elements)
 
     # Arrays that may be data are the weights only if nothing is likelier to be.
     likeliest = max(
         [
             0,
-            *(likeness(e) for e in entries if e.role is Role.WEIGHT),
+            *(likeness(e) for e in entries if e.role is TensorRole.WEIGHT),
             *(2 * bool(weights_likeness(name)) for name in unread),
         ]
     )
-    entries = [e._replace(role=Role.OTHER) if e.role in MODEL_ROLES and likeness(e) < likeliest else e for e in entries]
+    entries = [
+        e._replace(role=TensorRole.OTHER) if e.role in MODEL_ROLES and likeness(e) < likeliest else e for e in entries
+    ]
     if has_weights or any(entry.role in MODEL_ROLES for entry in entries):
         return entries
     return [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
@@ -269,7 +276,7 @@ def _file_counts(name: str, entries: Sequence[Entry]) -> FileCounts:
     return FileCounts(
         tensors=len(entries),
         weights=len(weights),
-        elements=sum(entry.elements for entry in entries if entry.role is not Role.OTHER),
+        elements=sum(entry.elements for entry in entries if entry.role is not TensorRole.OTHER),
         weight_elements=sum(entry.elements for entry in weights),
         hollow=hollow,
     )
@@ -311,7 +318,7 @@ def _first_damage(entries: list[Entry]) -> str | None:
 
 
 def _all_zero(entries: Iterable[Entry]) -> bool:
-    return {entry.found for entry in entries if entry.telling and entry.role is Role.WEIGHT} == {"zero"}
+    return {entry.found for entry in entries if entry.telling and entry.role is TensorRole.WEIGHT} == {"zero"}
 
 
 def _count(entries: list[Entry]) -> int:

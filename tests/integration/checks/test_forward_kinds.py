@@ -275,3 +275,21 @@ def test_a_head_that_starts_at_zero_is_not_bad(tmp_path):
     llama(tmp_path)
     edit(tmp_path, lambda w: w["lm_head.weight"].zero_())
     assert said(check(tmp_path)).startswith("skipped: its output is constant since lm_head.weight is all zeros")
+
+
+@pytest.mark.parametrize(
+    ("critic", "outcome"), [("whole", "passed"), ("half", "skipped"), ("with NaN", "failed"), ("no config", "skipped")]
+)
+def test_every_sharded_model_runs_or_the_pass_does_not_count(tmp_path, critic, outcome):
+    for role in ("actor", "critic"):
+        model, folder = build("LlamaForCausalLM", **DECODER), tmp_path / role
+        state = model.state_dict()
+        if role == "critic" and critic == "with NaN":
+            state["lm_head.weight"][0, 0] = torch.nan
+        folder.mkdir()
+        halved = dict(list(state.items())[::2]) if role == "critic" and critic == "half" else state
+        torch.save(halved, folder / "pytorch_model_fsdp.bin")
+        if (role, critic) != ("critic", "no config"):
+            model.config.save_pretrained(folder)
+    result = check(tmp_path)
+    assert result.outcome == outcome and (outcome == "passed" or "critic/" in result.reason)

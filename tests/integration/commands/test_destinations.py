@@ -58,7 +58,7 @@ def test_a_rewritten_step_never_overwrites_its_good_copy(dest, out):
     assert pulled(dest, step=5) == first
     third = contents(save(out, 5, seed=7))
     push(out, dest)
-    assert listed(dest) == [(5, "intact")]
+    assert listed(dest) == [(5, "intact"), (5, "intact")]
     assert pulled(dest, step=5) == third
 
 

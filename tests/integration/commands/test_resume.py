@@ -306,7 +306,7 @@ def test_a_later_save_is_used_although_the_hubs_newest_is_of_another_series(hub,
 
 def test_in_a_copied_folder_a_files_time_does_not_make_an_old_best_the_latest(hub, out, tmp_path):
     best, latest = home_made(out / "best.pt", age=200), home_made(out / "latest.pt", age=100)
-    assert push(out, "me/run", keep=1).sent == ["latest.pt"]
+    assert push(out, "me/run", keep=1).sent == ["latest.pt", "best.pt"]
     (copy := tmp_path / "copy").mkdir()
     for path in (latest, best):
         shutil.copy(path, copy)

@@ -38,7 +38,7 @@ def records(outlook):
 
 
 def until_idle(engine):
-    until(lambda: engine.turn().is_idle and not engine.outlook.errors)
+    until(lambda: engine.turn().is_idle and not engine.state.errors)
 
 
 def test_a_pin_that_was_made_under_a_job_outlives_that_jobs_failure(hub, out, tmp_path, engine_for, caplog):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
 
 import pytest
@@ -227,3 +228,32 @@ def test_a_save_after_the_last_push_is_not_safe(hub, out):
     save(out, 2)
     for arguments in ([], ["me/run"]):
         assert "checkpoint-2 was saved later" in cli("status", *arguments, "--check", code=4).stdout
+
+
+def test_a_local_copy_that_was_rewritten_with_its_size_and_time_is_not_deleted(hub, out):
+    for step in (1, 2):
+        save(out, step)
+    push(out, "me/run")
+    before = (path := out / "checkpoint-1/model.safetensors").stat()
+    with path.open("r+b") as stream:
+        stream.seek(-8, os.SEEK_END)
+        stream.write(b"\1" * 8)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "no longer has the bytes" in " ".join(push(out, "me/run", delete_local=True).notes)
+    assert path.exists()
+
+
+@pytest.mark.parametrize(
+    ("form", "goes"),
+    [
+        ("customer_{}/model.safetensors", False),
+        ("model_subject{}.safetensors", False),
+        ("{}/model.safetensors", False),
+        ("model_step{}.safetensors", True),
+    ],
+)
+def test_a_copy_that_is_no_longer_stored_goes_only_if_its_number_is_a_step(hub, out, form, goes):
+    for number in (101, 317, 422):
+        tensors(out / form.format(number), number)
+        push(out, "me/run", keep=1, delete_local=True)
+    assert (out / form.format(317)).exists() != goes or 317 in steps("me/run")

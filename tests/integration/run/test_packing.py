@@ -311,3 +311,23 @@ def test_a_backlog_is_packed_against_its_newest_and_a_long_name_is_no_trouble(hu
     push(out, "me/run", pack=True)
     assert [c.stored_bytes < 0.3 * c.bytes for c in ckptsync.list_checkpoints("me/run")] == [False, True, True]
     assert pulled("me/run", step=1) == contents(out / "checkpoint-1")
+
+
+def test_no_local_copy_is_deleted_for_a_pack_whose_base_has_rotted(hub, out):
+    push(tuned(out, 1).parent, "me/run", pack=True)
+    saved = {2: contents(tuned(out, 2))}
+    push(out, "me/run", delete_local=True)
+    damage(hub, "me/run", f"checkpoint-1/{BASE}")
+    for step in (3, 4, 5):
+        saved[step] = contents(tuned(out, step))
+        cli("push", out, "me/run", "--settle", 0, "--delete-local", code=None)
+    assert {step: pulled("me/run", step=step) for step in saved} == saved
+    assert "cannot be restored" in cli("status", "me/run", "--check", code=4).stdout
+
+
+def test_a_base_that_has_rotted_is_found_within_ten_saves(hub, out):
+    push(tuned(out, 1), "me/run", pack=True, keep=2)
+    damage(hub, "me/run", f"checkpoint-1/{BASE}")
+    for step in range(2, 12):
+        push(newest := tuned(out, step), "me/run")
+    assert pulled("me/run") == contents(newest)

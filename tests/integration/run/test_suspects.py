@@ -58,7 +58,7 @@ def test_accepting_a_suspect_accepts_those_that_follow_from_it_and_no_other(hub,
 def test_a_passing_fault_heals_by_itself(hub, out):
     push(save(out, 1), "me/run", keep=1)
     push_bad(save(out, 2, huge_weight), "me/run")
-    shutil.rmtree(out)
+    shutil.rmtree(out / "checkpoint-2")
     push(save(out, 3), "me/run")
     assert listed("me/run") == [(3, "intact")]
 
@@ -80,14 +80,14 @@ def test_the_last_good_one_of_a_backlog_is_found_and_sent(hub, out):
     assert hub.stats()["commits"] == []
 
 
-def test_a_restart_from_scratch_is_reported_and_eats_nothing(hub, out, tmp_path):
+def test_a_restart_from_scratch_is_reported_and_leaves_the_last_of_the_run_before(hub, out):
     for step in (10, 20, 30):
         save(out, step)
     push(out, "me/run", keep=2)
     tick()
-    notes = push_bad(save(tmp_path / "again", 10, seed=7).parent, "me/run").result.notes
+    notes = push(save(out, 10, seed=7).parent, "me/run").notes
     assert any("the step went back from 30 to 10" in note for note in notes)
-    assert listed("me/run") == [(10, "suspect"), (30, "intact"), (20, "intact")]
+    assert listed("me/run") == [(10, "intact"), (30, "intact")]
 
 
 def test_a_final_model_answers_for_the_rejected_checkpoint_whose_weights_it_has(hub, out):

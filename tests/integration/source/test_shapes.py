@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support import contents, pulled, push, save, steps
+from support import contents, pulled, push, push_bad, save, steps
 from writers import Watcher, as_json, make, pickled, play, real, rebuilt, tick
 
 import ckptsync
@@ -142,7 +142,7 @@ def test_growing_logs_do_not_make_a_folder_that_is_overwritten_a_new_checkpoint(
     tick()
     make(out, *logs, "samples/2.png")
     assert [(c.stat_hash, [*c.files.stats]) for c in watcher.scan().values()] == [(before.stat_hash, [MODEL])]
-    assert watcher.snapshot.found[before.stat_hash].changed_at == before.candidate.saved_at
+    assert watcher.snapshot.found[before.stat_hash].changed_at == before.save.saved_at
     assert "train.jsonl is a log" in watcher.notes()
 
 
@@ -237,7 +237,7 @@ def test_names_in_any_script_reach_the_hub_and_one_that_cannot_is_named(hub, out
     for name in (os.fsdecode(b"\xff step 1"), "a\nstep 2", "模型 шаг 0007"):
         tick()
         make(out, f"{name}/{MODEL}")
-    result = push(out, "me/run")
+    result = push_bad(out, "me/run").result
     assert ["cannot store its name" in row.reason for row in result.waiting] == [True, True]
     assert pulled("me/run", step=7) == contents(out / "模型 шаг 0007")
 

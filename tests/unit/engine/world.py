@@ -7,8 +7,9 @@ from ckptsync.engine.identity import Identities
 from ckptsync.engine.jobs import Chore
 from ckptsync.engine.lifecycle import LocalCheckpoint, Pin, State
 from ckptsync.engine.situation import Situation
-from ckptsync.model.ledger import Entry, Ledger, Rules
-from ckptsync.model.manifest import Order
+from ckptsync.model.entry import Entry, Rules
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Order, Save
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.found import File, Found
 from ckptsync.source.scanner import Snapshot
@@ -20,16 +21,30 @@ OPTIONS = "the settings of this process"
 def local(step, state=State.READY, *, loss=1.0, pin=Pin.NONE, ready_at=0):
     """A checkpoint that was saved at the time `step`."""
     files = Files(Path(f"/out/c{step}"), {"model.safetensors": File(100, 0, 0), "optimizer.pt": File(200, 0, 0)})
-    candidate = Candidate(
-        f"c{step}", f"c{step}", files, Number(step, True, True), False, step, step + 0.5, has_optimizer=True
+    save = Save(
+        name=f"c{step}",
+        step=step,
+        series="c#",
+        sources=["here"],
+        bytes=300,
+        files=2,
+        has_optimizer=True,
+        saved_at=step,
+        found_at=step + 0.5,
+        stat_hashes=[f"c{step}"],
+        order=Order(0, 0, step),
+        sample_hash=f"s{step}",
+        metrics={"loss": loss},
     )
-    save = candidate.outline().replace(order=Order(0, 0, step), sample_hash=f"s{step}", metrics={"loss": loss})
-    return LocalCheckpoint(state, candidate, save, files, pin, step, ready_at)
+    roles = {"model.safetensors": "weights", "optimizer.pt": "optimizer"}
+    return LocalCheckpoint(
+        state, Candidate(save, files, roles, Number(step, True, True), False), files, pin, step, ready_at
+    )
 
 
 def stored(step, status="intact", *, loss=1.0, **fields):
     """The entry that `local(step)` gets on the Hub."""
-    save = local(step, loss=loss).save.replace(order=Order(0, step, step))
+    save = local(step, loss=loss).save.replace(order=Order(0, step, step), line="c#@1")
     entry = Entry(**save.save_fields(), folder=f"hub-c{step}", digest=f"{step:064x}", status=status)
     checked = {"checked_at": step, "checked_with": OPTIONS, "resumable": True} if status != "pending" else {}
     return entry.replace(**checked | fields)
@@ -40,12 +55,14 @@ def situation(on_disk, on_hub=(), *, rules=None, rotated=(), ledger=None, **fiel
     rules = Rules(metric="loss", mode="min", **rules or {})
     ledger = (ledger or Ledger()).replace(rules=rules).with_entries(*on_hub)
     found = {
-        one.stat_hash: Found(one.name, one.files.folder, dict(one.files.stats), False, Place(one.candidate.number))
+        one.stat_hash: Found(
+            one.name, one.files.folder, dict(one.files.stats), False, Place(one.candidate.number), family="c#"
+        )
         for one in on_disk
         if one.save.step not in rotated
     }
     made = Situation(
-        snapshot=Snapshot(Path("/out"), found=found),
+        snapshot=Snapshot(Path("/out"), found=found, sources=("here",)),
         ledger=ledger,
         local={one.stat_hash: one for one in on_disk},
         matches=Identities().matches(ledger),

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from ckptsync.checks.scan.worker import scan_here
 from ckptsync.model import health
-from ckptsync.model.ledger import Entry
+from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Order
 from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import MAX_BYTES, MAX_HISTORY, Drift, Row, Summary, Values, summarise
@@ -66,11 +66,11 @@ def point(tmp_path_factory):
 
 
 def outcomes(points, **options):
-    return [assessment.health.outcome for assessment in health.follow([], points, **options)][1:]
+    return [assessment.health.outcome for assessment in health.follow(None, points, **options)][1:]
 
 
 def last(points):
-    return [*health.follow([], points)][-1].health
+    return [*health.follow(None, points)][-1].health
 
 
 @pytest.mark.parametrize("kind", ruins.SILENT)
@@ -192,13 +192,13 @@ def test_a_failed_resume_is_ruin_however_long_the_run_was(point):
 @pytest.mark.parametrize(
     ("change", "outcome"),
     [
-        (lambda tensor: np.tile(tensor, 2), "not compared"),
+        (lambda tensor: np.tile(tensor, 2), "follows"),
         (lambda tensor: tensor[:4], "ruined"),
         (lambda tensor: (tensor > 0).astype(np.int8), "ruined"),
     ],
     ids=["wider", "cut short", "integers"],
 )
-def test_what_cannot_be_compared_does_not_follow(point, change, outcome):
+def test_a_model_may_grow_but_not_lose_its_values(point, change, outcome):
     changed = {name: change(tensor) for name, tensor in weights(3, seed=5).items()}
     assert last([point(1), point(2), point(3, changed)]).outcome == outcome
 

@@ -5,7 +5,8 @@ import hashlib
 import pytest
 
 from ckptsync.model import ledger_files
-from ckptsync.model.ledger import MAX_LISTED, MAX_PENDING_DELETES, MAX_TOMBSTONES, Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import MAX_LISTED, MAX_PENDING_DELETES, MAX_TOMBSTONES, Ledger
 from ckptsync.model.manifest import Order
 from ckptsync.model.record import Damaged
 
@@ -16,12 +17,16 @@ def noise(*seed):
 
 def entry(step):
     """With as many metrics as are stored, and a hash in every field that takes one."""
-    hashes = ("sample_hash", "marker_hash", "manifest_id", "checked_with", "weights_hash", "names_hash", "model_id")
+    hashes = ("sample_hash", "marker_hash", "manifest_id", "checked_with", "weights_hash", "names_hash", "weights_id")
     return Entry(
         **{key: noise(step, key)[:20] for key in hashes},
         **dict.fromkeys(("saved_at", "found_at", "checked_at", "generation_began_at"), 1.8e9 + step / 7),
         **dict.fromkeys(("name", "folder"), f"checkpoint-{step}"),
         step=step,
+        series="checkpoint-#",
+        line="checkpoint-#@3fa94c",
+        sources=["1b2c3d4e"],
+        sites=["5f6a7b8c"],
         order=Order(0, step, 1800000000000 + step),
         digest=noise(step),
         stat_hashes=[noise(step, "stat")[:20]],

@@ -3,7 +3,8 @@
 import pytest
 
 from ckptsync.model import packs
-from ckptsync.model.ledger import Entry, Ledger
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Base, Payload
 
 
@@ -37,3 +38,13 @@ def test_a_manifest_cannot_hold_a_chain_or_lead_out_of_the_run():
     for folder, file in (("a", delta), ("a", plain), ("..", alone)):
         with pytest.raises(ValueError, match=r"stands alone|outside"):
             alone.replace(base=Base(folder=folder, name="b", file=file))
+
+
+@pytest.mark.parametrize(("saves", "hours", "is_due"), [(8, 23, False), (9, 0, True), (1, 25, True)])
+def test_a_base_is_read_every_ten_saves_or_every_day(saves, hours, is_due):
+    facts = {"digest": "0" * 64, "bytes": 1, "files": 1, "saved_at": 0, "found_at": 0, "status": "intact"}
+    base = Entry(name="base", folder="base", checked_at=1, **facts)
+    later = [base.replace(folder=f"c{n}", bases={"base": 1}, checked_at=2 + n) for n in range(saves)]
+    ledger = Ledger().with_entries(base, *later)
+    assert bool(packs.with_unread_bases(ledger, hours * 3600)) == is_due
+    assert not packs.with_unread_bases(ledger.with_entries(later[0].replace(bases_read_at=9999)), hours * 3600)

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from ckptsync.model.ledger import Entry, Ledger, Rules, Segment
+from ckptsync.model.entry import Entry, Rules
+from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.model.part import Part
 from ckptsync.multinode import parts
 

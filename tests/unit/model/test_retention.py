@@ -7,8 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ckptsync.model import order, retention
-from ckptsync.model.ledger import Entry, Ledger, Rules
+from ckptsync.model import placing, retention
+from ckptsync.model.entry import Entry, Rules
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Order
 from ckptsync.run.auditing import with_damage
 
@@ -110,8 +111,8 @@ def test_the_newest_that_was_scanned_stays():
     ("group_by", "survivors"), [(None, {2, 3, 4}), ("folder", {3, 4}), ("model", {2, 4}), ("none", {4})]
 )
 def test_the_rules_apply_to_each_group_by_itself(group_by, survivors):
-    places = [("a", "actor"), ("a", "actor"), ("a", "critic"), ("b", "critic")]
-    entries = [entry(n, name=f"{folder}/c{n}", model_id=model) for n, (folder, model) in enumerate(places, 1)]
+    series = enumerate(["a/actor#", "a/actor#", "a/critic#", "b/critic#"], 1)
+    entries = [entry(n, series=name, line=name, names_hash=name[2:]) for n, name in series]
     assert kept(entries, keep=1, group_by=group_by).keys() == survivors
 
 
@@ -126,13 +127,13 @@ class Run(RuleBasedStateMachine):
         jump=st.integers(-6, 3),
         loss=st.none() | st.floats(0, 2),
         resumable=st.booleans(),
-        group=st.sampled_from([("a", "actor")] * 4 + [("a", "critic"), ("b", "actor")]),
+        group=st.sampled_from([("a#", "here")] * 4 + [("b#", "here"), ("a#", "there")]),
     )
     def save(self, jump, loss, resumable, group):
         self.step = max(0, self.step + jump)
-        place = {"name": f"{group[0]}/c{self.step}", "model_id": group[1]}
+        place = {"series": group[0], "sources": [group[1]], "counts": "steps"}
         new = entry(self.step, "pending", loss=loss, resumable=resumable, **place)
-        [placed] = order.place(self.ledger.checkpoints.values(), [new])
+        [placed] = placing.place(self.ledger.checkpoints.values(), [new], placing.Claims())
         self.ledger = self.ledger.with_entries(placed)
         self.history.append(placed.folder)
 
@@ -166,9 +167,12 @@ class Run(RuleBasedStateMachine):
         plan = retention.plan(before, rules)
         self.ledger = self.ledger.with_entries(*(d.entry.replace(removed_at=1) for d in plan if not d.keep))
         after = self.ledger.listed()
-        for group in {(e.name[0], e.model_id) for e in before}:
-            ours = ([e for e in entries if (e.name[0], e.model_id) == group] for entries in (before, after))
-            self.check_promises(*ours, rules)
+        for line in {e.line for e in before}:
+            ours, left = ([e for e in entries if e.line == line] for entries in (before, after))
+            assert len({(e.series, e.sources) for e in ours}) == 1
+            kin = (e for e in before if e.line != line and (e.series, e.sources) == (ours[0].series, ours[0].sources))
+            has_ended = any(e.good and e.saved_at > ours[0].saved_at for e in kin)
+            self.check_promises(ours, left, rules.replace(keep=1) if has_ended else rules)
         assert all(decision.reasons for decision in plan)
         assert all(decision.keep for decision in retention.plan(after, rules)), "a second prune would remove more"
 
@@ -195,8 +199,9 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def the_order_is_the_order_of_saving(self):
-        listed = [e.folder for e in self.ledger.listed()]
-        assert listed == [folder for folder in reversed(self.history) if folder in listed]
+        for line in {e.line for e in self.ledger.listed()}:
+            listed = [e.folder for e in self.ledger.listed() if e.line == line]
+            assert listed == [folder for folder in reversed(self.history) if folder in listed]
 
     @invariant()
     def the_ledger_survives_storing_and_merging(self):
@@ -215,16 +220,3 @@ def test_two_writers_snapshots_merge_to_both_their_changes():
     other = base.with_entries(second.replace(mark="keep", marked_at=7), entry(3))
     for merged in (one.merged(other), other.merged(one)):
         assert [(e.step, e.status, e.mark) for e in merged.listed()] == [(3, "intact", None), (2, "verified", "keep")]
-
-
-def test_a_backlog_after_a_rollback_stays_on_the_new_line():
-    known = entry(5000)
-    backlog = [entry(step, found_at=10**6) for step in (200, 5100)]
-    assert [save.order[:2] for save in order.place([known], backlog)] == [(1, 200), (1, 5100)]
-
-
-@pytest.mark.parametrize(("step", "generation"), [(30, 1), (40, 1), (50, 0)])
-def test_a_final_model_with_no_step_does_not_hide_a_rollback(step, generation):
-    known = [entry(40)]
-    known += order.place(known, [entry(None, name="final")])
-    assert [save.order[:2] for save in order.place(known, [entry(step)])] == [(generation, step)]

@@ -1,0 +1,189 @@
+"""A checkpoint as the ledger has it, and the rules that decide whether it stays."""
+
+import time
+from typing import Any, Literal, Self
+
+from ckptsync.model.manifest import Hash, Manifest, Order, SafePath, Save
+from ckptsync.model.record import Record, Time
+from ckptsync.model.verdict import PROBE_LOSS, Probe, Scanned, Status, Verdict
+
+MANIFESTS = ".ckptsync/manifests"
+
+
+class Rules(Record):
+    """What a run keeps. They are stored, so that a prune from anywhere applies the same ones."""
+
+    keep: int | Literal["all"] | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    keep_steps: tuple[int, ...] | None = None
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    guard: float | None = None
+    squash: bool | None = None
+    group_by: str | None = None
+    health: Literal["hold", "warn", "off"] | None = None
+    pack: bool | None = None
+    changed_at: Time = 0
+
+    @property
+    def holds(self) -> bool:
+        """Whether a sure sign of ruin makes a checkpoint suspect."""
+        return self.health in (None, "hold")
+
+
+class Entry(Save):
+    """A checkpoint on the Hub or, once it has `removed_at`, its tombstone."""
+
+    folder: SafePath
+    digest: Hash
+    manifest_id: str | None = None
+    """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
+    files_hash: str | None = None
+    """Its manifest's, since the digest does not cover all that a restore relies on."""
+    status: Status = "pending"
+    reason: str | None = None
+    resumable: bool = False
+    checked_at: Time = 0
+    audited_at: Time = 0
+    """When `verify` last read it back, even if that changed nothing."""
+    checked_with: str | None = None
+    """A hash of the forward pass's settings. Other settings, or none recorded, are worth another pass."""
+    mark: Literal["keep", "bad"] | None = None
+    marked_at: Time = 0
+    removed_at: Time | None = None
+    scanned: Scanned | None = None
+    weights_hash: str | None = None
+    """From its summary, if one is stored."""
+    last_good: Order | None = None
+    """For a suspect, the place of the checkpoint that it does not follow from."""
+    accepted: bool = False
+    """A person has accepted it, or it was good before its copy was damaged. Either way it is never suspect again."""
+    damaged: bool = False
+    """It is pending because the Hub's copy cannot be restored."""
+    probe: Probe | None = None
+    libraries: tuple[str, ...] = ()
+    """Its manifest's, for the card."""
+    fallback: str | None = None
+    """Why it stays although later saves of its line are good."""
+    deleted: bool = False
+    """A person removed it by name, so it is not sent again."""
+    bases_read_at: Time = 0
+    """When its bases were last read from the Hub, apart from their own checks."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
+        ids = {"digest": manifest.digest, "manifest_id": manifest_id, "files_hash": manifest.files_hash}
+        return cls(**manifest.save_fields() | ids, folder=manifest.folder, libraries=manifest.libraries)
+
+    def with_verdict(self, verdict: Verdict) -> Self:
+        has_optimizer, health, summary = (
+            self.has_optimizer or verdict.scan.has_optimizer,
+            verdict.health,
+            verdict.scan.summary,
+        )
+        return self.with_probe(verdict.forward.probe).replace(
+            status=verdict.status,
+            scanned=verdict.scan.extent,
+            weights_hash=summary.weights_hash if summary else self.weights_hash,
+            last_good=((health and health.last_good) or self.last_good) if verdict.status == "suspect" else None,
+            damaged=False,
+            reason=verdict.reason or verdict.scan.bad_state,
+            has_optimizer=has_optimizer,
+            resumable=has_optimizer and not verdict.scan.bad_state,
+            checked_at=verdict.checked_at,
+        )
+
+    def with_probe(self, probe: Probe | None) -> Self:
+        """A later check on another text leaves the figure by which it is ranked."""
+        if not probe or (self.probe and self.probe.tokens_hash != probe.tokens_hash):
+            return self
+        return self.replace(probe=probe, metrics=self.metrics | {PROBE_LOSS: probe.loss})
+
+    def as_damaged(self, reason: str) -> Self:
+        """A bad copy is not a bad checkpoint. It is pending until a node that has the files sends them again."""
+        return self.replace(
+            status="pending", reason=reason, damaged=True, accepted=self.is_trusted, checked_at=self.next_check_time()
+        )
+
+    def as_tombstone(self, metric: str | None) -> Self:
+        """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
+        metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
+        needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
+        needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
+        needless |= {} if metric == PROBE_LOSS else {"probe": None}
+        return self.replace(removed_at=time.time(), metrics=metrics, libraries=(), **needless)
+
+    def was_compared_across(self, other: "Entry") -> bool:
+        """Whether the other lies between this suspect and the last good one, where its checks found none to be good."""
+        if not self.last_good or other.line != self.line:
+            return False
+        # Each node has its own times for one save.
+        is_the_last_good = other.step is not None and other.order[:2] == self.last_good[:2]
+        return self.last_good < other.order < self.order and not is_the_last_good
+
+    def next_check_time(self) -> float:
+        """Now, or just after its last check if another machine's clock put that later. The later verdict wins."""
+        return max(time.time(), self.checked_at + 0.001)
+
+    @property
+    def last_checked_at(self) -> float:
+        return max(self.checked_at, self.audited_at)
+
+    @property
+    def good(self) -> bool:
+        return self.status in ("intact", "verified") and self.mark != "bad"
+
+    @property
+    def bad(self) -> bool:
+        return self.status == "rejected" or self.mark == "bad"
+
+    @property
+    def suspect(self) -> bool:
+        return self.status == "suspect" and self.mark != "bad"
+
+    @property
+    def may_be_good(self) -> bool:
+        """Whether it is not removed, and nothing has been found against it."""
+        return not (self.removed_at or self.bad or self.suspect)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether later checkpoints can be judged by it."""
+        return self.good or (self.accepted and not self.bad)
+
+    @property
+    def was_scanned(self) -> bool:
+        """Whether any of its weights were. Format 1 says so only in the reason."""
+        if self.scanned is None:
+            return self.checked_at > 0 and "cannot be scanned" not in (self.reason or "")
+        return self.scanned != "none"
+
+    @property
+    def manifest_path(self) -> str:
+        return f"{MANIFESTS}/{self.folder}.json"
+
+    @property
+    def verdict_path(self) -> str:
+        return f".ckptsync/verdicts/{self.folder}.json"
+
+    @property
+    def summary_path(self) -> str:
+        return f".ckptsync/summaries/{self.folder}.json"
+
+    @property
+    def record_paths(self) -> tuple[str, ...]:
+        return self.manifest_path, self.verdict_path, self.summary_path
+
+
+class Unsent(Entry):
+    """Stands for a checkpoint that is not on the Hub, so that the retention rules can be asked about it.
+
+    The rules know a checkpoint by its `folder`. This one has none yet, and is given its stat hash there instead.
+    """
+
+    digest: str = ""
+
+    @classmethod
+    def of_save(cls, save: Save, **fields: Any) -> Self:
+        return cls(**save.save_fields() | {"folder": save.stat_hashes[0]} | fields)
