@@ -106,17 +106,23 @@ def plan_the_front(situation: Situation, full: Plan) -> tuple[Situation, Plan]:
     near = dataclasses.replace(situation, local={key: local[key] for key in keys if key not in situation.done})
     unsent = [e for e in full.unsent if e.folder in local and e.folder not in sent and e.folder not in situation.done]
     in_front = [entry for entry in unsent if entry.folder in near.local]
-    made = _plan(near, list(near.local.values()), in_front, choose_by_the_rules(near, in_front))
-    own_checks = [job for job in made.checks if isinstance(job, Check)]
+    made = _plan(near, list(near.local.values()), in_front, choose_by_the_rules(near, in_front), is_front=True)
     later = [job for job in jobs if job.key not in keys]
-    return near, dataclasses.replace(made, unsent=unsent, checks=own_checks, later=later)
+    return near, dataclasses.replace(made, unsent=unsent, later=later)
 
 
-def _plan(situation: Situation, ready: Sequence[LocalCheckpoint], unsent: Sequence[Entry], choice: Choice) -> Plan:
+def _plan(
+    situation: Situation,
+    ready: Sequence[LocalCheckpoint],
+    unsent: Sequence[Entry],
+    choice: Choice,
+    *,
+    is_front: bool = False,
+) -> Plan:
     uploads = _hardest_to_replace_first(choice.uploads, situation) if situation.phase is Phase.GRACE else choice.uploads
     comparisons = list(_comparisons(unsent, situation))
     spare = [entry for entry in unsent if entry.folder in choice.spare]
-    checks = _checks(situation, ready, [*(job.entry for job in uploads), *spare])
+    checks = _checks(situation, ready, [*(job.entry for job in uploads), *spare], is_front=is_front)
     wanted: list[CheckpointJob] = [*comparisons, *uploads, *(job for job in checks if isinstance(job, Check))]
     pins = _pins(situation, wanted, spare)
     return Plan(unsent, comparisons, uploads, checks, pins, _expendable(situation, wanted, spare), choice.delivered)
@@ -150,7 +156,7 @@ def _comparisons(unsent: Sequence[Entry], situation: Situation) -> Iterator[Comp
 
 
 def _checks(
-    situation: Situation, ready: Sequence[LocalCheckpoint], to_be_published: Sequence[Entry]
+    situation: Situation, ready: Sequence[LocalCheckpoint], to_be_published: Sequence[Entry], *, is_front: bool
 ) -> list[Check | CheckFromHub]:
     """Newest first, since its verdict may make the checks of older ones needless. What is not here comes last."""
     listed = situation.ledger.listed()
@@ -163,13 +169,14 @@ def _checks(
         if local.stat_hash in situation.stored_as
     }
     unpublished = [entry for entry in to_be_published if situation.local[entry.folder].state is State.UPLOADED]
-    lasting = _kept_for_their_own_sake(listed, situation) if len(unchecked) > 1 else set()
+    # That question costs a pass over all that is stored, and a backlog's front is too short for a job to starve in.
+    lasting = _kept_for_their_own_sake(listed, situation) if len(unchecked) > 1 and not is_front else set()
     return [
         *(Check(entry.folder, entry) for entry in lines.newest_first(unpublished)),
         *(Check(holders[e.folder], e, takes_turns=e.folder in lasting) for e in unchecked if e.folder in holders),
         *(
             CheckFromHub(e.folder, e)
-            for e in unchecked
+            for e in (() if is_front else unchecked)
             if e.status == "pending" and not _is_here(e, holders, situation)
         ),
     ]

@@ -60,10 +60,15 @@ class Ledger(Document):
     """As a file, it has only the changes since its base."""
 
     compact: ClassVar[bool] = True
+    # A slot is no part of a record, so it is neither stored, copied nor compared.
+    __slots__ = ("_listed",)
 
     def listed(self) -> list[Entry]:
         """Line by line, the latest line first, and newest first in each."""
-        return lines.newest_first(entry for entry in self.checkpoints.values() if entry.removed_at is None)
+        if not hasattr(self, "_listed"):
+            listed = lines.newest_first(entry for entry in self.checkpoints.values() if entry.removed_at is None)
+            object.__setattr__(self, "_listed", listed)
+        return list(object.__getattribute__(self, "_listed"))
 
     def newest_good(self) -> Entry | None:
         """Of the latest line that has one."""

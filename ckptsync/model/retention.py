@@ -48,9 +48,9 @@ class _Rule:
 
 
 def _rules(rules: Rules, *, has_ended: bool = False) -> Iterator[_Rule]:
-    if rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps):
+    if _keeps_all(rules):
         yield _Rule("all are kept", float("inf"))
-    elif rules.keep and not has_ended:
+    elif isinstance(rules.keep, int) and not has_ended:
         yield _Rule(f"last {rules.keep}", rules.keep, yields_to_suspects=True)
     yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), kind=lambda e: e.step)
     if rules.keep_best:
@@ -158,7 +158,14 @@ def _reason(rule: _Rule, entry: Entry, condition: str) -> str:
 
 def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
     """The folders of those that stay."""
+    entries = list(entries)
+    if _keeps_all(rules) and not any(entry.replaces or entry.also_named for entry in entries):
+        return {entry.folder for entry in entries}
     return {decision.entry.folder for decision in plan(entries, rules) if decision.keep}
+
+
+def _keeps_all(rules: Rules) -> bool:
+    return rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps)
 
 
 def presumed_good(entries: Iterable[Entry]) -> list[Entry]:
@@ -187,7 +194,7 @@ def looks_resumable(save: Save, run_has_optimizer: bool) -> bool:
 
 def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, str]]:
     """What is kept whatever the checks said, since a check can be wrong."""
-    everything = next(_rules(rules)).count == float("inf")
+    everything = _keeps_all(rules)
     newest_judged = next((entry for entry in entries if entry.good or entry.status == "rejected"), None)
     steps_seen = set()
     for entry in entries:

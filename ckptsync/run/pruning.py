@@ -49,8 +49,12 @@ class _Removal:
 
 def with_removals(run: Run, change: Change) -> Change:
     """Returns the change extended by the removal of what it displaces, so that both are one commit."""
+    # An audit lists the whole run, so a verdict that removes nothing leaves that of a long run to the next prune.
+    listed = change.ledger.listed()
+    if len(listed) > _MOST_TO_AUDIT and len(retention.kept(listed, change.ledger.rules)) == len(listed):
+        return change
     try:
-        removal = _removal(run.store, change.ledger, always_audit=False)
+        removal = _removal(run.store, change.ledger)
     except NewerFormat as error:
         run.log.warning("nothing is pruned", cause=str(error))
         return change
@@ -58,8 +62,8 @@ def with_removals(run: Run, change: Change) -> Change:
     return Change(change.title, removal.ledger, put, {**change.remove, **removal.paths})
 
 
-def _removal(store: Store, ledger: Ledger, *, always_audit: bool = True) -> _Removal:
-    decisions, audited = _safe_plan(store, ledger, always_audit)
+def _removal(store: Store, ledger: Ledger) -> _Removal:
+    decisions, audited = _safe_plan(store, ledger)
     paths: dict[str, Payload | None] = {}
     tombstones = []
     for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
@@ -79,7 +83,7 @@ def _removal(store: Store, ledger: Ledger, *, always_audit: bool = True) -> _Rem
     return _Removal(decisions, audited.with_entries(*tombstones), paths, audited != ledger)
 
 
-def _safe_plan(store: Store, ledger: Ledger, always_audit: bool) -> tuple[list[Decision], Ledger]:
+def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
     """The plan, once the Hub has shown that what stays can be restored, and the ledger with any damage in it.
 
     Nothing is removed from a line in which damage has just been found. Raises `NewerFormat`.
@@ -89,10 +93,7 @@ def _safe_plan(store: Store, ledger: Ledger, always_audit: bool) -> tuple[list[D
     lacks_the_metric = rules.keep_best and not any(rules.metric in entry.metrics for entry in listed)
     if lacks_the_metric and not all(decision.keep for decision in decisions):
         decisions = [Decision(entry, True, (f"no checkpoint has the metric {rules.metric} yet",)) for entry in listed]
-    # An audit lists the whole run, so a verdict that removes nothing leaves that of a long run to the next prune.
-    is_needless = not always_audit and len(listed) > _MOST_TO_AUDIT and all(decision.keep for decision in decisions)
-    staying = [] if is_needless else [decision.entry for decision in decisions if decision.keep]
-    damage = auditing.find_damage(store, staying, _displacing(decisions))
+    damage = auditing.find_damage(store, [d.entry for d in decisions if d.keep], _displacing(decisions))
     audited = auditing.with_damage(ledger, damage)
     damaged = {
         lines.group_of(e, rules): e for e in audited.listed() if e.damaged and not ledger.checkpoints[e.folder].damaged

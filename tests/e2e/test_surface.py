@@ -70,7 +70,7 @@ def signature(name, function):
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
         where = f"argument {place}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else parameter.kind.description
         yield f"api {name}: {where} {parameter.name}{default}"
-    required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     yield f"api {name} needs {required}"
 
 

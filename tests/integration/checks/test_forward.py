@@ -43,7 +43,7 @@ def check(folder: Path, memory: int = 1 << 30, gpu: bool = False, beside: Path |
     """With `gpu`, it runs on the simulated one."""
     names, options = names_in(folder), Options(**settings)
     try:
-        targets = detect(folder, names, options, beside)
+        targets = detect(folder, names, options, beside).targets
     except Stopped as stopped:
         return Forward(outcome=stopped.outcome, reason=str(stopped))
     device = "cuda:0" if gpu else "cpu"

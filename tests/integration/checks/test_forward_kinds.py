@@ -280,7 +280,7 @@ def test_a_head_that_starts_at_zero_is_not_bad(tmp_path):
 @pytest.mark.parametrize(
     ("critic", "outcome"), [("whole", "passed"), ("half", "skipped"), ("with NaN", "failed"), ("no config", "skipped")]
 )
-def test_every_sharded_model_runs_or_the_pass_does_not_count(tmp_path, critic, outcome):
+def test_every_sharded_model_runs_or_the_pass_does_not_count(tmp_path, warm_forward, critic, outcome):
     for role in ("actor", "critic"):
         model, folder = build("LlamaForCausalLM", **DECODER), tmp_path / role
         state = model.state_dict()
@@ -291,5 +291,5 @@ def test_every_sharded_model_runs_or_the_pass_does_not_count(tmp_path, critic, o
         torch.save(halved, folder / "pytorch_model_fsdp.bin")
         if (role, critic) != ("critic", "no config"):
             model.config.save_pretrained(folder)
-    result = check(tmp_path)
+    result = run(tmp_path)
     assert result.outcome == outcome and (outcome == "passed" or "critic/" in result.reason)
