@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ckptsync import config
 from ckptsync.commands import delete as delete_command
 from ckptsync.commands import export as export_command
-from ckptsync.commands import listing, parents, status
+from ckptsync.commands import listing, status
 from ckptsync.commands import mark as mark_command
 from ckptsync.commands import prune as prune_command
 from ckptsync.commands import pull as pull_command
@@ -18,10 +18,11 @@ from ckptsync.commands import receipt as receipt_command
 from ckptsync.commands import resume as resume_command
 from ckptsync.commands import runs as runs_command
 from ckptsync.commands import verify as verify_command
-from ckptsync.commands.choice import Choice
 from ckptsync.config import Settings, values
 from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.model.destination import Destination
+from ckptsync.restore import selection
+from ckptsync.restore.selection import Choice
 from ckptsync.results import (
     Audited,
     Checkpoint,
@@ -52,13 +53,13 @@ def push(
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    with status.keeping_up_to_date(parents.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
+    with status.keeping_up_to_date(selection.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
         return prune_command.prune(run, dry_run=dry_run)
 
 
 def list_checkpoints(dest: str) -> list[Checkpoint]:
     """Newest first. It is empty only if an authenticated look found none. Runs below `dest` do not count."""
-    with contextlib.suppress(NoCheckpoint, parents.IsParent):
+    with contextlib.suppress(NoCheckpoint, selection.IsParent):
         return listing.list_checkpoints(_run(dest))
     return []
 
@@ -128,14 +129,14 @@ def runs(where: str | None = None) -> list[StoredRun]:
     return runs_command.runs(where)
 
 
-def delete(dest: str, *names: str, dry_run: bool = False, **settings: Any) -> Deleted:
+def delete(dest: str, names: str | Sequence[str] | None = None, *, dry_run: bool = False, **settings: Any) -> Deleted:
     """Removes the checkpoints or lines of these names, or with none the whole run, and frees the storage.
 
     It does not ask. Files that ckptsync did not write stay.
     """
     with status.keeping_up_to_date(delete_command.run_for(config.settings(dest=dest, **settings))) as run:
-        planned = delete_command.plan(run, names)
-        return planned if dry_run else delete_command.delete(run, planned, whole_run=not names)
+        planned = delete_command.plan(run, [names] if isinstance(names, str) else names)
+        return planned if dry_run else delete_command.delete(run, planned, whole_run=names is None)
 
 
 def verify(dest: str, name: str | None = None, *, progress: Progress | None = None, **settings: Any) -> Verified:
@@ -162,7 +163,7 @@ def audit(configured: Sequence[Settings], budget: str | None, progress: Progress
     except ValueError as error:
         raise UsageError(f"--budget: {error}.") from None
     with _task(progress) as task, contextlib.ExitStack() as stack:
-        found = {run.dest: run for settings in configured for run in parents.all_runs(settings)}
+        found = {run.dest: run for settings in configured for run in selection.all_runs(settings)}
         return verify_command.verify_all(
             [stack.enter_context(status.keeping_up_to_date(r)) for r in found.values()], task, limit
         )
@@ -187,7 +188,7 @@ def receipt(dest: str) -> dict[str, Any]:
 
 
 def _run(dest: str, **settings: Any) -> Run:
-    return parents.one_run(config.settings(dest=dest, **settings))
+    return selection.one_run(config.settings(dest=dest, **settings))
 
 
 @contextlib.contextmanager

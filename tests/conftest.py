@@ -74,7 +74,7 @@ def pytest_pyfunc_call():
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub, and no local state."""
-    from ckptsync.hub.movers import processes
+    from ckptsync.store.hub.movers import processes
 
     _hub.clear()
     processes.end_idle()

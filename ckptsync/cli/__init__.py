@@ -12,11 +12,11 @@ def main() -> None:
     # Imports make many objects and no garbage, and the collector's passes over them would take a tenth of the start.
     gc.set_threshold(20_000)
     _replace_closed_streams()
-    from ckptsync.cli import flags, output
+    from ckptsync.cli import arguments, output
     from ckptsync.cli.commands import app
 
     try:
-        app(flags.with_optional_values(sys.argv[1:]), prog_name="ckptsync")
+        app(arguments.with_optional_values(sys.argv[1:]), prog_name="ckptsync")
     except BrokenPipeError:
         _discard(1)
         sys.exit(1)

@@ -11,9 +11,17 @@ import typer
 
 import ckptsync
 from ckptsync.cli import output
-from ckptsync.cli.flags import given, with_settings
-from ckptsync.cli.places import keywords, load, names_a_run, one_run_and, only, runs_for
-from ckptsync.cli.several import for_each
+from ckptsync.cli.arguments import (
+    for_each,
+    given,
+    keywords,
+    load,
+    names_a_run,
+    one_run_and,
+    only,
+    runs_for,
+    with_settings,
+)
 from ckptsync.config import Settings, sweeps
 from ckptsync.errors import UsageError
 
@@ -117,8 +125,8 @@ def watch(
         raise UsageError(f"{places[2]!r} is one argument too many; put -- before the trainer's command.")
     flags |= dict(zip(("source", "dest"), places, strict=False))
     load(config_file, flags, needs_source=True)
-    from ckptsync import hub
     from ckptsync.daemon.service import Daemon, become_the_trainer
+    from ckptsync.store import hub
 
     if command and hub.is_offline():
         become_the_trainer(command)
@@ -166,11 +174,12 @@ def list_(
     """List a run's checkpoints, newest first."""
     output.begin(as_json)
     output.shows_checks = checked
-    from ckptsync.commands import listing, parents
+    from ckptsync.commands import listing
+    from ckptsync.restore import selection
 
     several = bool(config_file and not dest)
     for_each(
-        runs_for(config_file, dest, {}), lambda run: listing.list_checkpoints(parents.one_run(run)), several=several
+        runs_for(config_file, dest, {}), lambda run: listing.list_checkpoints(selection.one_run(run)), several=several
     )
 
 
@@ -360,7 +369,7 @@ def delete(
         names = [dest, *(names or ())]
         dest = None
     with keeping_up_to_date(deleting.run_for(only(runs_for(config_file, dest, flags)))) as run:
-        planned = deleting.plan(run, names or ())
+        planned = deleting.plan(run, names or None)
         if not (dry_run or yes):
             output.confirm(planned, "Delete it for good?")
         output.result(planned if dry_run else deleting.delete(run, planned, whole_run=not names))

@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from ckptsync import config, hub
+from ckptsync import config
 from ckptsync.checks.forward import trial
 from ckptsync.cli import columns, output
 from ckptsync.config import Settings, sweeps
 from ckptsync.engine.engine import spool_home
 from ckptsync.errors import Error, NeedsPerson, UsageError, explained
-from ckptsync.run import Run, checking
-from ckptsync.source import overview
-from ckptsync.source.completeness import CompletenessCheck, Incomplete
+from ckptsync.run import Run, verdicts
+from ckptsync.source import describing
+from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.store import hub
 from ckptsync.util import text
 
 Level = Literal["ok", "warning", "failed"]
@@ -118,7 +119,7 @@ def _hub(settings: Settings) -> Findings:
 
 
 def _live(settings: Settings) -> Findings:
-    from ckptsync.commands.rehearsal import rehearse
+    from ckptsync.commands.doctor import rehearse
 
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ckptsync", "hf_xet", "huggingface_hub"))
     yield "live", "ok", f"{urlsplit(hub.endpoint()).hostname} with {versions}, Python {platform.python_version()}"
@@ -136,7 +137,7 @@ def _source(settings: Settings) -> Findings:
     if unreadable or not os.access(settings.source, os.R_OK):
         raise NeedsPerson(f"{[*unreadable, settings.source][0]} cannot be read; run ckptsync as the trainer's user.")
     yield "source", "ok", f"it is readable, and has {text.count(len(founds), 'checkpoint')}"
-    yield from (("series", "ok", overview.in_words(series)) for series in overview.series_in(snapshot))
+    yield from (("series", "ok", describing.in_words(series)) for series in describing.series_in(snapshot))
     left_out = {note for found in founds[-1:] for note in found.notes}
     yield from (("source", "warning", note) for note in sorted(snapshot.notes | left_out))
     for found in founds[-1:]:
@@ -173,7 +174,7 @@ def _spool(settings: Settings) -> Findings:
 
 
 def _gpu(settings: Settings) -> Findings:
-    result = _trial(checking.options(settings))
+    result = _trial(verdicts.options(settings))
     if result.outcome != "passed":
         yield "gpu", "ok" if settings.device == "none" else "warning", str(result.reason)
         return

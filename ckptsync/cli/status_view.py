@@ -55,14 +55,14 @@ def _of(dest: str, runs: Sequence[RunStatus]) -> list[RunStatus]:
 
 def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[RunStatus]:
     """For a parent, that of each run below it: those on the Hub, and those here that have sent nothing yet."""
-    from ckptsync.commands import parents
     from ckptsync.commands.status import from_hub
+    from ckptsync.restore import selection
 
     local = _of(str(dest), here)
     below = set() if local else {other for run in here if dest.covers(other := Destination.parse(run.dest))}
     try:
-        on_hub = from_hub(parents.one_run(config.settings(dest=dest)))
-    except parents.IsParent as parent:
+        on_hub = from_hub(selection.one_run(config.settings(dest=dest)))
+    except selection.IsParent as parent:
         on_hub, below = None, below.union(parent.runs)
     except Error as error:
         affected = local or [run for other in below for run in _of(str(other), here)]

@@ -21,7 +21,7 @@ from ckptsync.results import (
     Resumed,
     Verified,
 )
-from ckptsync.source import overview
+from ckptsync.source import describing
 from ckptsync.util import text
 
 
@@ -93,7 +93,7 @@ def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None
 @show.register
 def _pushed(pushed: Pushed) -> None:
     for series in pushed.series or ():
-        say(f"Found {overview.in_words(series)}.")
+        say(f"Found {describing.in_words(series)}.")
     if rows := pushed.plan or pushed.checkpoints:
         _checkpoints(rows)
     for waiting in pushed.waiting:

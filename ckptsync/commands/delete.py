@@ -4,36 +4,36 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from ckptsync import config
-from ckptsync.commands import parents, selection
 from ckptsync.config import Settings
 from ckptsync.engine.engine import bases_of
 from ckptsync.errors import NoCheckpoint, UsageError
-from ckptsync.hub import Change
 from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import MAX_FILES, Payload
 from ckptsync.model.record import Damaged
-from ckptsync.multinode import leftovers
+from ckptsync.multinode import join
 from ckptsync.report import rows, status
+from ckptsync.restore import selection
 from ckptsync.results import Deleted
 from ckptsync.run import Run
+from ckptsync.store.hub import Change
 from ckptsync.util import text
 
 
 def run_for(settings: Settings) -> Run:
     """Of the rules, only --squash counts."""
     only = {"squash": settings.squash} | {key: getattr(settings, key) for key in ("source", "spool")}
-    return parents.one_run(config.settings(dest=settings.dest, **only), sets_rules=True)
+    return selection.one_run(config.settings(dest=settings.dest, **only), sets_rules=True)
 
 
-def plan(run: Run, names: Sequence[str] = ()) -> Deleted:
+def plan(run: Run, names: Sequence[str] | None) -> Deleted:
     """What `delete` would remove. Raises `NoCheckpoint` if there is no such run."""
     ledger = run.refresh()
-    if names:
+    if names is not None:
         return _plan_for(run, {entry.folder for name in names for entry in _meant_by(run, name)})
     if not (ledger.checkpoints or ledger.parts or ledger.closed_parts):
-        parents.check_is_empty(run)
+        selection.check_is_empty(run)
         raise NoCheckpoint(f"{run.dest} holds no run to delete; `ckptsync runs` lists those that there are.")
     if daemon := next((s for s in status.read_all() if (s.dest, s.process) == (str(run.dest), "running")), None):
         raise UsageError(f"A daemon is still sending to {run.dest} (pid {daemon.pid} on {daemon.host}); stop it first.")
@@ -119,4 +119,4 @@ def _removal(run: Run, ledger: Ledger, entries: Sequence[Entry], unread: set[str
     if not whole_run:
         return Change(f"Delete {text.count(len(tombstones), 'checkpoint')}", ledger, remove=paths) if paths else None
     change = Change("Delete the run", ledger.replace(attached={}), remove=paths)
-    return leftovers.without(run.store, change, ledger.parts.values()) if paths or ledger.parts else None
+    return join.without(run.store, change, ledger.parts.values()) if paths or ledger.parts else None

@@ -4,19 +4,19 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ckptsync.commands.choice import Choice
 from ckptsync.errors import Error, UsageError
-from ckptsync.hub.lease import without_tags
-from ckptsync.hub.model_repo import ModelRepo
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import MAX_IN_A_COMMIT
 from ckptsync.model.manifest import Manifest, Payload, blob_payload, carried
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
+from ckptsync.restore.selection import Choice
 from ckptsync.results import Exported
-from ckptsync.run import Run, Task, auditing, fetching
+from ckptsync.run import Run, Task, auditing, download
 from ckptsync.run.readback import Proof
+from ckptsync.store.hub.lease import without_tags
+from ckptsync.store.hub.model_repo import ModelRepo
 from ckptsync.util import scratch, state
 
 # The card is left out since PEFT's names a local path, for which the Hub refuses the commit.
@@ -73,7 +73,7 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     # Whether the target holds a small file already shows only from its bytes.
     plain = run.store.manifest(entry).files_with(None)
     small = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB and name in plain}
-    fetching.fetch(run, task, entry, small, folder)
+    download.fetch(run, task, entry, small, folder)
     blobs = {name: blob_payload((folder / name).read_bytes()).git_blob for name in small}
     if not (lacking := {name: files[name] for name in repo.lacks(files, blobs)}):
         return 0
@@ -83,7 +83,7 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     if run.settings.read_back == "full":
         _read_again(run, task, entry, {name: files[name] for name in copied})
     passing = {name: file for name, file in lacking.items() if name not in copied}
-    fetching.fetch(run, task, entry, passing, folder)
+    download.fetch(run, task, entry, passing, folder)
     size, proof = sum(file.bytes for file in passing.values()), Proof(there, task, entry.name, None)
     sent = there.store.upload({name: folder / name for name in passing}, task.begin("sending", entry.name, size))
     put = {name: carried(folder / name, file) for name, file in sent.items()} | {name: files[name] for name in copied}
@@ -99,4 +99,4 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
 def _read_again(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) -> None:
     """The Hub copies damaged bytes as readily as sound ones, and the run may be deleted next."""
     if files and (bad := Proof(run, task, entry.name, None).finish(entry.folder, files)):
-        raise fetching.BadCopy(entry.name, bad[0], files[bad[0]].sha256)
+        raise download.BadCopy(entry.name, bad[0], files[bad[0]].sha256)

@@ -1,18 +1,18 @@
 """`list`: a run's checkpoints. It only reads."""
 
-from ckptsync.commands import parents, selection
 from ckptsync.model import lines
-from ckptsync.multinode import joining
+from ckptsync.multinode import join
 from ckptsync.report import rows
+from ckptsync.restore import selection
 from ckptsync.results import Checkpoint
 from ckptsync.run import Run
 
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
     """Raises `NoCheckpoint` if there is none."""
-    entries = lines.run_by_run([*run.refresh().listed(), *joining.unjoined(run)])
+    entries = lines.run_by_run([*run.refresh().listed(), *join.unjoined(run)])
     if not entries:
-        parents.check_is_empty(run)
+        selection.check_is_empty(run)
         error = selection.none_in(run)
         error.result = []
         raise error

@@ -5,9 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-from ckptsync.commands import selection
 from ckptsync.errors import BadCheckpoint
-from ckptsync.hub import Change
 from ckptsync.model import health
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
@@ -16,8 +14,10 @@ from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import Summary
 from ckptsync.model.verdict import Verdict, judge
 from ckptsync.report import rows
+from ckptsync.restore import selection
 from ckptsync.results import Checkpoint
 from ckptsync.run import Run
+from ckptsync.store.hub import Change
 
 
 def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Checkpoint:

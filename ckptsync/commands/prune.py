@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from ckptsync.commands import parents, selection
 from ckptsync.config.schema import Settings
 from ckptsync.errors import NoCheckpoint
-from ckptsync.multinode import leftovers
+from ckptsync.multinode import join
 from ckptsync.multinode.parts import complete_saves
+from ckptsync.restore import selection
 from ckptsync.results import Pruned
 from ckptsync.run import Run, Task, pruning, rules
 
@@ -15,7 +15,7 @@ def prune(run: Run, *, dry_run: bool) -> Pruned:
     _check_metric_before_any_write(run)
     if not dry_run:
         selection.join_parts(run, Task())
-        leftovers.remove_stale(run)
+        join.remove_stale(run)
     try:
         selection.listed(run)
     except NoCheckpoint:
@@ -24,7 +24,7 @@ def prune(run: Run, *, dry_run: bool) -> Pruned:
             pruning.prune(run)
         raise
     pruned = pruning.prune(run, dry_run=dry_run)
-    return dataclasses.replace(pruned, notes=[*pruned.notes, *parents.notes_on(run)])
+    return dataclasses.replace(pruned, notes=[*pruned.notes, *selection.notes_on(run)])
 
 
 def _check_metric_before_any_write(run: Run) -> None:
@@ -39,7 +39,7 @@ def _check_metric_before_any_write(run: Run) -> None:
 
 def plan_to_confirm(settings: Settings) -> Pruned | None:
     """The plan, if the flags change the run's rules and it removes something."""
-    run = parents.one_run(settings, sets_rules=True)
+    run = selection.one_run(settings, sets_rules=True)
     planned = prune(run, dry_run=True)
     has_new_rules = run.rules != run.stored_rules
     return planned if has_new_rules and not all(checkpoint.keep for checkpoint in planned.checkpoints) else None

@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from ckptsync.commands import selection
-from ckptsync.commands.choice import Choice
-from ckptsync.commands.staging import files_in, move_in, staging_for
 from ckptsync.errors import BadCheckpoint, UsageError
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Manifest, Payload
 from ckptsync.multinode import parts
 from ckptsync.report import rows
+from ckptsync.restore import selection
+from ckptsync.restore.placement import files_in, move_in, staging_for
+from ckptsync.restore.selection import Choice
 from ckptsync.results import Pulled
-from ckptsync.run import Run, Task, fetching, provenance
+from ckptsync.run import Run, Task, download, provenance
 
 
 def pull(run: Run, task: Task, folder: Path, choice: Choice, include: Sequence[str] = ()) -> Pulled:
@@ -52,13 +52,13 @@ def deliver(
     with staging_for(folder, str(run.settings.node or "") if others else "") as staging:
         # Nodes may pull their parts into one shared folder, and a full pull may follow one of some files.
         present = files_in(folder)
-        if not all(name in everything and fetching.matches(folder / name, everything[name]) for name in present):
+        if not all(name in everything and download.matches(folder / name, everything[name]) for name in present):
             raise UsageError(f"{folder} is not empty; choose an empty folder.")
         if in_the_way := next((name for name in payloads if (folder / name).is_dir()), None):
             raise UsageError(f"{folder / in_the_way} is a folder where a file must go; choose an empty folder.")
         entry = choice.checked(run, task, entry, staging)
         if missing := {name: payload for name, payload in payloads.items() if name not in present}:
-            fetching.fetch(run, task, entry, missing, staging)
+            download.fetch(run, task, entry, missing, staging)
             move_in(staging, folder, missing)
         folder.mkdir(exist_ok=True)
     provenance.note_pull(run, entry, folder)
@@ -75,7 +75,7 @@ def compare(run: Run, folder: Path, name: str | None) -> Pulled:
         raise UsageError(f"{folder} is not a folder; give the one that holds the checkpoint's files.")
     payloads, present = run.store.manifest(entry).payloads, files_in(folder)
     problems = [f"{name} is missing" for name in payloads if name not in present]
-    problems += [f"{n} differs" for n in payloads if n in present and not fetching.matches(folder / n, payloads[n])]
+    problems += [f"{n} differs" for n in payloads if n in present and not download.matches(folder / n, payloads[n])]
     extra = [f"{name} is not in the manifest" for name in sorted(present - payloads.keys())]
     result = _tally(run, entry, payloads, folder, problems + extra)
     if problems:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 
 from ckptsync import multinode
-from ckptsync.commands import parents
 from ckptsync.config import Settings
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.lifecycle import State
@@ -16,10 +15,11 @@ from ckptsync.errors import Error, NoCheckpoint, UsageError
 from ckptsync.model import lines, retention
 from ckptsync.model.entry import Unsent
 from ckptsync.report import rows
+from ckptsync.restore import selection
 from ckptsync.results import Progress, Pushed, Waiting
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Changed, Event, Judged, NewLine, Published, Removed, Sent, WentBack
-from ckptsync.source import overview
+from ckptsync.source import describing
 
 _ROUNDS = 4
 """How often a checkpoint that keeps changing is waited for."""
@@ -136,7 +136,7 @@ def _sent(events: list[Event]) -> list[str]:
 
 
 def _dry_run_result(run: Run, run_state: RunState) -> Pushed:
-    from ckptsync.commands.estimate import pack_estimate
+    from ckptsync.source.pack_estimate import pack_estimate
 
     entries = [*run.ledger.listed(), *retention.presumed_good(run_state.plan.unsent)]
     held_back = {local.name for local in run_state.held_back}
@@ -147,7 +147,7 @@ def _dry_run_result(run: Run, run_state: RunState) -> Pushed:
         waiting=[Waiting(local.name, local.reason) for local in run_state.held_back],
         notes=[*run_state.notes, *filter(None, [lines.note_on(entries, run.rules)])],
         plan=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
-        series=overview.series_in(run_state.situation.snapshot),
+        series=describing.series_in(run_state.situation.snapshot),
         pack_estimate=pack_estimate(
             [f for f in run_state.situation.snapshot.found.values() if f.name not in held_back]
         ),
@@ -165,7 +165,7 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
     notes += [event.words(run.dest) for event in events if isinstance(event, NewLine)]
     notes += [event.words for event in events if isinstance(event, WentBack)]
     notes += filter(None, [lines.note_on(run.ledger.listed(), run.rules)])
-    notes += parents.notes_on(run)
+    notes += selection.notes_on(run)
     removed = [event.entry.name for event in events if isinstance(event, Removed)]
     entries = lines.newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(

@@ -6,12 +6,12 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from ckptsync.commands import selection
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import MAY_BE_WEIGHTS, Manifest
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
+from ckptsync.restore import selection
 from ckptsync.run import Run
 
 _TRAINERS_RECORDS = ("manifest.json", "meta.json", "state.json", "config.json")

@@ -7,20 +7,21 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ckptsync import hub
-from ckptsync.commands import parents, pull, selection
-from ckptsync.commands.choice import Choice
-from ckptsync.commands.local_saves import LocalSaves, path_of
-from ckptsync.commands.staging import files_in, move_in, staging_for
+from ckptsync.commands import pull
 from ckptsync.errors import BadCheckpoint, NoCheckpoint, UsageError
 from ckptsync.model import lines
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.multinode import parts
 from ckptsync.report import rows, status
+from ckptsync.restore import placement, selection
+from ckptsync.restore.local_saves import LocalSaves, path_of
+from ckptsync.restore.placement import files_in, move_in, staging_for
+from ckptsync.restore.selection import Choice
 from ckptsync.results import Resumed
-from ckptsync.run import Run, Task, fetching
-from ckptsync.source import restoring, takeovers
-from ckptsync.source.completeness import is_same_save
+from ckptsync.run import Run, Task, download
+from ckptsync.source import takeovers
+from ckptsync.source.ready.completeness import is_same_save
+from ckptsync.store import hub
 
 _RESUMABLE = Choice(resumable=True)
 
@@ -43,7 +44,7 @@ def resume(run: Run, task: Task, root: Path, *, in_place: bool) -> Resumed:
             why = "it is complete, but not known to be a good save of this run" if is_complete else "it is not complete"
             notes += _set_aside(run, [later], root, f"{why}, and the trainer would take it in place of {resumed.name}")
         if path.is_dir():
-            restoring.write_trackers(path, files_in(path))
+            placement.write_trackers(path, files_in(path))
         else:
             notes += _give_it_its_other_names(run, resumed, root)
     if resumed.checkpoint and not resumed.checkpoint.resumable:
@@ -63,7 +64,7 @@ def _apart(run: Run, task: Task, root: Path) -> Resumed:
             raise UsageError(f"{hidden} is or holds a link where ckptsync keeps what it pulls; delete that.")
         manifest, folder = run.store.manifest(entry), root / entry.name.rpartition("/")[2]
         is_there = files_in(folder) == manifest.payloads.keys()
-        if not (is_there and all(fetching.matches(folder / name, file) for name, file in manifest.payloads.items())):
+        if not (is_there and all(download.matches(folder / name, file) for name, file in manifest.payloads.items())):
             folder = hidden / entry.folder
         pulled = pull.deliver(run, task, _RESUMABLE, entry, parts.files_for(manifest, run.settings.node), folder, notes)
         return Resumed(pulled.folder, entry.name, pulled.checkpoint, notes)
@@ -82,7 +83,7 @@ def _in_place(run: Run, task: Task, root: Path) -> Resumed:
 
     def among() -> list[Entry]:
         if not run.ledger.listed():
-            parents.check_is_empty(run)
+            selection.check_is_empty(run)
         return saves.choices(with_unsent=True)
 
     def use(entry: Entry, notes: list[str]) -> Resumed:
@@ -111,11 +112,11 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
     """Puts it where its trainer had it. Whatever else lies there is set aside, once the files have arrived."""
     manifest = run.store.manifest(entry)
     payloads = parts.files_for(manifest, run.settings.node)
-    place, is_shared = restoring.place_of(entry, payloads, root), len(payloads) < len(manifest.payloads)
+    place, is_shared = placement.place_of(entry, payloads, root), len(payloads) < len(manifest.payloads)
     beside = place.folder if place.is_its_own else root / entry.folder
     with staging_for(beside, str(run.settings.node) if is_shared else "") as staging:
         entry = choice.checked(run, task, entry, staging)
-        missing = {name: file for name, file in payloads.items() if not fetching.matches(place.files[name], file)}
+        missing = {name: file for name, file in payloads.items() if not download.matches(place.files[name], file)}
         in_the_way = {place.files[name] for name in missing}
         if place.is_its_own and not is_shared and any(path.is_relative_to(place.folder) for path in in_the_way):
             # The folder is another save or a torn one, and none of it may stay among the right files.
@@ -123,7 +124,7 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
             missing |= inside
             in_the_way = {place.folder, *in_the_way} - {place.folder / name for name in inside}
         if missing:
-            fetching.fetch(run, task, entry, missing, staging)
+            download.fetch(run, task, entry, missing, staging)
             notes = [
                 *notes,
                 *_set_aside(run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the Hub's"),
@@ -145,9 +146,9 @@ def _give_it_its_other_names(run: Run, resumed: Resumed, root: Path) -> list[str
     entry = next((e for e in listed if resumed.checkpoint and run.dest.path(e.folder) == resumed.checkpoint.path), None)
     # Any of a line's saves was its `last` once, but not its `best`.
     of_its_line = (name for e in listed if entry and e.line == entry.line for name in e.also_named)
-    names = {*(entry.also_named if entry else ()), *filter(restoring.says_last, of_its_line)}
+    names = {*(entry.also_named if entry else ()), *filter(placement.says_last, of_its_line)}
     with staging_for(path.with_name(".names"), "") as staging:
-        lasts = restoring.lasts_beside(path)
+        lasts = placement.lasts_beside(path)
         wanted = {root / name for name in names} | ({path.with_name("last.ckpt")} if lasts else set())
         others = [
             other for other in {*wanted, *lasts} - {path} if os.path.lexists(other) and not is_same_save(other, path)
@@ -163,7 +164,7 @@ def _give_it_its_other_names(run: Run, resumed: Resumed, root: Path) -> list[str
 def _set_aside(run: Run, paths: Iterable[Path], root: Path, why: str) -> list[str]:
     """Returns a note on each."""
     notes = []
-    for path, target in restoring.set_aside(paths, root):
+    for path, target in placement.set_aside(paths, root):
         run.log.warning("set aside", checkpoint=str(path.relative_to(root)), reason=why, folder=str(target))
         notes.append(f"{path.relative_to(root)} is now {target}, as {why}")
     return notes
@@ -200,7 +201,7 @@ def _offline(run: Run, task: Task, root: Path) -> Resumed:
 
 def _with_the_best(run: Run, task: Task, resumed: Resumed, root: Path) -> Iterator[str]:
     """Yields what is amiss. Without its best checkpoint, Trainer only warns, and ends with the last weights."""
-    if not (best := restoring.trainers_best(path := Path(resumed.path))):
+    if not (best := placement.trainers_best(path := Path(resumed.path))):
         return
     target = (root if path.parent.name == ".ckptsync-resume" else path.parent) / best.name
     name = target.relative_to(root).as_posix() if target.is_relative_to(root) else best.name

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from ckptsync import config
 from ckptsync.config import Settings
 from ckptsync.errors import Error, NeedsPerson, Unreachable
-from ckptsync.hub import Missing, current_token, owners
 from ckptsync.model import packs
 from ckptsync.model.destination import Destination
 from ckptsync.model.standing import standing
 from ckptsync.report import rows
 from ckptsync.results import StoredRun
 from ckptsync.run import Run
+from ckptsync.store.hub import Missing, account, current_token
 
 
 def runs(where: str | None) -> list[StoredRun]:
@@ -38,7 +38,7 @@ def _of_owner(owner: str | None) -> list[Destination]:
             return []
 
     with ThreadPoolExecutor(4) as pool:
-        places = owners.places_of(store.client, owner or store.whoami()["name"])
+        places = account.places_of(store.client, owner or store.whoami()["name"])
         return [dest for found in pool.map(runs_in, places) for dest in found]
 
 

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync import config
-from ckptsync.commands import parents
 from ckptsync.errors import Error
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.standing import Problem
 from ckptsync.multinode import parts
-from ckptsync.report import status, summary
+from ckptsync.report import status
 from ckptsync.report.status import RunStatus
+from ckptsync.restore import selection
 from ckptsync.results import Waiting
 from ckptsync.run import auditing
 from ckptsync.run.run import Run
 from ckptsync.source.candidate import Files
-from ckptsync.source.found import Found
+from ckptsync.source.discover.found import Found
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.util import state
 
@@ -27,17 +27,17 @@ def from_hub(run: Run) -> list[RunStatus]:
     """That of each daemon here which serves the run, or else the Hub's. It looks whether the files are there too."""
     ledger = run.refresh()
     if not ledger.listed():
-        parents.check_is_empty(run)
+        selection.check_is_empty(run)
     good = [entry for entry in ledger.listed() if entry.good]
     ledger = auditing.with_damage(ledger, auditing.find_damage(run.store, good, good[:1]))
-    here = [summary.of_ledger(one, ledger, run.read_at, all_lines=True) for one in _update_all(run, ledger)]
+    here = [status.of_ledger(one, ledger, run.read_at, all_lines=True) for one in _update_all(run, ledger)]
     if served := [one for one in here if one.mode != "push"]:
         return list(map(with_later_saves, served))
     pending = (entry for entry in ledger.listed() if entry.status == "pending")
     waiting = [*parts.waiting(ledger), *(Waiting(e.name, e.reason or "its checks are not finished") for e in pending)]
     bare = RunStatus(str(run.dest), mode="hub", process="stopped", waiting=[vars(row) for row in waiting])
     bare.notes = [] if run.store.exists else ["it does not exist; check the spelling of DEST"]
-    on_hub = summary.of_ledger(bare, ledger, run.read_at)
+    on_hub = status.of_ledger(bare, ledger, run.read_at)
     # A push adds what its source has and the Hub lacks, until something newer has been stored.
     latest = [with_later_saves(one) for one in here if not good or good[0].found_at <= one.updated_at]
     knowing_more = (one for one in latest if not set(one.problems) <= set(on_hub.problems))
@@ -74,7 +74,7 @@ def _is_a_copy(found: Found, run: RunStatus) -> bool:
 
 
 def _update_all(run: Run, ledger: Ledger) -> list[RunStatus]:
-    here = [summary.of_ledger(one, ledger, run.read_at) for one in status.read_all() if one.dest == str(run.dest)]
+    here = [status.of_ledger(one, ledger, run.read_at) for one in status.read_all() if one.dest == str(run.dest)]
     for one in here:
         one.save_as_update()
     return here

@@ -3,19 +3,19 @@
 import time
 from collections.abc import Collection, Sequence
 
-from ckptsync.commands import selection
 from ckptsync.config.values import Budget
 from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
-from ckptsync.hub import Change
 from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
+from ckptsync.restore import selection
 from ckptsync.results import Audit, Audited, Verified
-from ckptsync.run import Run, Task, auditing, fetching, verdicts
+from ckptsync.run import Run, Task, auditing, download, verdicts
 from ckptsync.run.readback import Proof
+from ckptsync.store.hub import Change
 from ckptsync.util import scratch, state, text
 
 _NOTED_EVERY = 300
@@ -92,7 +92,7 @@ def _check(run: Run, task: Task, entry: Entry) -> Verdict:
     with scratch.download_folder(run.settings.spool or state.home()) as folder:
         try:
             return verdicts.download_and_check(run, task, entry, folder)
-        except fetching.BadCopy as bad:
+        except download.BadCopy as bad:
             auditing.record_bad_copy(run, entry, bad)
             raise
 

@@ -9,7 +9,8 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
 
-from ckptsync.source import names, times
+from ckptsync.source import times
+from ckptsync.source.discover import names
 
 _KINDS = [
     events.FileClosedEvent,

@@ -15,21 +15,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from ckptsync.config import Config, Settings
-from ckptsync.daemon.crew import Crew
 from ckptsync.daemon.file_events import FileEvents
 from ckptsync.daemon.signals import STOPS, Signals, Witness
 from ckptsync.daemon.systemd import Notifier
 from ckptsync.daemon.webhook import Webhook
 from ckptsync.daemon.worker import Worker
+from ckptsync.daemon.workers import Workers
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import BadCheckpoint, Error, UsageError
-from ckptsync.hub import movers
-from ckptsync.hub.movers import LEAST_MEMORY, Movers
 from ckptsync.model.ledger import Segment
 from ckptsync.report import status
 from ckptsync.results import Progress
 from ckptsync.run import provenance
-from ckptsync.source.readiness import Training
+from ckptsync.source.ready.readiness import Training
+from ckptsync.store.hub import movers
+from ckptsync.store.hub.movers import LEAST_MEMORY, Movers
 from ckptsync.util import text
 from ckptsync.util.log import log
 
@@ -40,7 +40,7 @@ class Daemon:
     def __init__(self, load: Callable[[], Config], command: Sequence[str], progress: Progress | None) -> None:
         self._load, self._command, self._progress = load, command, progress
         self._config: Config | None = None
-        self._crew = Crew(self._new_worker)
+        self._workers = Workers(self._new_worker)
         self._notifier, self._webhook = Notifier(), Webhook()
         self._movers = Movers(LEAST_MEMORY)
         self._stop_metrics: Callable[[], None] = lambda: None
@@ -61,14 +61,14 @@ class Daemon:
             self._finish(code, hurried=asked_to_stop)
             return self._exit_code(code)
         finally:
-            self._crew.close()
+            self._workers.close()
             self._webhook.flush(3)
 
     def _serve(self) -> bool:
         """Returns once a signal has asked for the end."""
         while self._wait_for_a_signal(1) not in STOPS:
-            if self._crew.workers and all(worker.is_misconfigured for worker in self._crew.workers):
-                self._crew.workers[0].raise_what_is_wrong()
+            if self._workers.all and all(worker.is_misconfigured for worker in self._workers.all):
+                self._workers.all[0].raise_what_is_wrong()
         return True
 
     def _serve_beside(self, trainer: subprocess.Popen[bytes]) -> bool:
@@ -87,7 +87,7 @@ class Daemon:
     def _wait_for_a_signal(self, seconds: float) -> int | None:
         """SIGHUP is dealt with here."""
         number = self._tick(seconds)
-        _surviving(self._crew.follow_sweeps, "could not look for new runs")
+        _surviving(self._workers.follow_sweeps, "could not look for new runs")
         if number == signal.SIGHUP:
             self._reload()
             return None
@@ -97,15 +97,15 @@ class Daemon:
         """Lets the workers send what is left. A signal starts the grace time, and a second one ends it."""
         assert self._config
         grace = self._config.service.grace
-        _surviving(self._crew.follow_sweeps_now, "could not look for new runs")
+        _surviving(self._workers.follow_sweeps_now, "could not look for new runs")
         log.info("finishing", grace=grace if hurried else None, trainer_exit=trainer_code)
         training = Training.STOPPING
         if trainer_code is not None:
             training = Training.FAILED if trainer_code or hurried else Training.SUCCEEDED
         deadline = self._begin_grace(grace, training) if hurried else math.inf
-        for worker in () if hurried else self._crew.workers:
+        for worker in () if hurried else self._workers.all:
             worker.finish(Phase.FINISHING, training)
-        while not all(worker.is_finished() for worker in self._crew.workers) and time.monotonic() < deadline:
+        while not all(worker.is_finished() for worker in self._workers.all) and time.monotonic() < deadline:
             if self._tick(0.1) in STOPS:
                 deadline = self._begin_grace(grace, training) if deadline == math.inf else 0
         self._tick(0)
@@ -113,13 +113,13 @@ class Daemon:
     def _begin_grace(self, grace: float, training: Training) -> float:
         """Returns when it ends."""
         movers.processes.use_normal_priority()
-        for worker in self._crew.workers:
+        for worker in self._workers.all:
             worker.finish(Phase.GRACE, training)
         return time.monotonic() + grace
 
     def _exit_code(self, trainer_code: int | None) -> int:
         code = trainer_code or 0
-        for worker in self._crew.workers:
+        for worker in self._workers.all:
             for name in worker.not_sent():
                 log.error("not sent", run=str(worker.settings.dest), checkpoint=name)
             if error := worker.shortfall():
@@ -135,8 +135,8 @@ class Daemon:
         return self._signals.next(min(seconds, self._notifier.interval or seconds))
 
     def _report(self) -> None:
-        statuses = [worker.status() for worker in self._crew.workers]
-        for worker, now in zip(self._crew.workers, statuses, strict=True):
+        statuses = [worker.status() for worker in self._workers.all]
+        for worker, now in zip(self._workers.all, statuses, strict=True):
             worker.share_the_hub_with(len(statuses))
             self._webhook.observe(worker, now)
             before, saved_at = self._saved.get(now.dest, (None, 0))
@@ -144,7 +144,7 @@ class Daemon:
                 worker.save(now)
                 self._saved[now.dest] = dataclasses.replace(now), time.monotonic()
         self._notifier.status(text.printable("; ".join(map(_summary, statuses[:20]))))
-        if all(worker.is_alive() for worker in self._crew.workers):
+        if all(worker.is_alive() for worker in self._workers.all):
             self._notifier.feed_watchdog()
 
     def _reload(self) -> None:
@@ -158,7 +158,7 @@ class Daemon:
 
     def _configure(self, config: Config) -> None:
         """Whatever can fail comes before any change. A run whose settings are the same is not disturbed."""
-        Crew.check(config.runs)
+        Workers.check(config.runs)
         if config.service.prometheus != (self._config and self._config.service.prometheus):
             stop_old, self._stop_metrics = self._stop_metrics, self._serve_metrics(config)
             stop_old()
@@ -166,7 +166,7 @@ class Daemon:
         given = [run.transfer_memory for run in config.runs if "transfer_memory" in run.model_fields_set]
         rate = min((run.max_rate for run in config.runs if run.max_rate), default=None)
         self._movers.set_limits(max(given or [config.runs[0].memory_cap]), rate)
-        self._crew.configure([self._for_a_worker(run) for run in config.runs])
+        self._workers.configure([self._for_a_worker(run) for run in config.runs])
         self._saved = {}
 
     def _for_a_worker(self, run: Settings) -> Settings:
@@ -181,7 +181,7 @@ class Daemon:
             return lambda: None
         from ckptsync.daemon import prometheus
 
-        return prometheus.serve(*config.service.prometheus, lambda: self._crew.workers)
+        return prometheus.serve(*config.service.prometheus, lambda: self._workers.all)
 
 
 def become_the_trainer(command: Sequence[str]) -> NoReturn:

@@ -15,14 +15,14 @@ from ckptsync.daemon.file_events import FileEvents
 from ckptsync.engine.engine import Engine
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import Error, Unreachable, UsageError, explained
-from ckptsync.hub import Movers
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import Segment
 from ckptsync.report.status import RunStatus
 from ckptsync.results import Progress
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Event, Judged, Sent
-from ckptsync.source.readiness import Training
+from ckptsync.source.ready.readiness import Training
+from ckptsync.store.hub import Movers
 
 _SCAN_SHARE = 1 / 400
 """The most of one core that periodic scans may take."""

@@ -8,36 +8,43 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptsync import hub
 from ckptsync.config import Settings, tuning
 from ckptsync.engine import head_start
-from ckptsync.engine.attaching import with_late_names
-from ckptsync.engine.attempts import Attempts
-from ckptsync.engine.chores import Chores
 from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.identity import Identities
 from ckptsync.engine.inventory import Inventory
-from ckptsync.engine.jobs import Check, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
-from ckptsync.engine.lanes import Lanes, Started
+from ckptsync.engine.jobs import (
+    Attempts,
+    Check,
+    CheckpointJob,
+    Compare,
+    Job,
+    Lane,
+    Maintenance,
+    MaintenanceDue,
+    Outcome,
+    Upload,
+)
+from ckptsync.engine.lanes import Lanes, ProgressBoard, Report, Started, Work
 from ckptsync.engine.lifecycle import State, Trigger
 from ckptsync.engine.memory import Memory
-from ckptsync.engine.on_good import OnGood
 from ckptsync.engine.pins import Pins
+from ckptsync.engine.pipeline import Publisher
 from ckptsync.engine.plan import Plan, plan, plan_the_front
-from ckptsync.engine.progress import ProgressBoard
-from ckptsync.engine.publisher import Publisher
 from ckptsync.engine.run_state import RunState
 from ckptsync.engine.schedule import Activity, schedule
 from ckptsync.engine.situation import Phase, Situation
-from ckptsync.engine.work import Report, Work
 from ckptsync.errors import UsageError
+from ckptsync.hooks.attached_files import with_late_names
+from ckptsync.hooks.on_good import OnGood
 from ckptsync.model.record import fingerprint
 from ckptsync.results import Progress
-from ckptsync.run.checking import options_id
+from ckptsync.run.verdicts import options_id
 from ckptsync.source.bases import Bases
-from ckptsync.source.readiness import Readiness, Training
+from ckptsync.source.ready.readiness import Readiness, Training
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.source.spool import Spool, choose_home
+from ckptsync.store import hub
 from ckptsync.util import state
 
 _HEARTBEAT = 120
@@ -79,7 +86,11 @@ class Engine:
         pins = Pins(self._spool, publisher.notes, log, self.wake)
         self._inventory = Inventory(Readiness(settings), pins, publisher.notes, log, daemon=daemon)
         self._lanes = Lanes(Work(publisher, self._spool), self.board, self.wake)
-        self._attempts, self._chores, self._training = Attempts(), Chores(must_tidy=daemon), Training.RUNNING
+        self._attempts, self._maintenance, self._training = (
+            Attempts(),
+            MaintenanceDue(must_tidy=daemon),
+            Training.RUNNING,
+        )
         self._situation = Situation(
             Snapshot(settings.source),
             self._run.ledger,
@@ -100,7 +111,7 @@ class Engine:
         self._has_read = self._has_tried = False
         self._read_at = 0.0
         self._head_start: HeadStart | None = None
-        self._on_good = OnGood(self._run, self._spool, lambda: self._situation, self.wake)
+        self._on_good = OnGood(self._run, self._spool, lambda entry: self._situation.files_of(entry), self.wake)
         self._run.listen(self._on_good.on_event)
         self.state = RunState(self._situation)
 
@@ -116,9 +127,9 @@ class Engine:
             paused_until={lane: failure.until for lane, failure in self._attempts.failures.items()},
             ledger_is_fresh=ledger_is_fresh,
             started=self._started,
-            tidy_at=self._chores.tidy_at,
+            tidy_at=self._maintenance.tidy_at,
             refresh_at=self._run.read_at + self.refresh_every if is_watching else math.inf,
-            delete_local=self._chores.may_delete_local and self._deletes_local(),
+            delete_local=self._maintenance.may_delete_local and self._deletes_local(),
         )
         orders = schedule(situation, next_jobs, activity, time.time())
         for key in orders.hurry:
@@ -169,7 +180,7 @@ class Engine:
 
     def read_ledger(self, seconds: float) -> None:
         """Asks the Hub and waits so long. What it has need not be looked at, which can save much of the first scan."""
-        self._start(Chore.REFRESH)
+        self._start(Maintenance.REFRESH)
         self._urgent.wait(seconds)
 
     def finish(self, phase: Phase, training: Training) -> None:
@@ -184,7 +195,7 @@ class Engine:
         self._situation = dataclasses.replace(self._situation, scope=frozenset(stat_hashes))
 
     def request_tidy(self) -> None:
-        self._chores = dataclasses.replace(self._chores, must_tidy=True)
+        self._maintenance = dataclasses.replace(self._maintenance, must_tidy=True)
 
     def close(self) -> None:
         """Ends the jobs, and releases the pins that the trainer still has."""
@@ -205,11 +216,11 @@ class Engine:
             now, backoff, ledger = time.time(), self._backoff(started), self._run.ledger
             self._attempts = self._attempts.after(job, report.outcome, report.error, now, backoff)
             needs_tidy, awaits = self._publisher.needs_tidy(ledger), self._publisher.awaits_other_nodes(ledger)
-            self._chores = self._chores.after(
+            self._maintenance = self._maintenance.after(
                 job, report.outcome, now, backoff, needs_tidy=needs_tidy, awaits_other_nodes=awaits
             )
             has_read = has_read or (Lane.of(job) is Lane.UPLOAD and report.outcome in _AFTER_A_READ)
-            self._has_tried = self._has_tried or job is not Chore.REFRESH or bool(report.error)
+            self._has_tried = self._has_tried or job is not Maintenance.REFRESH or bool(report.error)
         self._has_read = self._has_read or has_read
         return has_read
 
@@ -257,7 +268,7 @@ class Engine:
         return self._situation, self._plan
 
     def _front_of_a_long_backlog(self) -> tuple[Situation, Plan] | None:
-        """Where a source is large, a turn costs what has changed: it neither scans nor plans more than the next jobs."""
+        """In a large source a turn costs what has changed: it does not scan, and plans only the next jobs."""
         is_large = len(self._situation.snapshot.found) > _LARGE and self._publisher.sees_all_files
         is_due = self._source_has_changed or time.time() >= self._survey_all_at or self._attempts.failures
         if not is_large or is_due or self._basis != self._basis_of_a_full_plan():

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from ckptsync import hub
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.errors import Cancelled
-from ckptsync.hub import Control
 from ckptsync.model.manifest import Payload
 from ckptsync.run import Run
-from ckptsync.run.sending import Sender
+from ckptsync.run.upload import Sender
 from ckptsync.source import secrets
 from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.source.spool import Spool
+from ckptsync.store import hub
+from ckptsync.store.hub import Control
 from ckptsync.util.threads import in_background
 
 _WORTH_IT = range(1_000_000, 20_000_000_000)

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ckptsync.engine.lifecycle import LocalCheckpoint
-from ckptsync.hub import Store
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
-from ckptsync.model.manifest import Payload, digest
+from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
+from ckptsync.run.download import is_copy_of
 from ckptsync.source.candidate import Files
+from ckptsync.store.hub import Store
 from ckptsync.util import state
 
 Relation = Literal["same", "piece", "grown"]
@@ -91,12 +92,6 @@ class Identities:
 
 def _is_finding(row: object) -> bool:
     return isinstance(row, list) and len(row) == 3 and row[0] in ("same", "piece", "grown")
-
-
-def is_copy_of(payloads: Mapping[str, Payload], entry: Entry, *, one_file: bool) -> bool:
-    """A lone file is the same checkpoint under any name."""
-    renamed = dict.fromkeys([entry.name.rpartition("/")[2]], *payloads.values()) if one_file else payloads
-    return entry.digest in (digest(payloads), digest(renamed))
 
 
 def compare(store: Store, files: Files, entries: Iterable[Entry], *, one_file: bool) -> Match | None:

@@ -11,7 +11,7 @@ from ckptsync.engine.pins import PinRequest, Pins
 from ckptsync.model.manifest import Save
 from ckptsync.source.describing import describe
 from ckptsync.source.notes import Notes
-from ckptsync.source.readiness import Complete, Readiness, Training, Unfinished
+from ckptsync.source.ready.readiness import Complete, Readiness, Training, Unfinished
 from ckptsync.source.scanner import Snapshot
 
 

@@ -11,10 +11,9 @@ from structlog.stdlib import BoundLogger
 
 from ckptsync.engine.lifecycle import LocalCheckpoint, Pin, Trigger
 from ckptsync.source.candidate import Files
-from ckptsync.source.found import Found
+from ckptsync.source.discover.found import Found
 from ckptsync.source.notes import Notes
-from ckptsync.source.pin_file import PinFile
-from ckptsync.source.spool import Spool
+from ckptsync.source.spool import PinFile, Spool
 from ckptsync.util import text
 from ckptsync.util.threads import in_background
 

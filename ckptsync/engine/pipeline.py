@@ -1,24 +1,73 @@
-"""One checkpoint's way from its local files to its verdict: upload, publish, read back, check, record."""
+"""One checkpoint's way from its local files to its verdict: upload, publish, read back, check, record.
+
+`multinode` extends `Pipeline` and `Publisher` for a node's part.
+"""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from ckptsync.engine.assignment import Assignment
 from ckptsync.engine.head_start import HeadStart
-from ckptsync.engine.jobs import CheckpointJob, Outcome
+from ckptsync.engine.identity import Match
+from ckptsync.engine.jobs import Check, CheckpointJob, Outcome, Upload
+from ckptsync.engine.plan import Plan, Uploads, choose_by_the_rules
+from ckptsync.engine.situation import Situation
+from ckptsync.errors import BadCheckpoint, Cancelled
+from ckptsync.hooks.attached_files import Attachments, with_late_facts
 from ckptsync.model.entry import Entry
-from ckptsync.model.manifest import Payload, carried
+from ckptsync.model.ledger import Ledger, Segment
+from ckptsync.model.manifest import Payload, carried, digest
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict
-from ckptsync.run import Run, Task
-from ckptsync.run.checking import Checks, Findings, Subject
+from ckptsync.results import Waiting
+from ckptsync.run import Run, Task, pruning, upload, verdicts
+from ckptsync.run.comparing import Backlog
+from ckptsync.run.download import BadCopy
 from ckptsync.run.events import Sent
-from ckptsync.run.fetching import BadCopy
 from ckptsync.run.readback import Proof
-from ckptsync.run.sending import Sender
+from ckptsync.run.upload import Sender
+from ckptsync.run.verdicts import Checks, Findings, Subject
 from ckptsync.source.candidate import Files
+from ckptsync.source.notes import Notes
+from ckptsync.source.scanner import Snapshot
 from ckptsync.source.spool import Spool
+from ckptsync.store.hub import Change
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A job's own task, and the engine's view at its start. A job sees nothing else of the engine."""
+
+    task: Task
+    situation: Situation
+    plan: Plan
+    is_alone: bool = False
+    """The run has no other job in flight, so this one may begin its checks while it uploads."""
+    head_start: HeadStart | None = None
+    """For an upload that was begun during the quiet time."""
+
+    def backlog(self, job: CheckpointJob) -> list[Entry]:
+        """The other checkpoints that are ready here and not on the Hub, newest first."""
+        return [entry for entry in self.plan.unsent if entry.folder != job.key]
+
+    def at_hand(self, job: CheckpointJob) -> Backlog:
+        """All that this machine has to compare the job's checkpoint with."""
+        situation = self.situation
+
+        def weights_of(entry: Entry) -> Files | None:
+            key = situation.copies.get(entry.folder, entry.folder)
+            if local := situation.local.get(key):
+                files, roles = local.files, local.candidate.roles
+            elif found := situation.snapshot.found.get(key):
+                files, roles = Files.of(found), found.roles
+            else:
+                return None
+            return files.in_its_folder().only({name for name in files.stats if roles.get(name) != "optimizer"})
+
+        return Backlog(self.backlog(job), weights_of)
 
 
 class SourceChanged(Exception):
@@ -131,3 +180,127 @@ class Pipeline(ABC):
     def _repair(self, names: Collection[str]) -> None:
         self._send(names, afresh=True)
         self._folder = self.publish(repair=True)
+
+
+class Publisher:
+    """Every question on which the number of nodes has a bearing. The engine asks them here, and nowhere else.
+
+    `begin` and `tidy` run on a job's thread. The other methods make no request.
+    """
+
+    sees_all_files = True
+    """Whether what this machine has of a checkpoint is all that there is."""
+
+    def __init__(self, run: Run, segment: Segment | None = None) -> None:
+        self.run, self.segment, self.notes = run, segment, Notes(run.log)
+
+    def recognised(self, situation: Situation) -> Mapping[str, Match]:
+        """Returns those of the matches that show their files to be stored."""
+        return situation.matches
+
+    def choose(self, situation: Situation, unsent: Sequence[Entry]) -> Uploads:
+        return choose_by_the_rules(situation, unsent)
+
+    def begin(self, job: Upload, files: Files, assignment: Assignment, spool: Spool) -> Pipeline | None:
+        """Decides which of the files to send. `None` means that there are none."""
+        return CheckpointPipeline(self, job, files, assignment, spool)
+
+    def folder_of(self, entry: Entry) -> Path | None:
+        """The folder in which the trainer saved a checkpoint."""
+        source = self.run.settings.source
+        return source and (source.parent if source.name == entry.name else (source / entry.name).parent)
+
+    def needs_tidy(self, ledger: Ledger) -> bool:
+        return not pruning.is_done(ledger)
+
+    def tidy(self, task: Task, snapshot: Snapshot) -> None:
+        """Stores attached files, late metrics and rules, looks for damage, and finishes a prune that was cut short."""
+        if not self.run.ledger.checkpoints:
+            return
+        attachments = Attachments(self.run, task, self.notes)
+
+        def edit(ledger: Ledger) -> Change | None:
+            scored = with_late_facts(ledger, self.run.settings, snapshot)
+            change = attachments.added_to(Change("Update attached files", scored))
+            return change if change.ledger != ledger else None
+
+        self.run.update(edit)
+        pruning.prune(self.run, task)
+
+    def awaits_other_nodes(self, ledger: Ledger) -> bool:
+        """Whether the Hub must be asked now and then, though nothing changes on this machine."""
+        return False
+
+    def waiting(self, ledger: Ledger) -> list[Waiting]:
+        """The checkpoints that are on the Hub in part."""
+        return []
+
+    def problems(self) -> Mapping[str, BadCheckpoint]:
+        """By name, why a checkpoint's parts cannot be joined."""
+        return {}
+
+
+class CheckpointPipeline(Pipeline):
+    """Lists a checkpoint as pending as soon as its bytes are up. Its verdict is a later commit."""
+
+    def __init__(
+        self, publisher: Publisher, job: CheckpointJob, files: Files, assignment: Assignment, spool: Spool
+    ) -> None:
+        subject = Subject(files.folder, files.stats, files.stats, beside=publisher.folder_of(job.entry))
+        super().__init__(publisher.run, assignment.task, spool, job, files, subject)
+        self._segment, self._notes = publisher.segment, publisher.notes
+        self._roles = assignment.situation.local[job.key].candidate.roles
+        self.entry = job.entry if isinstance(job, Check) else None
+
+    def publish(self, *, repair: bool) -> str:
+        run, save, payloads = self._run, self.entry or self.job.entry, self._payloads
+        identity = digest(payloads)
+        if self.entry and self.entry.digest != identity:
+            raise Damaged(f"The local {save.name} is not what was stored under that name; mark that one bad.")
+        attachments, contents = Attachments(run, self.task, self._notes), self.contents()
+
+        def edit(ledger: Ledger) -> Change | None:
+            twin = upload.find_twin(ledger, save, identity)
+            is_listed_already, was_pruned_meanwhile = twin and not repair, repair and not twin
+            if is_listed_already or was_pruned_meanwhile:
+                return None
+            upload.ensure_bases_stay(run, ledger, payloads)
+            manifest = upload.new_manifest(
+                run, ledger, twin or save, payloads, self._roles, twin.folder if twin else None
+            )
+            return attachments.added_to(upload.listing(run, ledger, manifest, contents, self._segment))
+
+        if not (entry := upload.find_twin(run.update(edit), save, identity)):
+            raise Cancelled
+        self.entry = entry
+        return entry.folder
+
+    def is_still_stored(self) -> bool:
+        return bool(self.entry and self._run.refresh().still_listed(self.entry))
+
+    def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
+        assert self.entry
+        local = assignment.situation.local[self.job.key]
+        entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
+        verdict = verdicts.verdict_on(self._run, self.task, entry, read_back, findings, assignment.at_hand(self.job))
+        self.task.progress(None)
+        return record_and_prune(self._run, self.task, entry, verdict, assignment.situation.snapshot)
+
+
+def record_and_prune(run: Run, task: Task, entry: Entry, verdict: Verdict, snapshot: Snapshot) -> Outcome:
+    """Stores the verdict and, in the same commit, unlists what it displaces."""
+
+    def and_prune(change: Change) -> Change:
+        scored = with_late_facts(change.ledger, run.settings, snapshot)
+        return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
+
+    current = run.ledger.still_listed(entry)
+    if current and not pruning.prove_bases(run, task, run.ledger.with_verdict(current, verdict)):
+        return Outcome.PROGRESSED
+    verdicts.record(run, entry, verdict, and_prune)
+    # If it has gone, as when the repo was made again, the plan may want it sent once more.
+    if not (recorded := run.ledger.still_listed(entry)):
+        return Outcome.PROGRESSED
+    if recorded.status == "pending":
+        raise BadCheckpoint(f"{entry.name} is stored, but its checks broke down; try again.")
+    return Outcome.FINISHED

@@ -1,4 +1,4 @@
-"""How a run stands after a turn of its engine: what waits, and what its source adds to the question whether it is safe."""
+"""How a run stands after a turn of its engine: what waits, and what the source adds to `standing`."""
 
 import dataclasses
 import os
@@ -17,8 +17,7 @@ from ckptsync.model import lines
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.standing import Problem, SourceView, standing
-from ckptsync.report import summary
-from ckptsync.report.status import RunStatus
+from ckptsync.report.status import RunStatus, of_ledger
 from ckptsync.results import Waiting
 
 
@@ -163,7 +162,7 @@ class RunState:
             discovery={key: getattr(settings, key) for key in ("exclude", "checkpoints", "weights_only")},
             notes=list(self.notes[:10]) if os.path.lexists(settings.source) else ["the source does not exist yet"],
         )
-        status = summary.of_ledger(status, self.situation.ledger, self.read_at)
+        status = of_ledger(status, self.situation.ledger, self.read_at)
         # Checkpoints come and go while the Hub is out of reach, and the wait is counted from the first of them.
         since = before.waiting_since if before and before.newest_good_at == status.newest_good_at else None
         status.problems = [

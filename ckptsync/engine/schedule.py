@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Chore, Compare, Job, Lane, Outcome, Upload
+from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Job, Lane, Maintenance, Outcome, Upload
 from ckptsync.engine.lifecycle import Pin, State
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Phase, Situation
@@ -62,13 +62,13 @@ def schedule(situation: Situation, plan: Plan, activity: Activity, now: float) -
 
     to_send: Job | None = due.comparisons[0] if due.comparisons else None if waits_for_a_copy else upload
     if not to_send and _is_time_to_tidy(situation, due, activity, now):
-        to_send = Chore.TIDY
+        to_send = Maintenance.TIDY
     is_stale = activity.refresh_at <= now and activity.paused_until.get(Lane.UPLOAD, 0) <= now
     if (to_send or is_stale) and not activity.ledger_is_fresh:
-        to_send = Chore.REFRESH
+        to_send = Maintenance.REFRESH
     to_check: Job | None = _whose_turn(_least_failed(due.checks, situation), activity.started.get(Lane.CHECK, 0))
     if activity.delete_local and not due.bytes_first:
-        to_check = Chore.DELETE_LOCAL
+        to_check = Maintenance.DELETE_LOCAL
 
     return Orders(
         start=[job for job in (to_send, to_check) if job and Lane.of(job) not in activity.running],

@@ -11,6 +11,7 @@ from ckptsync.engine.lifecycle import LocalCheckpoint
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Save
+from ckptsync.source.candidate import Files
 from ckptsync.source.scanner import Snapshot
 
 
@@ -73,6 +74,14 @@ class Situation:
             for key, entry in self.stored_as.items()
             if entry.bad or self.matches[key].relation == "piece" or not (entry.removed_at or self.needs_check(entry))
         )
+
+    def files_of(self, entry: Entry) -> tuple[Files | None, Files | None]:
+        """The trainer's files, and those to link to. One node's part is not the checkpoint."""
+        keys = [*entry.stat_hashes, *(key for key, e in self.stored_as.items() if e.folder == entry.folder)]
+        own = (Files.of(self.snapshot.found[key]) for key in keys if key in self.snapshot.found)
+        pinned = (self.local[key].files for key in keys if key in self.local)
+        first_own, first_pinned = (next((f for f in files if f.bytes >= entry.bytes), None) for files in (own, pinned))
+        return first_own, first_pinned or first_own
 
     def needs_check(self, entry: Entry) -> bool:
         """Whether it is pending, or other settings might raise the newest good one to verified."""

@@ -9,9 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from ckptsync.formats import dcp, hdf5, json_file, pickles, safetensors, torch_file, tree, zips
-from ckptsync.formats.file import File, Torn, Unsupported, in_bytes
+from ckptsync.formats.file import File, Tensor, Torn, Unsupported, in_bytes
 from ckptsync.formats.roles import weights_likeness
-from ckptsync.formats.tensor import Tensor
 
 Scalar = float | int | str | bool
 Format = Literal["json", "metadata", "shard", "safetensors", "zip", "legacy", "pickle", "hdf5"]

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptsync.formats import pickles, torch_file, zips
-from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.file import File, Tensor, Torn, Unsupported, is_count, is_shape
 from ckptsync.formats.pickles import StandIn
-from ckptsync.formats.tensor import Tensor, is_count, is_shape
 
 METADATA = re.compile(r"(__\d+)?\.metadata")
 SHARD_SUFFIX = ".distcp"

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.formats import contents, dcp
-from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.file import File, Tensor, Torn, Unsupported
 from ckptsync.formats.roles import TensorRole, role_of
-from ckptsync.formats.tensor import Tensor
 from ckptsync.model.record import fingerprint
 from ckptsync.model.summary import plain_name
 

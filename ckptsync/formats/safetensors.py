@@ -2,8 +2,7 @@
 
 import json
 
-from ckptsync.formats.file import File, Torn, in_bytes
-from ckptsync.formats.tensor import ITEM_SIZES, Tensor, is_count, is_shape
+from ckptsync.formats.file import ITEM_SIZES, File, Tensor, Torn, in_bytes, is_count, is_shape
 
 _FORMAT_LIMIT = 100_000_000
 _DTYPES = {

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptsync.formats import pickles, tree
-from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.file import ITEM_SIZES, File, Tensor, Torn, Unsupported, is_count, is_shape
 from ckptsync.formats.pickles import StandIn
-from ckptsync.formats.tensor import ITEM_SIZES, Tensor, is_count, is_shape
 from ckptsync.formats.zips import Zip
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

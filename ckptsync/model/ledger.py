@@ -1,7 +1,13 @@
-"""The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run."""
+"""The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run.
 
+It is stored as a compressed base that is seldom written, and a small file of what has changed since. So a write costs
+the same however long the run is. A short run has no base, and its one file is the whole ledger.
+"""
+
+import base64
+import zlib
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -9,7 +15,7 @@ from ckptsync.model import lines
 from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.manifest import Payload, SafePath
 from ckptsync.model.part import Part, Score
-from ckptsync.model.record import Document, Record, Time
+from ckptsync.model.record import Damaged, Document, Record, Time
 from ckptsync.model.verdict import Verdict
 
 # With these limits each of the ledger's files stays under the 10 MB that a repo takes as a plain file.
@@ -21,6 +27,9 @@ MAX_IN_A_COMMIT = 1_000
 """The Hub gives a commit 60 s, and one of 2,000 files has been seen to take longer."""
 
 UNPACK_SCRIPT = ".ckptsync/unpack.py"
+_MOST_CHANGES = {"checkpoints": 14, "segments": 6, "closed_parts": 200, "pending_deletes": 40}
+"""The tables that grow with a run, and how many changed rows of each call for a new base."""
+_MAX_UNPACKED = 200_000_000
 
 
 class Written(Payload):
@@ -39,7 +48,7 @@ class Segment(Record):
 
 
 class Ledger(Document):
-    """All that is known about a run. `ledger_files.py` says how it is stored."""
+    """All that is known about a run."""
 
     rules: Rules = Field(default_factory=Rules)
     checkpoints: dict[str, Entry] = Field(default_factory=dict)
@@ -145,3 +154,50 @@ class Ledger(Document):
             labels=self.labels | later.labels,
             started_from=self.started_from or later.started_from,
         )
+
+
+class LedgerBase(Document):
+    """The older rows of a ledger's tables."""
+
+    ledger: str
+    """Its JSON, compressed with zlib, in base64. A repo takes only text as a plain file."""
+
+
+def encode_base(base: Ledger) -> bytes:
+    return LedgerBase(ledger=base64.b64encode(zlib.compress(base.encode())).decode()).encode()
+
+
+def decode_base(data: bytes, path: str) -> Ledger:
+    try:
+        packed = base64.b64decode(LedgerBase.decode(data, path).ledger)
+        return Ledger.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED), path)
+    except (ValueError, zlib.error) as error:
+        raise Damaged(f"{path} on the Hub is damaged; restore it from the repo's history.") from error
+
+
+def split(ledger: Ledger, base: Ledger | None) -> tuple[Ledger, Ledger | None]:
+    """Returns the changes since a base, and that base: the one given, for as long as it serves."""
+    changes = _changes(ledger, base)
+    # No other table loses rows, but for the oldest tombstones, which are dropped again when it is read.
+    has_lost_rows = base is not None and not base.pending_deletes.keys() <= ledger.pending_deletes.keys()
+    # The files of the checkpoints that were just removed are about to be deleted, which would call for another base.
+    passing = _MOST_CHANGES["pending_deletes"] + 2 * max((entry.files for entry in ledger.listed()[:2]), default=0)
+    limits = _MOST_CHANGES | {"pending_deletes": passing}
+    if has_lost_rows or any(len(changes[table]) > most for table, most in limits.items()):
+        tables = {table: getattr(ledger, table) for table in _MOST_CHANGES}
+        if len(ledger.pending_deletes) <= passing:
+            del tables["pending_deletes"]
+        changes = _changes(ledger, base := Ledger(**tables))
+    return ledger.replace(**changes, has_base=base is not None), base
+
+
+def joined(changes: Ledger, base: Ledger) -> Ledger:
+    tables = {table: getattr(base, table) | getattr(changes, table) for table in _MOST_CHANGES}
+    return changes.replace(**tables).with_entries()
+
+
+def _changes(ledger: Ledger, base: Ledger | None) -> dict[str, dict[str, Any]]:
+    def changed(rows: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+        return {key: row for key, row in rows.items() if row is not before.get(key) and row != before.get(key)}
+
+    return {table: changed(getattr(ledger, table), getattr(base, table, {})) for table in _MOST_CHANGES}

@@ -31,7 +31,7 @@ _LIBRARIES = {
 _ROLES_BY_NAME: dict["FileRole", str] = {
     "optimizer": r"optim(izer)?(_\d+)?(\.(pt|bin|safetensors)|/.*)|[^/]*_optim_states\.pt|optim_world_size_[^/]*",
     "shard": r"[^/]*\.distcp|(__\d+)?\.metadata|zero_pp_rank_[^/]*|pytorch_model_fsdp[^/]*",
-    "state": r"(training_args|rng_state|random_states|scheduler|scaler|sampler|dl_state_dict)[_\d]*\.(pth?|bin|pkl|json)",
+    "state": r"(training_args|(rng|random|dl)_state\w*|scheduler|scaler|sampler)[_\d]*\.(pth?|bin|pkl|json)",
     "unknown": r"[^/]*\.(safetensors|bin|pth?|tar|ckpt|keras|h5|hdf5|np[yz]|nemo|msgpack|gguf|onnx|pdparams|eqx|pkl)",
 }
 

@@ -212,7 +212,7 @@ def _with_blanks(name: str, step: int | None, epoch: float | None) -> str:
 
 
 def _is_measured(field: Field, *, comes_late: bool) -> bool:
-    """Whether it is a metric or a save's hash, and no setting. Settings are round, and tend to stand before the step."""
+    """Whether it is a metric or a save's hash, and no setting. Those are round, and tend to come first."""
     if _METRIC.fullmatch(field.word) or field.text in ("nan", "inf", "-inf"):
         return True
     if re.fullmatch(_HASH, field.text):

@@ -37,7 +37,7 @@ def needs_new_bases(entry: Entry, ledger: Ledger) -> bool:
 def with_unread_bases(ledger: Ledger, now: float) -> list[Entry]:
     """For each base that has not been read from the Hub for ten saves or a day, the newest checkpoint that needs it.
 
-    A check unpacks differences against the base on the trainer's disk, so it would not notice that the Hub's has rotted.
+    A check unpacks differences against the base on the trainer's disk, and misses any rot in the Hub's.
     """
     users: dict[str, list[Entry]] = defaultdict(list)
     for entry in lines.newest_first(entry for entry in ledger.checkpoints.values() if entry.bases):

@@ -1,6 +1,6 @@
 """`--node`: checkpoints that several nodes send in parts, and the joining of those parts."""
 
-from ckptsync.engine.publisher import Publisher
+from ckptsync.engine.pipeline import Publisher
 from ckptsync.model.ledger import Segment
 from ckptsync.multinode.publisher import JoiningPublisher, PartPublisher
 from ckptsync.run import Run

@@ -1,7 +1,11 @@
-"""How the parts that several nodes send fit together. Nothing here touches storage."""
+"""How the parts that several nodes send fit together. Nothing here touches storage.
+
+Only the node with the trainer's state knows a checkpoint's metric, so it tells the others through the ledger's scores.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from ckptsync.checks.forward.worker.protocol import REFERENCE
 from ckptsync.config import tuning
@@ -9,11 +13,11 @@ from ckptsync.config.values import Node
 from ckptsync.errors import BadCheckpoint, UsageError
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import MAY_BE_WEIGHTS, FileRole, Manifest, Payload, Save, role_by_name
-from ckptsync.model.part import Part, PartManifest
+from ckptsync.model.part import Part, PartManifest, Score
 from ckptsync.model.verdict import Forward
 from ckptsync.results import Waiting
-from ckptsync.source import names, series
-from ckptsync.source.completeness import Incomplete, check_union
+from ckptsync.source.discover import names, series
+from ckptsync.source.ready.completeness import Incomplete, check_union
 
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
 _GAP, _DCP_GAP = 60, 2
@@ -21,6 +25,8 @@ _GAP, _DCP_GAP = 60, 2
 _OF_EACH_NODE = ("stat_hashes", "sources", "sites")
 MAX_BACKLOG = 20
 """How many of its other checkpoints a node names in a part."""
+S = TypeVar("S", bound=Save)
+MAX_SCORES = 1_000
 
 
 def part_id(stat_hash: str, node: Node, *, sent_all: bool) -> str:
@@ -227,3 +233,27 @@ def _may_read(manifest: PartManifest, path: str, role: FileRole | None) -> bool:
     if "/" in path:
         return (path in manifest.needs and not path.endswith(".distcp")) or path.endswith("config.json")
     return role in MAY_BE_WEIGHTS or path.endswith(("config.json", "index.json")) or path == REFERENCE
+
+
+def with_metric(save: S, ledger: Ledger) -> S | None:
+    """Returns a node's part with its checkpoint's metric, or `None` while no node has said what that is."""
+    metric = ledger.rules.metric
+    if metric in save.metrics:
+        return save
+    score = ledger.scores.get(save.name)
+    if not score or metric not in score.metrics or save.saved_at > score.written_at:
+        return None
+    return save.replace(metrics=save.metrics | score.metrics)
+
+
+def with_scores(ledger: Ledger, saves: Sequence[Save], now: float) -> Ledger:
+    """Returns the ledger with the metrics of one node's unsent checkpoints, which come most urgent first."""
+    metric = ledger.rules.metric
+    if not (metric and any(metric in save.metrics for save in saves)):
+        return ledger
+    joined = {entry.name for entry in ledger.checkpoints.values()}
+    scores = {name: score for name, score in ledger.scores.items() if name not in joined}
+    for save in reversed(saves):
+        scores.pop(save.name, None)
+        scores[save.name] = Score(metrics={metric: save.metrics.get(metric)}, order=save.order, written_at=now)
+    return ledger.replace(scores=dict([*scores.items()][-MAX_SCORES:]))

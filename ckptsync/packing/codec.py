@@ -27,7 +27,7 @@ class BadPack(Exception):
     """The message is a clause that follows the pack's name."""
 
 
-class Kind(IntEnum):
+class BlockKind(IntEnum):
     """How a record's bytes were turned into numbers that compress well."""
 
     BYTES = 0
@@ -64,7 +64,7 @@ _zstd = _Zstd()
 
 def encode(block: Block, data: bytes, earlier: bytes = b"") -> bytes:
     """Returns the record. `earlier` has the base's bytes, for differences."""
-    if block.kind == Kind.BYTES:
+    if block.kind == BlockKind.BYTES:
         frames = [_zstd.for_bytes.compress(data)]
     else:
         numbers = _differences(data, earlier, block.width) if earlier else _sign_last(data, block.width)
@@ -82,7 +82,7 @@ def next_record(data: bytearray, at: int) -> tuple[Block, slice] | None:
         return None
     *fields, size = _HEAD.unpack_from(data, at)
     block, start = Block(*fields), at + _HEAD.size
-    widths = {Kind.BYTES: (1,), Kind.VALUES: _WIDTHS, Kind.DIFFERENCES: _WIDTHS}.get(fields[0], ())
+    widths = {BlockKind.BYTES: (1,), BlockKind.VALUES: _WIDTHS, BlockKind.DIFFERENCES: _WIDTHS}.get(fields[0], ())
     if block.width not in widths or not 0 < block.length <= BLOCK or block.length % block.width:
         raise BadPack("has a record of an unknown kind or size")
     if size > block.length + _OVERHEAD:
@@ -93,7 +93,7 @@ def next_record(data: bytearray, at: int) -> tuple[Block, slice] | None:
 def decode(block: Block, body: bytes, earlier: bytes = b"") -> memoryview:
     """Returns the block. Whatever a frame claims, no more is decompressed than the block's length."""
     count = block.length // block.width
-    if block.kind == Kind.DIFFERENCES:
+    if block.kind == BlockKind.DIFFERENCES:
         low, high, *others = _planes(body, [-(-count // 2)] * 2 + [count] * (block.width - 1))
         planes = [np.concatenate([low & 15 | high * 16, low >> 4 | high & 240])[:count], *others]
     else:
@@ -102,10 +102,10 @@ def decode(block: Block, body: bytes, earlier: bytes = b"") -> memoryview:
     while planes:
         numbers <<= 8
         numbers |= planes.pop()
-    if block.kind != Kind.BYTES:
+    if block.kind != BlockKind.BYTES:
         last_bit = numbers & 1
         numbers >>= 1
-        if block.kind == Kind.VALUES:
+        if block.kind == BlockKind.VALUES:
             numbers |= np.left_shift(last_bit, 8 * block.width - 1, out=last_bit)
         else:
             numbers ^= np.negative(last_bit, out=last_bit)

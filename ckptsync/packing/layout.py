@@ -7,9 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ckptsync.formats import contents, dcp
-from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.file import ITEM_SIZES, File, Tensor, Torn, Unsupported
 from ckptsync.formats.roles import is_moment
-from ckptsync.formats.tensor import ITEM_SIZES, Tensor
 from ckptsync.model.manifest import PACK
 
 WORTH_A_BASE = 0.9

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptsync.formats.file import File
 from ckptsync.packing import codec
-from ckptsync.packing.codec import Block, Kind
+from ckptsync.packing.codec import Block, BlockKind
 from ckptsync.packing.layout import WORTH_A_BASE, Layout, Span
 
 _WINDOWS, _WINDOW = 48, 1 << 15
@@ -43,13 +43,13 @@ def sampled_share(layout: Layout, recipe: Recipe) -> float:
             skipped = max(0, min(position - starts[index], length - _WINDOW)) // width * width
             block = Block(kind, width, min(_WINDOW, length - skipped))
             data = file.read(starts[index] + skipped, block.length, "a tensor")
-            earlier = base.read(base_at + skipped, block.length, "a tensor") if kind == Kind.DIFFERENCES else b""
+            earlier = base.read(base_at + skipped, block.length, "a tensor") if kind == BlockKind.DIFFERENCES else b""
             shares.append(len(codec.encode(block, data, earlier)) / block.length)
     return sum(shares) / windows
 
 
 def _rank(recipe: Recipe, name: str) -> tuple[int, bool]:
-    matched = sum(stretch.length for stretch in recipe.stretches if stretch.kind == Kind.DIFFERENCES)
+    matched = sum(stretch.length for stretch in recipe.stretches if stretch.kind == BlockKind.DIFFERENCES)
     return matched, recipe.base is not None and recipe.base.name == name
 
 
@@ -59,9 +59,9 @@ def _stretches(layout: Layout, base: Layout | None) -> list[Block]:
         by_key[span.key].append(span)
     stretches, at = [], 0
     for span in layout.spans:
-        stretches += [Block(Kind.BYTES, 1, span.start - at), *_of_a_span(span, by_key[span.key])]
+        stretches += [Block(BlockKind.BYTES, 1, span.start - at), *_of_a_span(span, by_key[span.key])]
         at = span.start + span.length
-    return [stretch for stretch in (*stretches, Block(Kind.BYTES, 1, layout.size - at)) if stretch.length]
+    return [stretch for stretch in (*stretches, Block(BlockKind.BYTES, 1, layout.size - at)) if stretch.length]
 
 
 def _of_a_span(span: Span, earlier: Iterable[Span]) -> Iterator[Block]:
@@ -70,7 +70,7 @@ def _of_a_span(span: Span, earlier: Iterable[Span]) -> Iterator[Block]:
     for other in sorted(earlier, key=lambda other: other.before):
         first, last = max(at, other.before), min(end, other.before + other.length)
         if first < last:
-            yield Block(Kind.VALUES, span.width, first - at)
-            yield Block(Kind.DIFFERENCES, span.width, last - first, other.start + first - other.before)
+            yield Block(BlockKind.VALUES, span.width, first - at)
+            yield Block(BlockKind.DIFFERENCES, span.width, last - first, other.start + first - other.before)
             at = last
-    yield Block(Kind.VALUES, span.width, end - at)
+    yield Block(BlockKind.VALUES, span.width, end - at)

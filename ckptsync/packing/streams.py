@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptsync.packing import codec
-from ckptsync.packing.codec import BLOCK, MAGIC, BadPack, Block, Kind
+from ckptsync.packing.codec import BLOCK, MAGIC, BadPack, Block, BlockKind
 
 _TASK = 4 * BLOCK
 """The bytes that a core is given at a time."""
@@ -21,7 +21,7 @@ def blocks_of(stretches: Iterable[Sequence[int]]) -> Iterator[Block]:
     """Cuts stretches of any length, which have the fields of a block, into blocks."""
     for kind, width, length, base_at in stretches:
         for at in range(0, length, BLOCK):
-            yield Block(kind, width, min(BLOCK, length - at), base_at + at if kind == Kind.DIFFERENCES else 0)
+            yield Block(kind, width, min(BLOCK, length - at), base_at + at if kind == BlockKind.DIFFERENCES else 0)
 
 
 class _Stream(contextlib.ExitStack):
@@ -34,7 +34,7 @@ class _Stream(contextlib.ExitStack):
         self._pool, self._most_tasks = self.enter_context(ThreadPoolExecutor(cores)), cores + 1
 
     def _earlier(self, block: Block) -> bytes:
-        if block.kind != Kind.DIFFERENCES:
+        if block.kind != BlockKind.DIFFERENCES:
             return b""
         is_inside = self._base and block.base_at < 1 << 62
         data = os.pread(self._base.fileno(), block.length, block.base_at) if self._base and is_inside else b""

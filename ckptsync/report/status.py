@@ -1,6 +1,7 @@
 """How each run on this machine stands. A daemon writes it, and `status` reads it without a request."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import time
@@ -10,7 +11,11 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from ckptsync.model.standing import Problem, ProblemKind, SourceView
+from ckptsync.model import lines, packs
+from ckptsync.model.destination import Destination
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.standing import Problem, ProblemKind, SourceView, standing
+from ckptsync.report import rows
 from ckptsync.util import state, text
 
 HEARTBEAT = 30
@@ -144,3 +149,23 @@ def read_all() -> list[RunStatus]:
                 found.append(status)
     found.sort(key=lambda s: (s.process == "running", s.process == "dead" and s.host == state.host(), s.updated_at))
     return sorted({(s.dest, s.source): s for s in found}.values(), key=lambda status: status.dest)
+
+
+def of_ledger(status: RunStatus, ledger: Ledger, read_at: float, *, all_lines: bool = False) -> RunStatus:
+    """Returns the status as it is with this ledger. With no source, it is about all the run's lines."""
+    listed, dest, view = ledger.listed(), Destination.parse(status.dest), status.view
+    own_lines = view.lines if view and not all_lines else ()
+    ours = [entry for entry in listed if entry.good and (not own_lines or entry.line in own_lines)]
+    good = next(iter(lines.of_one_run(ours)), None)
+    return dataclasses.replace(
+        status,
+        problems=standing(ledger, view, all_lines=all_lines),
+        newest_good=asdict(rows.checkpoint(dest, good, ledger.rules)) if good else None,
+        newest_good_at=good.saved_at if good else None,
+        suspects=sum(entry.suspect for entry in listed),
+        sample_hashes=[entry.sample_hash for entry in listed[:200]],
+        read_at=read_at,
+        lines_note=lines.note_on(listed, ledger.rules),
+        checkpoints=len(listed),
+        stored_bytes=packs.storage(listed),
+    )

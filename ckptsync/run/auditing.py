@@ -8,14 +8,14 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from ckptsync.hub import Change, Store
-from ckptsync.hub.store import Stored
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
-from ckptsync.run.fetching import BadCopy
+from ckptsync.run.download import BadCopy
 from ckptsync.run.run import Run
+from ckptsync.store.hub import Change, Store
+from ckptsync.store.hub.store import Stored
 
 
 def find_damage(store: Store, entries: Collection[Entry], closely: Collection[Entry]) -> dict[str, str]:

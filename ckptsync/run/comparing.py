@@ -18,9 +18,8 @@ from ckptsync.model.record import Damaged, fingerprint
 from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import Summary
 from ckptsync.model.verdict import Health
-from ckptsync.run import fetching
-from ckptsync.run.run import Run
-from ckptsync.run.task import Task
+from ckptsync.run import download
+from ckptsync.run.run import Run, Task
 from ckptsync.source.candidate import Files
 from ckptsync.util import scratch, state
 
@@ -180,7 +179,7 @@ class Predecessors:
         with contextlib.suppress(Damaged), scratch.download_folder(state.home()) as folder:
             weights = self._run.store.manifest(entry).files_with(*MAY_BE_WEIGHTS, "state", None)
             if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
-                fetching.fetch(self._run, self._task, entry, weights, folder)
+                download.fetch(self._run, self._task, entry, weights, folder)
                 return self._scan(entry, folder, list(weights))
         return None
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ckptsync.errors import NewerFormat
-from ckptsync.hub import Change, Store
 from ckptsync.model import lines, packs, retention
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
@@ -16,10 +15,10 @@ from ckptsync.model.retention import Decision
 from ckptsync.report import rows
 from ckptsync.results import Pruned
 from ckptsync.run import auditing
-from ckptsync.run.fetching import BadCopy
+from ckptsync.run.download import BadCopy
 from ckptsync.run.readback import Proof
-from ckptsync.run.run import Run
-from ckptsync.run.task import Task
+from ckptsync.run.run import Run, Task
+from ckptsync.store.hub import Change, Store
 from ckptsync.util import text
 
 _MOST_TO_AUDIT = 100

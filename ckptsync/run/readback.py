@@ -9,16 +9,15 @@ from concurrent import futures
 from pathlib import Path
 
 from ckptsync.errors import Cancelled, Error
-from ckptsync.hub import Control, Wanted
 from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict
-from ckptsync.run import fetching
-from ckptsync.run.run import Run
-from ckptsync.run.task import Task
+from ckptsync.run import download
+from ckptsync.run.run import Run, Task
 from ckptsync.source.bases import Bases
+from ckptsync.store.hub import Control, Wanted
 from ckptsync.util import cores, scratch, state
 from ckptsync.util.threads import in_background
 
@@ -121,8 +120,8 @@ class Proof:
         self._read(folder, wanted, bases_are_local=True)
         if far and folder is not None:
             home = self._run.settings.spool or state.home()
-            with contextlib.suppress(fetching.BadCopy), scratch.download_folder(home) as room:
-                for batch in fetching.with_bases(self._run, self._task, self._name, far, room / "bases"):
+            with contextlib.suppress(download.BadCopy), scratch.download_folder(home) as room:
+                for batch in download.with_bases(self._run, self._task, self._name, far, room / "bases"):
                     self._read(folder, batch, bases_are_local=False)
         self._sampled = self._sampled or bool(self._local)
 
@@ -137,7 +136,7 @@ class Proof:
     def _read(self, folder: str | None, wanted: Mapping[str, Wanted], *, bases_are_local: bool) -> None:
         # A local base that has changed would give the right file, from a pack that is of no use with the Hub's base.
         bases = {w.base: w.payload.base.file for w in wanted.values() if bases_are_local and w.base and w.payload.base}
-        changed = in_background(lambda: {path for path, file in bases.items() if not fetching.matches(path, file)})
+        changed = in_background(lambda: {path for path, file in bases.items() if not download.matches(path, file)})
         matched = []
 
         def arrived(name: str, sha256: str) -> None:

@@ -1,4 +1,4 @@
-"""One run's ledger, as this process reads and changes it."""
+"""One run's ledger as this process reads and changes it, and the handle of a job that works on it."""
 
 import contextlib
 import dataclasses
@@ -7,20 +7,42 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
-from ckptsync import hub
 from ckptsync.config import Settings
-from ckptsync.hub import Change, Edit, Movers
 from ckptsync.model.entry import Rules
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import PACK, blob_payload
 from ckptsync.model.upgrade import upgraded
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import card
+from ckptsync.results import Action, Progress, Transfer
 from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
+from ckptsync.store import hub
+from ckptsync.store.hub import Change, Control, Edit, Movers
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Belongs to one job. Neither token interrupts a write to the ledger, which may hold the repo's lease."""
+
+    progress: Progress = lambda _: None
+    cancel: threading.Event = field(default_factory=threading.Event)
+    """Ends the job's transfers and checks."""
+    hurry: threading.Event = field(default_factory=threading.Event)
+    """Ends only the work that the job does ahead of time, or could do without."""
+
+    def stop(self) -> None:
+        self.cancel.set()
+        self.hurry.set()
+
+    def begin(self, action: Action, name: str, total: int = 0) -> Control:
+        """Shows that a step has begun, and returns the control for its transfer."""
+        self.progress(Transfer(action, name, 0, total))
+        return Control(self.cancel, lambda done: self.progress(Transfer(action, name, min(done, total), total)))
 
 
 class Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.model.destination import storable
-from ckptsync.source import belongings
+from ckptsync.source.discover import model_files
 
 _SETTING = re.compile(r"(?<![a-z])(?!step|epoch|iter|checkpoint|ckpt)[a-z]+[-_=]?\d+(?:\.\d+)?(?:e-?\d+)?")
 
@@ -40,7 +40,7 @@ def find(source: Path, globs: Collection[str]) -> Attached:
                 allowed = (outside or target.is_relative_to(root)) and not name.startswith(".ckptsync")
                 if allowed and all(map(storable, name.split("/"))) and os.path.isfile(target):  # noqa: PTH113
                     has_matched = True
-                    if belongings.is_credential(str(target)):
+                    if model_files.is_credential(str(target)):
                         notes.append(f"{name} holds credentials, so it is left out")
                     else:
                         found[name] = target

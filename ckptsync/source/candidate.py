@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptsync.model.manifest import MAY_BE_WEIGHTS, FileRole, Payload, Save
-from ckptsync.source.found import ALL_HERE, File, Found
-from ckptsync.source.layouts import Facts
-from ckptsync.source.series import Number
+from ckptsync.source.discover.found import ALL_HERE, FileStat, Found
+from ckptsync.source.discover.series import Number
+from ckptsync.source.trainers import Facts
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Files:
     """A checkpoint's files in one folder, the trainer's or the spool's, with the sizes and times that they had."""
 
     folder: Path
-    stats: Mapping[str, File]
+    stats: Mapping[str, FileStat]
     elsewhere: Mapping[str, Path] = field(default_factory=lambda: ALL_HERE)
     """As in `Found`. A pin has all its files in its folder."""
 
@@ -44,7 +44,7 @@ class Files:
     def is_unchanged(self) -> bool:
         """Whether every file still has its size and its time."""
         try:
-            return all(File.of(self.path(name).stat())[:2] == file[:2] for name, file in self.stats.items())
+            return all(FileStat.of(self.path(name).stat())[:2] == file[:2] for name, file in self.stats.items())
         except OSError:
             return False
 

@@ -1,5 +1,7 @@
-"""Makes a `Save` of what was found: first from its names and times, and once it is complete from what it holds."""
+"""Makes a `Save` of what was found, first from its names and times and then from what it holds."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -8,10 +10,13 @@ from ckptsync.model import naming
 from ckptsync.model.destination import storable
 from ckptsync.model.manifest import Order, Save
 from ckptsync.model.record import fingerprint
-from ckptsync.source import metrics, names, times
+from ckptsync.results import Series
+from ckptsync.source import metrics, times
 from ckptsync.source.candidate import Candidate, Files
-from ckptsync.source.found import Found
+from ckptsync.source.discover import names
+from ckptsync.source.discover.found import Found
 from ckptsync.source.scanner import Snapshot
+from ckptsync.util import text
 
 
 def candidate_of(found: Found, snapshot: Snapshot) -> Candidate:
@@ -97,3 +102,26 @@ def _places(found: Found, snapshot: Snapshot) -> dict[str, object]:
 
 def _file_types(paths: Collection[str]) -> str:
     return fingerprint(sorted({names.pattern(PurePosixPath(path).suffix) for path in paths}))[:12]
+
+
+def series_in(snapshot: Snapshot) -> list[Series]:
+    by_series = defaultdict(list)
+    for found in sorted(snapshot.found.values(), key=lambda found: (found.saved_at, found.number or ())):
+        step, _, scores = metrics.inside(candidate_of(found, snapshot), None)
+        by_series[series_in_source(found, snapshot, step, scores.get("epoch"))].append((found, step))
+    return [_series(*zip(*members, strict=True)) for _, members in sorted(by_series.items())]
+
+
+def in_words(series: Series) -> str:
+    steps = [str(step) for step in series.steps]
+    shown = ", ".join(steps if len(steps) <= 6 else [*steps[:3], "…", *steps[-2:]])
+    counted = f"{'step' if len(steps) == 1 else 'steps'} {shown}" if steps else "no step"
+    files = ", ".join(series.files[:6]) + (f" and {len(series.files) - 6:,} more" if len(series.files) > 6 else "")
+    count = text.count(series.checkpoints, "checkpoint")
+    return f"{series.name}: {count}, {counted}; the newest has {files or 'no files'}"
+
+
+def _series(members: Sequence[Found], steps: Sequence[int | None]) -> Series:
+    tokens = zip(*(re.split(r"(\d+)", found.name) for found in members), strict=False)
+    name = "".join(column[0] if len(set(column)) == 1 else "*" for column in tokens)
+    return Series(name, len(members), sorted(step for step in steps if step is not None), sorted(members[-1].files))

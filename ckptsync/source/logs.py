@@ -27,7 +27,7 @@ _STEPS = re.compile(rb"""(?:step|steps|iter|iter_num|iteration)["']\s*:\s*["']?(
 _EPOCHS = re.compile(rb"""epoch["']\s*:\s*["']?(\d[\d.e+-]*)""")
 
 
-class Row(NamedTuple):
+class LogRow(NamedTuple):
     """One line of a log."""
 
     step: int | None
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     values: Mapping[str, object]
 
 
-class Block(NamedTuple):
+class LogBlock(NamedTuple):
     """A stretch of whole lines. It may claim more than its rows have, and never less."""
 
     start: int
@@ -57,16 +57,16 @@ class Log:
         self._array = self._rows_of_an_array() if path.suffix.lower() == ".json" else None
         self.blocks = self._indexed() if self._array is None else [_summed_up(0, self._size, self._array)]
 
-    def rows(self, is_wanted: Callable[[Block], bool]) -> Iterator[Row]:
+    def rows(self, is_wanted: Callable[[LogBlock], bool]) -> Iterator[LogRow]:
         for block in filter(is_wanted, self.blocks):
             yield from self._rows(self._read(block.start, block.end)) if self._array is None else self._array
 
-    def _indexed(self) -> list[Block]:
+    def _indexed(self) -> list[LogBlock]:
         """The blocks that were full at an earlier look are kept in the local state."""
         place = state.home() / "logs" / f"{fingerprint(str(self._path))}.json"
         stored, blocks = state.load(place) if self._size > _BLOCK else {}, []
         with contextlib.suppress(KeyError, TypeError, IndexError):
-            earlier = [Block(*fields) for fields in stored["blocks"]]
+            earlier = [LogBlock(*fields) for fields in stored["blocks"]]
             blocks = earlier if stored["sample"] == self._sample(earlier[-1].end) else []
         known = len(blocks)
         while data := self._read(start := blocks[-1].end if blocks else 0, min(start + _BLOCK, self._size)):
@@ -82,24 +82,24 @@ class Log:
         """It changes when the log is written anew."""
         return hashlib.sha256(self._read(0, 4096) + self._read(max(0, end - 4096), end)).hexdigest()
 
-    def _block(self, start: int, data: bytes) -> Block:
+    def _block(self, start: int, data: bytes) -> LogBlock:
         if self._header:
             return _summed_up(start, start + len(data), list(self._rows(data)))
         steps, epochs = (_span([_float(text) for text in regex.findall(data)]) for regex in (_STEPS, _EPOCHS))
-        return Block(start, start + len(data), steps, epochs, b"loss" in data, b"save" in data.lower())
+        return LogBlock(start, start + len(data), steps, epochs, b"loss" in data, b"save" in data.lower())
 
     def _read(self, start: int, end: int) -> bytes:
         with formats.File(self._path) as file:
             return os.pread(file.descriptor, max(0, end - start), start)
 
-    def _rows(self, data: bytes) -> Iterator[Row]:
+    def _rows(self, data: bytes) -> Iterator[LogRow]:
         lines = data.decode("utf-8-sig", "replace").splitlines()
         if not self._header:
             return (_row(values) for line in lines if "{" in line and (values := _values_in(line)))
         is_growing = time.time() - self._path.stat().st_mtime < _FINISHED_AFTER
         return self._table(lines, is_open_ended=not data.endswith((b"\n", b"\r")), is_growing=is_growing)
 
-    def _table(self, lines: list[str], *, is_open_ended: bool, is_growing: bool) -> Iterator[Row]:
+    def _table(self, lines: list[str], *, is_open_ended: bool, is_growing: bool) -> Iterator[LogRow]:
         header = self._header[0].decode("utf-8-sig", "replace")
         delimiter = max(",;\t", key=header.count)
         with contextlib.suppress(csv.Error):
@@ -125,7 +125,7 @@ class Log:
                 if not is_lightning:
                     yield row
 
-    def _rows_of_an_array(self) -> list[Row] | None:
+    def _rows_of_an_array(self) -> list[LogRow] | None:
         with contextlib.suppress(formats.Torn):
             match formats.read_json(self._path):
                 case list(rows) | {"log_history": list(rows)}:
@@ -146,10 +146,10 @@ def _values_in(line: str) -> Mapping[str, object]:
     return {key: int(text) if text.isdigit() and len(text) < 19 and not quote else text for key, quote, text in pairs}
 
 
-def _row(values: Mapping[str, object]) -> Row:
+def _row(values: Mapping[str, object]) -> LogRow:
     values = {k: float(v) if isinstance(v, str) and _IS_NUMBER.fullmatch(v) else v for k, v in values.items()}
     step, epoch = next((as_step(values[key]) for key in STEP_KEYS if key in values), None), values.get("epoch")
-    return Row(step, epoch if isinstance(epoch, int | float) and 0 <= epoch < 1 << 62 else None, values)
+    return LogRow(step, epoch if isinstance(epoch, int | float) and 0 <= epoch < 1 << 62 else None, values)
 
 
 def _looks_cut(table: Sequence[Sequence[str]]) -> bool:
@@ -158,9 +158,9 @@ def _looks_cut(table: Sequence[Sequence[str]]) -> bool:
     return bool(above) and all("." in cell for cell in above) and not re.search(r"\.\d", table[-1][-1])
 
 
-def _summed_up(start: int, end: int, rows: Sequence[Row]) -> Block:
+def _summed_up(start: int, end: int, rows: Sequence[LogRow]) -> LogBlock:
     steps, epochs = _span([row.step for row in rows]), _span([row.epoch for row in rows])
-    return Block(start, end, steps, epochs, has_loss=True, has_save=False)
+    return LogBlock(start, end, steps, epochs, has_loss=True, has_save=False)
 
 
 def _span(values: Sequence[float | None]) -> list[float]:

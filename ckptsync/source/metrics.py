@@ -14,9 +14,9 @@ from ckptsync import formats
 from ckptsync.formats.contents import Scalar
 from ckptsync.model import naming
 from ckptsync.model.signs import TRAINING_LOSS
-from ckptsync.source import names
 from ckptsync.source.candidate import Candidate, Files
-from ckptsync.source.logs import STEP_KEYS, Block, Log, Row, as_step
+from ckptsync.source.discover import names
+from ckptsync.source.logs import STEP_KEYS, Log, LogBlock, LogRow, as_step
 from ckptsync.util import text
 
 Metrics = dict[str, float | None]
@@ -134,7 +134,7 @@ def _metrics_among(values: Mapping[str, Scalar], metric: str | None) -> Metrics:
 def _trainer_state(path: Path) -> tuple[int | None, Metrics]:
     state = formats.read_json(path)
     step = as_step(state["global_step"])
-    rows = (Row(as_step(row.get("step")), None, row) for row in state["log_history"] if isinstance(row, dict))
+    rows = (LogRow(as_step(row.get("step")), None, row) for row in state["log_history"] if isinstance(row, dict))
     return step, _numbers({"epoch": state.get("epoch")}) | _at_steps(rows, [step or 0])[step or 0]
 
 
@@ -193,7 +193,7 @@ def worth_storing(metrics: Metrics, metric: str | None) -> Metrics:
     return {key: metrics[key] for key in ranked[:_MAX_STORED]}
 
 
-def _blocks_for(blocks: Sequence[Block], steps: Sequence[int]) -> list[Block]:
+def _blocks_for(blocks: Sequence[LogBlock], steps: Sequence[int]) -> list[LogBlock]:
     """Those that may have one of the steps, and for each the last that may have a training loss before it."""
     wanted = [block for block in blocks if _has_any(block.steps, steps)]
     with_loss = [block for block in reversed(blocks) if block.has_loss and block.steps]
@@ -205,7 +205,7 @@ def _has_any(span: Sequence[float], values: Sequence[float], slack: float = 0) -
     return index < len(values) and values[index] <= span[1] + slack
 
 
-def _at_steps(rows: Iterable[Row], steps: Sequence[int]) -> dict[int, Metrics]:
+def _at_steps(rows: Iterable[LogRow], steps: Sequence[int]) -> dict[int, Metrics]:
     """A metric counts only at its own step, but the training loss is seldom logged at just that one."""
     exact: dict[int, Metrics] = defaultdict(dict)
     latest_loss: dict[int, Metrics] = defaultdict(dict)

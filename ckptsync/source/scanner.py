@@ -8,10 +8,11 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ckptsync.config import Settings
-from ckptsync.source import attachments, metrics, names, takeovers, times
-from ckptsync.source.discovery import discover
-from ckptsync.source.found import Found
-from ckptsync.source.kinds import Known
+from ckptsync.source import attachments, metrics, takeovers, times
+from ckptsync.source.discover import names
+from ckptsync.source.discover.discovery import discover
+from ckptsync.source.discover.found import Found
+from ckptsync.source.discover.kinds import Known
 
 
 @dataclass(frozen=True)

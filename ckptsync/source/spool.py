@@ -10,16 +10,49 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from ckptsync.errors import Cancelled, UsageError
-from ckptsync.source import names, series
+from ckptsync.model.manifest import Save, role_by_name
+from ckptsync.model.upgrade import with_series
 from ckptsync.source.bases import Bases
-from ckptsync.source.candidate import Files
-from ckptsync.source.found import File
-from ckptsync.source.pin_file import PinFile
+from ckptsync.source.candidate import Candidate, Files
+from ckptsync.source.discover import names, series
+from ckptsync.source.discover.found import FileStat
 
 _ORPHANED_AFTER = 3600
 _COPY, _COPY_BLOCK = "copying", 16 << 20
+
+
+class PinFile(BaseModel):
+    """A candidate, with the sizes and times of its pinned files."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    candidate: Candidate
+    seen_at: float
+    is_ready: bool
+    """Its quiet time was over, and it has been described."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_an_earlier_release(cls, old: Any) -> Any:
+        """Those wrote a candidate's fields side by side, and knew no series."""
+        if "stamp" not in old:
+            return old
+        files, candidate = old["files"], {key: old[key] for key in ("number", "one_file", "marked")}
+        outline = {key: old[key] for key in ("name", "saved_at", "found_at")} | {"stamps": [old["stamp"]]}
+        outline |= {"bytes": sum(file[0] for file in files.values()), "files": len(files)}
+        candidate |= {
+            "save": with_series(Save(**old.get("save") or outline)),
+            "files": {"folder": "", "stats": files},
+            "roles": {path: role for path in files if (role := role_by_name(path, files))},
+            "part": {key: old[key] for key in ("needs", "facts", "began_at", "ended_at")}
+            | {"is_piece": not old["whole"]},
+        }
+        return {"candidate": candidate, "seen_at": old["seen_at"], "is_ready": bool(old.get("save"))}
 
 
 def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
@@ -173,7 +206,7 @@ class Spool:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 place(origin.resolve(), folder / path)
             if files.is_unchanged():
-                return Files(folder, {path: File.of((folder / path).stat()) for path in files.stats})
+                return Files(folder, {path: FileStat.of((folder / path).stat()) for path in files.stats})
         self.release(name)
         return None
 

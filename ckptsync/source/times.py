@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptsync.source.found import File, Found
+from ckptsync.source.discover.found import FileStat, Found
 
 PAUSE = 0.5
 """The longest pause, in seconds, that a copy makes between two files."""
@@ -56,7 +56,7 @@ def save_began_at(found: Found) -> float:
     return began
 
 
-def in_one_burst(files: Iterable[File], pause: float = LONG_PAUSE) -> bool:
+def in_one_burst(files: Iterable[FileStat], pause: float = LONG_PAUSE) -> bool:
     """Whether each was begun within `pause` of the end of the one before it."""
     pairs = itertools.pairwise(sorted(files, key=lambda file: file.mtime_ns))
     return all(later.modified_at - later.size / _SLOW <= earlier.modified_at + pause for earlier, later in pairs)
@@ -74,7 +74,7 @@ def bursts(founds: Iterable[Found]) -> dict[str, float]:
     return starts
 
 
-def was_rewritten(found: Found, marker: File, newest: File, *, pauses_count: bool) -> bool:
+def was_rewritten(found: Found, marker: FileStat, newest: FileStat, *, pauses_count: bool) -> bool:
     """Whether what was written between these two comes from a later save, and not from a copy's own order."""
     last_write = marker.modified_at
     for path, file in sorted(found.all_files.items(), key=lambda item: item[1].mtime_ns):
@@ -101,6 +101,6 @@ def was_fetched(found: Found) -> bool:
 
 def _modified_at(path: Path) -> float:
     try:
-        return File.of(path.stat()).modified_at
+        return FileStat.of(path.stat()).modified_at
     except OSError:
         return 0

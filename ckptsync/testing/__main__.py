@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from ckptsync.testing.server import Port
-from ckptsync.testing.settings import TOKEN, Settings
+from ckptsync.testing.settings import TOKEN, HubSettings
 from ckptsync.testing.state import Hub
 
 ADVICE = """\
@@ -38,7 +38,7 @@ def main() -> None:
             scratch = tempfile.TemporaryDirectory(prefix="loopback-hub-", dir=arguments.data)
             hub = Hub(Path(cleanup.enter_context(scratch)))
             cleanup.callback(hub.close)
-            hub.settings = Settings(rate=arguments.rate)
+            hub.settings = HubSettings(rate=arguments.rate)
             url = Port(hub, arguments.port).start()
         except (OSError, OverflowError) as error:
             sys.exit(f"The loopback Hub cannot start: {error}")

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from ckptsync.testing.web import Refusal
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """A file: a git blob has `data`, and a large file has `sha256`, and `xet` too unless it came by git-LFS."""
 
     size: int
@@ -20,31 +20,31 @@ class Entry(NamedTuple):
     xet: str = ""
 
 
-Tree = Mapping[str, Entry]
+Tree = Mapping[str, TreeEntry]
 
 
-def git_blob(data: bytes) -> Entry:
-    return Entry(len(data), hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest(), data)
+def git_blob(data: bytes) -> TreeEntry:
+    return TreeEntry(len(data), hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest(), data)
 
 
-def large_file(sha256: str, size: int, xet: str = "") -> Entry:
+def large_file(sha256: str, size: int, xet: str = "") -> TreeEntry:
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n"
-    return Entry(size, git_blob(pointer.encode()).oid, sha256=sha256, xet=xet)
+    return TreeEntry(size, git_blob(pointer.encode()).oid, sha256=sha256, xet=xet)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Commit:
+class RepoCommit:
     """Holds only what it changed, so that a long history of a large tree stays small."""
 
-    parent: "Commit | None"
+    parent: "RepoCommit | None"
     title: str
-    changes: Mapping[str, Entry | None]  # None deletes the path
+    changes: Mapping[str, TreeEntry | None]  # None deletes the path
     description: str = ""
     date: int = field(default_factory=lambda: int(time.time()))  # git keeps whole seconds
     sha: str = field(default_factory=lambda: secrets.token_hex(20))
 
-    def history(self) -> Iterator["Commit"]:
-        commit: Commit | None = self
+    def history(self) -> Iterator["RepoCommit"]:
+        commit: RepoCommit | None = self
         while commit:
             yield commit
             commit = commit.parent
@@ -58,7 +58,7 @@ class Commit:
         return _recent_trees[self]
 
     def _replay(self) -> Tree:
-        tree: dict[str, Entry] = {}
+        tree: dict[str, TreeEntry] = {}
         newer = []
         for commit in self.history():
             if commit in _recent_trees:
@@ -74,31 +74,31 @@ class Commit:
         return tree
 
 
-_recent_trees: dict[Commit, Tree] = {}
+_recent_trees: dict[RepoCommit, Tree] = {}
 
 
-class Pushed(NamedTuple):
+class PushedObject(NamedTuple):
     """A large file that a repo owns, under the first of its names."""
 
     path: str
-    entry: Entry
+    entry: TreeEntry
     at: float
 
 
 @dataclass
 class Repo:
     private: bool
-    refs: dict[str, Commit]  # by full name: refs/heads/main, refs/tags/v1, refs/pr/1
-    lfs: dict[str, Pushed] = field(default_factory=dict)  # by sha256
+    refs: dict[str, RepoCommit]  # by full name: refs/heads/main, refs/tags/v1, refs/pr/1
+    lfs: dict[str, PushedObject] = field(default_factory=dict)  # by sha256
 
     def copy(self) -> Self:
         return replace(self, refs=dict(self.refs), lfs=dict(self.lfs))
 
-    def named(self, kind: str) -> dict[str, Commit]:
+    def named(self, kind: str) -> dict[str, RepoCommit]:
         prefix = f"refs/{kind}/"
         return {ref.removeprefix(prefix): head for ref, head in self.refs.items() if ref.startswith(prefix)}
 
-    def commits(self) -> Iterator[Commit]:
+    def commits(self) -> Iterator[RepoCommit]:
         seen = set()
         for head in self.refs.values():
             for commit in head.history():
@@ -107,7 +107,7 @@ class Repo:
                 seen.add(commit)
                 yield commit
 
-    def at(self, revision: str) -> Commit:
+    def at(self, revision: str) -> RepoCommit:
         """A commit id stops resolving as soon as no ref reaches it."""
         for ref in (f"refs/heads/{revision}", f"refs/tags/{revision}", revision):
             if ref in self.refs:
@@ -127,7 +127,7 @@ class Repo:
 
     def strip(self, shas: set[str]) -> None:
         """Rewrites every ref without these large files, dropping the commits that then change nothing."""
-        rewritten: dict[Commit, Commit] = {}
+        rewritten: dict[RepoCommit, RepoCommit] = {}
         for ref, head in self.refs.items():
             for old in reversed([commit for commit in head.history() if commit not in rewritten]):
                 parent = rewritten[old.parent] if old.parent else None
@@ -137,7 +137,7 @@ class Repo:
                 elif parent and all(parent.tree.get(path) == entry for path, entry in changes.items()):
                     rewritten[old] = parent
                 else:
-                    rewritten[old] = Commit(parent, old.title, changes, old.description, old.date)
+                    rewritten[old] = RepoCommit(parent, old.title, changes, old.description, old.date)
             self.refs[ref] = rewritten[head]
 
 

@@ -61,7 +61,7 @@ class LoopbackHub:
         }
 
     def set(self, **settings: float | str) -> None:
-        """Changes any of the fields of `settings.Settings`."""
+        """Changes any of the fields of `settings.HubSettings`."""
         self._control("set", settings)
 
     def faults(self, *faults: dict[str, Any]) -> None:

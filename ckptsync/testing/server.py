@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 from ckptsync.testing import routes
 from ckptsync.testing.faults import Cut
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, as_json
+from ckptsync.testing.web import Refusal, Reply, WebRequest, as_json
 from ckptsync.testing.wire import Wire, corrupted
 from ckptsync.util.link import Link
 
@@ -58,7 +58,7 @@ class Connection(Wire):
     def serve(self) -> None:
         port, url = self.server, urlsplit(self.path)
         query = dict(parse_qsl(url.query))
-        request = Request(self.command, url.path, query, self.headers, port.url, time.time(), port.open_another)
+        request = WebRequest(self.command, url.path, query, self.headers, port.url, time.time(), port.open_another)
         if url.path.startswith("/_control/"):
             self._serve_control(request)
         else:
@@ -66,7 +66,7 @@ class Connection(Wire):
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
-    def _serve_control(self, request: Request) -> None:
+    def _serve_control(self, request: WebRequest) -> None:
         request.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.hub.lock:
             try:
@@ -75,7 +75,7 @@ class Connection(Wire):
                 reply = Refusal(400, f"{request.path}: {mistake}").reply()
         self.send(reply, UNTHROTTLED, lambda _: None)
 
-    def _serve_client(self, request: Request) -> None:
+    def _serve_client(self, request: WebRequest) -> None:
         hub, line = self.server.hub, f"{request.method} {request.path}"
         with contextlib.ExitStack() as cleanup:
             with hub.lock:
@@ -112,7 +112,7 @@ class Connection(Wire):
         else:
             self.send(Cut.refusal().reply(), UNTHROTTLED, lambda _: None)
 
-    def _carry_out(self, request: Request, line: str, epoch: int) -> Reply:
+    def _carry_out(self, request: WebRequest, line: str, epoch: int) -> Reply:
         hub = self.server.hub
         with hub.lock:
             faults = hub.faults

@@ -6,7 +6,7 @@ TOKEN = "hf_loop"
 
 
 @dataclass(frozen=True)
-class Settings:
+class HubSettings:
     rate: float = 0  # bytes a second in each direction, shared by a port's connections; 0 is unlimited
     connection_rate: float = 0  # the same for each connection by itself, as on a long path
     commit_time: float = 0  # seconds that a commit takes before its parent is checked

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ckptsync.testing.blobs import Blobs
 from ckptsync.testing.cas import Cas
 from ckptsync.testing.faults import Cut, Fault
-from ckptsync.testing.git import Entry, Repo
-from ckptsync.testing.settings import Settings
+from ckptsync.testing.git import Repo, TreeEntry
+from ckptsync.testing.settings import HubSettings
 from ckptsync.testing.web import Refusal
 
 
@@ -28,17 +28,17 @@ class Bucket(NamedTuple):
 
 
 @dataclass
-class Contents:
+class BucketFiles:
     """What a snapshot holds. Stored bytes need no copy, because only `Hub.clear` removes any."""
 
     repos: dict[str, Repo] = field(default_factory=dict)
     buckets: dict[str, Bucket] = field(default_factory=dict)
-    uploaded: dict[str, Entry] = field(default_factory=dict)  # by sha256: the large files that a commit may name
+    uploaded: dict[str, TreeEntry] = field(default_factory=dict)  # by sha256: the large files that a commit may name
 
-    def copy(self) -> "Contents":
+    def copy(self) -> "BucketFiles":
         repos = {name: repo.copy() for name, repo in self.repos.items()}
         buckets = {name: Bucket(bucket.created_at, dict(bucket.files)) for name, bucket in self.buckets.items()}
-        return Contents(repos, buckets, dict(self.uploaded))
+        return BucketFiles(repos, buckets, dict(self.uploaded))
 
 
 @dataclass
@@ -69,10 +69,10 @@ class Hub:
         self.epoch += 1
         self.blobs.clear()
         self.cas = Cas(self.blobs)
-        self.contents = Contents()
-        self.snapshots: list[Contents] = []
+        self.contents = BucketFiles()
+        self.snapshots: list[BucketFiles] = []
         self.damaged_git_blobs: set[str] = set()
-        self.settings = Settings()
+        self.settings = HubSettings()
         self.faults: list[Fault] = []
         self.cut: Cut | None = None
         self.counters = Counters()

@@ -56,7 +56,7 @@ class Refusal(Exception):
 
 
 @dataclass
-class Request:
+class WebRequest:
     method: str
     path: str
     query: dict[str, str]

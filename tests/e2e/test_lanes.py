@@ -57,7 +57,7 @@ def test_in_the_grace_time_all_that_the_rules_want_is_sent_first_at_normal_prior
     (tmp_path / "staged").replace(out)
     daemon.process.terminate()
     until(lambda: any("xorbs" in line for line in hub.stats()["log"]))
-    assert [mover.nice() for mover in children(daemon, "ckptsync.mover")] == [os.nice(0)]
+    assert [mover.nice() for mover in children(daemon, "ckptsync.store.mover")] == [os.nice(0)]
     hub.faults()
     until(lambda: list((tmp_path / "passes").iterdir()))
     assert [event["checkpoint"][-1] for event in daemon.seen("published")] == ["5", "2", "4"]
@@ -107,7 +107,7 @@ def test_many_runs_share_a_few_transfers_and_scans_and_one_forward_pass(tmp_path
     movers, scanners = [], []
 
     def all_verified():
-        movers.append(len(children(daemon, "ckptsync.mover")))
+        movers.append(len(children(daemon, "ckptsync.store.mover")))
         scanners.append(len(children(daemon, "scan.worker")))
         return len(daemon.seen("verified")) == 12
 

@@ -15,8 +15,8 @@ import pytest
 from support import CKPTSYNC, cli, contents, listed, pulled, push, save, start, tensors, until
 
 import ckptsync
-from ckptsync.hub.client import Client, Transient
-from ckptsync.hub.throttle import Throttle
+from ckptsync.store.hub.client import Client, Transient
+from ckptsync.store.hub.throttle import Throttle
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from ckptsync.engine.situation import Situation
 from ckptsync.model.ledger import Ledger
 from ckptsync.source import times
 from ckptsync.source.notes import Notes
-from ckptsync.source.readiness import Readiness, Training
+from ckptsync.source.ready.readiness import Readiness, Training
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.source.spool import Spool
 from ckptsync.util.log import log

@@ -1,4 +1,4 @@
-"""Where a forward pass runs, and how much memory it may take from the trainer."""
+"""Where a forward pass runs, and how much memory it may take from the trainer. No CUDA context is made for that."""
 
 import contextlib
 import fcntl
@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptsync.checks.forward import machine
-from ckptsync.checks.forward.machine import Gpu
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import BUSY
+from ckptsync.checks.forward.worker.protocol import BUSY, proc_bytes
 from ckptsync.errors import Cancelled
 from ckptsync.util import scratch
 
+_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
+_CGROUP_V2 = "sys/fs/cgroup", "memory.max", ("anon", "shmem")
 GIB = 1 << 30
 CONTEXT = GIB
 """What a CUDA context and its libraries' workspaces take, apart from any tensor."""
@@ -23,6 +23,72 @@ WORTHWHILE = GIB
 USUAL_CAP = 4 * GIB
 """A card that is idle now may be a job's that is starting, or is between two phases."""
 _MIG = "the GPU is in MIG mode, where a slice's free memory cannot be read"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    total: int
+    free: int
+    shareable: bool = True
+    has_mig: bool = False
+
+
+def gpus() -> list[Gpu]:
+    """In NVML's order, whatever CUDA_VISIBLE_DEVICES says."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
+
+
+def _gpu(index: int) -> Gpu:
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        # In exclusive mode, a context of ours would lock out a trainer that is restarting.
+        shareable = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_DEFAULT
+    except pynvml.NVMLError:
+        # It keeps its place, so that the others keep their numbers.
+        return Gpu("", "", 0, 0, shareable=False)
+    has_mig = False
+    with contextlib.suppress(pynvml.NVMLError):
+        # Under MIG, the whole card's free memory says nothing about the slice that CUDA would use.
+        has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    return Gpu(uuid, name, memory.total, memory.free, shareable and not has_mig, has_mig)
+
+
+def has_rocm(root: Path = Path("/")) -> bool:
+    return (root / "dev/kfd").exists()
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """What is available under every cgroup limit above this process, such as a SLURM job's or a container's."""
+    available = proc_bytes(root / "proc/meminfo", "MemAvailable")
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount, limit, kinds = _CGROUP_V1 if controllers else _CGROUP_V2
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                folder = root / mount / group
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    # The group's own figure of its use would count the page cache, which the kernel gives back.
+                    used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    room = int((folder / limit).read_text()) - sum(int(used.get(kind, 0)) for kind in kinds)
+                    available = min(available, max(room, 0))
+    return available
 
 
 @dataclass(frozen=True)
@@ -43,19 +109,19 @@ class Unavailable:
 
 def place(options: Options) -> Placement | Unavailable:
     if options.device == "cpu":
-        return choose(options, [], machine.host_memory())
+        return choose(options, [], host_memory())
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     why_none = None
     if "MIG-" in (setting or ""):
         why_none = _MIG
-    elif machine.has_rocm():
+    elif has_rocm():
         why_none = "the GPUs here are AMD's, and ROCm is not supported"
-    return choose(options, visible(machine.gpus(), setting), machine.host_memory(), why_none)
+    return choose(options, visible(gpus(), setting), host_memory(), why_none)
 
 
 def grant(gpu: Gpu, options: Options, least: int, most: int) -> int | Unavailable:
     """What a pass may take of this GPU by a fresh reading, which comes just before its first byte there."""
-    now = next((card for card in machine.gpus() if card.uuid == gpu.uuid and card.shareable), replace(gpu, free=0))
+    now = next((card for card in gpus() if card.uuid == gpu.uuid and card.shareable), replace(gpu, free=0))
     if _room(now) >= max(least, WORTHWHILE):
         return min(most, _room(now), options.memory or most)
     if _room(replace(now, free=now.total)) < least:

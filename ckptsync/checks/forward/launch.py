@@ -31,7 +31,7 @@ _IDLE_SHARE = 0.02
 """A pass that uses less of a core than this is taken to hang."""
 
 
-class _GaveWay(Exception):
+class _GaveUpTheGpu(Exception):
     """A pass stood still while another run's waited."""
 
 
@@ -53,7 +53,7 @@ class Launch:
             try:
                 with _passes.turn(self.cancel):
                     return self._on_the_best_device(stall)
-            except _GaveWay:
+            except _GaveUpTheGpu:
                 # It may only have been waiting for a slow disk, and must get to finish in the end.
                 stall *= 2
 
@@ -128,14 +128,14 @@ def _unavailable(why: Unavailable) -> Forward:
 
 
 def _answer(child: Child, deadline: float, stall: float) -> Any:
-    """The worker's next message. Raises `_GaveWay` if it idles for `stall` seconds while another pass waits."""
+    """The worker's next message. Raises `_GaveUpTheGpu` if it idles for `stall` seconds while another pass waits."""
     computed = 0.0
     while (left := deadline - time.monotonic()) > stall:
         with contextlib.suppress(TimeoutError):
             return child.receive(stall)
         before, computed = computed, child.cpu_seconds()
         if computed - before < _IDLE_SHARE * stall and _passes.has_queue():
-            raise _GaveWay
+            raise _GaveUpTheGpu
     return child.receive(left)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptsync.checks.scan.floats import FLOATS, Float, Found
-from ckptsync.formats.tensor import ITEM_SIZES, Tensor
+from ckptsync.formats.file import ITEM_SIZES, Tensor
 from ckptsync.model.summary import SAMPLE_UNIT, Values, rounded
 
 Read = Callable[[memoryview, int], None]

@@ -17,8 +17,7 @@ import numpy as np
 from ckptsync.checks.scan.bits import Read
 from ckptsync.checks.scan.floats import FLOATS
 from ckptsync.formats import contents, hdf5, zips
-from ckptsync.formats.file import File, Torn, Unsupported
-from ckptsync.formats.tensor import Tensor
+from ckptsync.formats.file import File, Tensor, Torn, Unsupported
 from ckptsync.model.summary import file_pattern
 
 _ARRAY_READER = Path(__file__).with_name("array_reader.py")
@@ -29,7 +28,7 @@ class Unreadable(Unsupported):
     """The format is known, and this machine or this scan cannot read it."""
 
 
-class Stored(NamedTuple):
+class FoundTensor(NamedTuple):
     """One tensor. If it comes from a stream, it must be read before the next is asked for."""
 
     file: str
@@ -40,7 +39,7 @@ class Stored(NamedTuple):
     """Its format is as much used for predictions and replay buffers as for weights."""
 
 
-def in_file(file: File, name: str, python: str) -> Iterator[Stored]:
+def in_file(file: File, name: str, python: str) -> Iterator[FoundTensor]:
     """Raises `Unsupported` for a format that is not known, and `Torn` for a damaged file."""
     head = file.head(8)
     if head.startswith(_NPY_MAGIC):
@@ -56,14 +55,14 @@ def in_file(file: File, name: str, python: str) -> Iterator[Stored]:
                 raise
             yield from _in_zip(file, name, python)
         else:
-            yield from (Stored(name, tensor, file.read_into) for tensor in sorted(tensors, key=lambda t: t.start))
+            yield from (FoundTensor(name, tensor, file.read_into) for tensor in sorted(tensors, key=lambda t: t.start))
 
 
-def in_orbax(folder: Path, name: str, python: str) -> Iterator[Stored]:
+def in_orbax(folder: Path, name: str, python: str) -> Iterator[FoundTensor]:
     return (stored._replace(may_be_data=False) for stored in _through(python, name, "orbax", str(folder)))
 
 
-def _in_zip(file: File, name: str, python: str) -> Iterator[Stored]:
+def _in_zip(file: File, name: str, python: str) -> Iterator[FoundTensor]:
     try:
         with zipfile.ZipFile(file.path) as archive:
             for member in archive.infolist():
@@ -80,7 +79,7 @@ def _in_zip(file: File, name: str, python: str) -> Iterator[Stored]:
         raise Unreadable("its zip cannot be opened") from error
 
 
-def _in_member(stream: IO[bytes], member: zipfile.ZipInfo, name: str) -> Iterator[Stored]:
+def _in_member(stream: IO[bytes], member: zipfile.ZipInfo, name: str) -> Iterator[FoundTensor]:
     """A torch file is read out of order, so it is unpacked first."""
     if member.file_size > shutil.disk_usage(tempfile.gettempdir()).free / 2:
         raise Unreadable("TMPDIR has no room to unpack it")
@@ -88,10 +87,10 @@ def _in_member(stream: IO[bytes], member: zipfile.ZipInfo, name: str) -> Iterato
         shutil.copyfileobj(stream, copy)
         copy.flush()
         with File(Path(f"/proc/self/fd/{copy.fileno()}")) as file:
-            yield from (Stored(name, tensor, file.read_into) for tensor in contents.tensors(file))
+            yield from (FoundTensor(name, tensor, file.read_into) for tensor in contents.tensors(file))
 
 
-def _npy(stream: IO[bytes], file: str, name: str) -> Stored:
+def _npy(stream: IO[bytes], file: str, name: str) -> FoundTensor:
     try:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -103,10 +102,12 @@ def _npy(stream: IO[bytes], file: str, name: str) -> Stored:
         raise Unreadable(f"it has arrays of type {dtype.str}")
     strides = tuple(np.cumprod([1, *shape[:-1]]).tolist()) if is_fortran and shape else None
     tensor = Tensor(name, dtype.name, shape, 0, int(np.prod(shape)) * dtype.itemsize, strides)
-    return Stored(file, tensor, _reader(stream, Torn(f"is damaged or cut short in array {name}")), may_be_data=True)
+    return FoundTensor(
+        file, tensor, _reader(stream, Torn(f"is damaged or cut short in array {name}")), may_be_data=True
+    )
 
 
-def _through(python: str, name: str, kind: str, *where: str) -> Iterator[Stored]:
+def _through(python: str, name: str, kind: str, *where: str) -> Iterator[FoundTensor]:
     """Has the checking Python read the arrays."""
     library = {"hdf5": "h5py", "orbax": "tensorstore"}[kind]
     failure = Unreadable(f"{library} cannot read it, or must be installed in the checking Python (--check-python)")
@@ -118,7 +119,7 @@ def _through(python: str, name: str, kind: str, *where: str) -> Iterator[Stored]
             for line in child.stdout:
                 key, dtype, shape, length = json.loads(line)
                 tensor = Tensor(key.replace("/", "."), dtype, tuple(shape), 0, length)
-                yield Stored(name, tensor, _reader(child.stdout, failure), may_be_data=True)
+                yield FoundTensor(name, tensor, _reader(child.stdout, failure), may_be_data=True)
                 for done in range(0, 0 if dtype in FLOATS else length, 1 << 20):
                     child.stdout.read(min(1 << 20, length - done))
     except (OSError, ValueError) as error:

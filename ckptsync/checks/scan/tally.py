@@ -23,7 +23,7 @@ _MOST_PIECES = 4_000
 """Of a node's DCP pieces, how many go into its part for the summary."""
 
 
-class Entry(NamedTuple):
+class ScannedTensor(NamedTuple):
     """A tensor, or one shard's piece of it."""
 
     file: str
@@ -63,7 +63,7 @@ class Tally:
     """Collects the findings of one checkpoint, or of one node's part of it."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[ScannedTensor] = []
         self.unnamed: list[Unnamed] = []
         self.pieces: list[Piece] = []
         self.unread: dict[str, str] = {}
@@ -73,7 +73,7 @@ class Tally:
         self.has_optimizer = False
         self.counts: dict[str, FileCounts] = {}
         """What other nodes found."""
-        self._named_pieces: list[Entry] = []
+        self._named_pieces: list[ScannedTensor] = []
         self._named: set[tuple[str, int]] = set()
         self._broken_index: str | None = None
 
@@ -95,7 +95,7 @@ class Tally:
             self._named.add(place)
             self.has_optimizer |= role is TensorRole.OPTIMIZER
             if item.dtype:
-                piece = Entry(place[0], item.name, role, item.dtype, shape, found.get(place, "finite"), values)
+                piece = ScannedTensor(place[0], item.name, role, item.dtype, shape, found.get(place, "finite"), values)
                 self._named_pieces.append(piece)
 
     def check_index(self, index: File, name: str) -> None:
@@ -156,7 +156,7 @@ class Tally:
         return self._summarised(scan.replace(hollow=hollow), entries, parts, files)
 
     def _summarised(
-        self, scan: Scan, entries: list[Entry], parts: Sequence[Scan], files: dict[str, FileCounts]
+        self, scan: Scan, entries: list[ScannedTensor], parts: Sequence[Scan], files: dict[str, FileCounts]
     ) -> Scan:
         has_weights = scan.weights > 0 and (not files or any(file.weight_elements for file in files.values()))
         garbled = [*self.garbled, *(() if has_weights else (name for name, file in files.items() if not file.elements))]
@@ -180,13 +180,13 @@ class Tally:
         summaries: list[Summary] = [part.summary for part in parts if part.summary]
         return scan.replace(summary=summarise(_rows(entries), summaries, elements, map(_storable, garbled)))
 
-    def _by_file(self, entries: Sequence[Entry]) -> dict[str, FileCounts]:
-        by_file: dict[str, list[Entry]] = {name: [] for name in self.without_tensors}
+    def _by_file(self, entries: Sequence[ScannedTensor]) -> dict[str, FileCounts]:
+        by_file: dict[str, list[ScannedTensor]] = {name: [] for name in self.without_tensors}
         for entry in entries:
             by_file.setdefault(entry.file, []).append(entry)
         return {name: _file_counts(name, inside) for name, inside in by_file.items()}
 
-    def _judge(self, entries: list[Entry]) -> Scan:
+    def _judge(self, entries: list[ScannedTensor]) -> Scan:
         weights = [entry for entry in entries if entry.role in MODEL_ROLES]
         reason = _first_damage(weights) or (self._broken_index and _storable(self._broken_index))
         return Scan(
@@ -234,10 +234,10 @@ def unreadable(name: str, error: Torn | OSError) -> Scan:
     return Scan(outcome="skipped", reason=_storable(f"the tensor scan could not read {name}: {error.strerror}"))
 
 
-def _with_final_roles(entries: list[Entry], unread: Iterable[str], *, has_weights: bool) -> list[Entry]:
+def _with_final_roles(entries: list[ScannedTensor], unread: Iterable[str], *, has_weights: bool) -> list[ScannedTensor]:
     """Some roles depend on what else the checkpoint holds. `has_weights` means that other nodes may have those."""
 
-    def likeness(entry: Entry) -> int:
+    def likeness(entry: ScannedTensor) -> int:
         if not entry.may_be_data:
             return 2
         # An empty array is a ruined model only in a file that is named as one.
@@ -259,11 +259,11 @@ def _with_final_roles(entries: list[Entry], unread: Iterable[str], *, has_weight
     return [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
 
 
-def _rows(entries: Iterable[Entry]) -> Iterator[Row]:
+def _rows(entries: Iterable[ScannedTensor]) -> Iterator[Row]:
     return (entry.row for entry in entries if entry.role in MODEL_ROLES and entry.elements)
 
 
-def _file_counts(name: str, entries: Sequence[Entry]) -> FileCounts:
+def _file_counts(name: str, entries: Sequence[ScannedTensor]) -> FileCounts:
     weights = [entry for entry in entries if entry.role in MODEL_ROLES]
     hollow = None
     # Other files may be one rank's, which rightly has none of a tensor.
@@ -309,7 +309,7 @@ def _combine(scans: Sequence[Scan]) -> Scan:
     )
 
 
-def _first_damage(entries: list[Entry]) -> str | None:
+def _first_damage(entries: list[ScannedTensor]) -> str | None:
     damaged = [entry for entry in entries if entry.damage]
     if not damaged:
         return None
@@ -317,11 +317,11 @@ def _first_damage(entries: list[Entry]) -> str | None:
     return damaged[0].damage if count == 1 else f"{damaged[0].damage} ({count} tensors are not finite)"
 
 
-def _all_zero(entries: Iterable[Entry]) -> bool:
+def _all_zero(entries: Iterable[ScannedTensor]) -> bool:
     return {entry.found for entry in entries if entry.telling and entry.role is TensorRole.WEIGHT} == {"zero"}
 
 
-def _count(entries: list[Entry]) -> int:
+def _count(entries: list[ScannedTensor]) -> int:
     """The pieces of a DCP tensor count once."""
     pieces = [entry for entry in entries if entry.file.endswith(dcp.SHARD_SUFFIX)]
     return len(entries) - len(pieces) + len({(piece.file.rpartition("/")[0], piece.name) for piece in pieces})

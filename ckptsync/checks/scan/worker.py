@@ -11,13 +11,12 @@ from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
 
 from ckptsync.checks.scan import bits, containers
-from ckptsync.checks.scan.containers import Stored, Unreadable
+from ckptsync.checks.scan.containers import FoundTensor, Unreadable
 from ckptsync.checks.scan.floats import FLOATS
-from ckptsync.checks.scan.tally import Entry, Tally, unreadable
+from ckptsync.checks.scan.tally import ScannedTensor, Tally, unreadable
 from ckptsync.formats import contents, dcp
-from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.file import File, Tensor, Torn, Unsupported
 from ckptsync.formats.roles import MODEL_ROLES, role_of, second_guess, weights_likeness
-from ckptsync.formats.tensor import Tensor
 from ckptsync.model.verdict import Piece, Scan, Unnamed
 from ckptsync.util.children import leave_sigterm_to_the_parent
 
@@ -86,7 +85,7 @@ def _scan_file(file: File, name: str, tally: Tally, python: str) -> None:
             tally.has_optimizer = any("param_groups." in key for key in contents.values(file.path))
 
 
-def _scan_tensors(found: Iterable[Stored], tally: Tally) -> int:
+def _scan_tensors(found: Iterable[FoundTensor], tally: Tally) -> int:
     """Returns how many there were."""
     measured: dict[tuple[str, Tensor, bool], bits.Measured] = {}
     count = 0
@@ -98,7 +97,7 @@ def _scan_tensors(found: Iterable[Stored], tally: Tally) -> int:
         if place not in measured or not tensor.start:
             measured[place] = bits.examine(read, tensor, measure=measure)
         shape = tensor.shape if tensor.length or tensor.dtype not in FLOATS or 0 in tensor.shape else (0,)
-        tally.entries.append(Entry(file, tensor.name, role, tensor.dtype, shape, *measured[place], may_be_data))
+        tally.entries.append(ScannedTensor(file, tensor.name, role, tensor.dtype, shape, *measured[place], may_be_data))
         count += 1
     return count
 

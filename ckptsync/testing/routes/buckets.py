@@ -5,38 +5,38 @@ import time
 from ckptsync.testing.routes.table import ID, route
 from ckptsync.testing.routes.xet import xet_file
 from ckptsync.testing.state import Bucket, BucketFile, Hub
-from ckptsync.testing.web import Refusal, Reply, Request, as_json, iso
+from ckptsync.testing.web import Refusal, Reply, WebRequest, as_json, iso
 
 
 @route("POST", f"/api/buckets/{ID}", writes=True)
-def create_bucket(hub: Hub, request: Request, name: str) -> Reply:
+def create_bucket(hub: Hub, request: WebRequest, name: str) -> Reply:
     status = 409 if name in hub.contents.buckets else 200
     hub.contents.buckets.setdefault(name, Bucket(time.time(), {}))
     return as_json({"url": f"{request.origin}/buckets/{name}"}, status)
 
 
 @route("DELETE", f"/api/buckets/{ID}", writes=True)
-def delete_bucket(hub: Hub, _: Request, name: str) -> object:
+def delete_bucket(hub: Hub, _: WebRequest, name: str) -> object:
     hub.bucket(name)
     del hub.contents.buckets[name]
     return {}
 
 
 @route("GET", f"/api/buckets/{ID}")
-def bucket_info(hub: Hub, _: Request, name: str) -> object:
+def bucket_info(hub: Hub, _: WebRequest, name: str) -> object:
     created_at, files = hub.bucket(name)
     size = sum(file.size for file in files.values())
     return {"id": name, "private": True, "createdAt": iso(created_at), "size": size, "totalFiles": len(files)}
 
 
 @route("GET", "/api/buckets/([^/]+)")
-def list_buckets(hub: Hub, request: Request, owner: str) -> Reply:
+def list_buckets(hub: Hub, request: WebRequest, owner: str) -> Reply:
     names = [name for name in hub.contents.buckets if name.startswith(f"{owner}/")]
     return request.page(names, lambda name: bucket_info(hub, request, name), hub.settings.page)
 
 
 @route("POST", f"/api/buckets/{ID}/batch", writes=True)
-def bucket_batch(hub: Hub, request: Request, name: str) -> Reply:
+def bucket_batch(hub: Hub, request: WebRequest, name: str) -> Reply:
     """Not atomic, and a batch that partly failed is still a 200."""
     files, now = hub.bucket(name).files, time.time()
     accepted, failed = [], []
@@ -61,7 +61,7 @@ def bucket_batch(hub: Hub, request: Request, name: str) -> Reply:
 
 
 @route("GET", f"/api/buckets/{ID}/tree(?:/(.*))?")
-def bucket_tree(hub: Hub, request: Request, name: str, prefix: str) -> Reply:
+def bucket_tree(hub: Hub, request: WebRequest, name: str, prefix: str) -> Reply:
     """A bucket's prefix is a plain string: `step-1` lists `step-10/` too."""
     files = hub.bucket(name).files
     paths = sorted(path for path in files if path.startswith(prefix))
@@ -76,15 +76,15 @@ def bucket_tree(hub: Hub, request: Request, name: str, prefix: str) -> Reply:
 
 
 @route("POST", f"/api/buckets/{ID}/paths-info")
-def bucket_paths(hub: Hub, request: Request, name: str) -> object:
+def bucket_paths(hub: Hub, request: WebRequest, name: str) -> object:
     files = hub.bucket(name).files
     return [_row(path, files[path]) for path in request.json()["paths"] if path in files]
 
 
 @route("GET HEAD", f"/buckets/{ID}/resolve/(.+)")
-def bucket_resolve(hub: Hub, request: Request, name: str, path: str) -> Reply:
+def bucket_resolve(hub: Hub, request: WebRequest, name: str, path: str) -> Reply:
     if not (file := hub.bucket(name).files.get(path)):
-        raise Refusal(404, "Entry not found", "EntryNotFound")
+        raise Refusal(404, "TreeEntry not found", "EntryNotFound")
     return xet_file(hub, request, file.xet, f"/api/buckets/{name}/xet-read-token", {})
 
 

@@ -7,22 +7,22 @@ from fnmatch import fnmatch
 from itertools import accumulate
 from typing import Any
 
-from ckptsync.testing.git import Commit, Entry, Pushed, Tree, git_blob, no_revision
+from ckptsync.testing.git import PushedObject, RepoCommit, Tree, TreeEntry, git_blob, no_revision
 from ckptsync.testing.routes.repos import USER
 from ckptsync.testing.routes.table import ID, REV, route
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, iso
+from ckptsync.testing.web import Refusal, Reply, WebRequest, iso
 
 LARGEST_GIT_BLOB = 10_000_000
 
 
 @route("POST", "/api/validate-yaml")
-def validate_yaml(_: Hub, __: Request) -> object:
+def validate_yaml(_: Hub, __: WebRequest) -> object:
     return {"errors": [], "warnings": []}
 
 
 @route("POST", f"/api/models/{ID}/preupload/{REV}", writes=True)
-def preupload(hub: Hub, request: Request, name: str, revision: str) -> object:
+def preupload(hub: Hub, request: WebRequest, name: str, revision: str) -> object:
     """Says which files are large, and which a `.gitignore` makes the client drop from its commit."""
     tree, asked = hub.repo(name).at(revision).tree, request.json()
     lines = map(str.strip, asked.get("gitIgnore", _text(tree, ".gitignore")).splitlines())
@@ -42,7 +42,7 @@ def preupload(hub: Hub, request: Request, name: str, revision: str) -> object:
 
 
 @route("POST", f"/api/models/{ID}/commit/{REV}", writes=True)
-def commit(hub: Hub, request: Request, name: str, branch: str) -> object:
+def commit(hub: Hub, request: WebRequest, name: str, branch: str) -> object:
     repo, (first_line, *operations) = hub.repo(name), request.lines()
     header = first_line["value"]
     if seconds := hub.settings.commit_time:
@@ -67,10 +67,10 @@ def commit(hub: Hub, request: Request, name: str, branch: str) -> object:
         hub.check_quota(sum({e.sha256: e.size for e in added.values() if e.sha256 and e.sha256 not in billed}.values()))
     for path, entry in added.items():
         if entry.sha256:
-            repo.lfs.setdefault(entry.sha256, Pushed(path, entry, time.time()))
+            repo.lfs.setdefault(entry.sha256, PushedObject(path, entry, time.time()))
         hub.damaged_git_blobs.discard(entry.oid)
 
-    made = Commit(head, header["summary"], changes, header.get("description", ""))
+    made = RepoCommit(head, header["summary"], changes, header.get("description", ""))
     reply = {"commitOid": made.sha, "commitUrl": f"{request.origin}/{name}/commit/{made.sha}"}
     if request.flag("create_pr"):
         number = len(repo.named("pr")) + 1
@@ -84,8 +84,8 @@ def commit(hub: Hub, request: Request, name: str, branch: str) -> object:
 
 
 @route("GET", f"/api/models/{ID}/commits/{REV}")
-def commits(hub: Hub, request: Request, name: str, revision: str) -> Reply:
-    def row(made: Commit) -> object:
+def commits(hub: Hub, request: WebRequest, name: str, revision: str) -> Reply:
+    def row(made: RepoCommit) -> object:
         text = {"title": made.title, "message": made.description}
         return {"id": made.sha, "authors": [{"user": USER}], "date": iso(made.date), **text}
 
@@ -93,7 +93,7 @@ def commits(hub: Hub, request: Request, name: str, revision: str) -> Reply:
 
 
 @route("POST", f"/api/models/{ID}/super-squash/{REV}", writes=True)
-def super_squash(hub: Hub, request: Request, name: str, branch: str) -> object:
+def super_squash(hub: Hub, request: WebRequest, name: str, branch: str) -> object:
     """Takes no precondition: a commit that lands within `squash_gap` is lost."""
     repo, ref = hub.repo(name), f"refs/heads/{branch}"
     if ref not in repo.refs:
@@ -102,7 +102,7 @@ def super_squash(hub: Hub, request: Request, name: str, branch: str) -> object:
     if gap := hub.settings.squash_gap:
         with hub.unlocked():
             time.sleep(gap)
-    made = repo.refs[ref] = Commit(None, request.json()["message"], tree)
+    made = repo.refs[ref] = RepoCommit(None, request.json()["message"], tree)
     counters.squashes += 1
     return {"commitId": made.sha}
 
@@ -116,9 +116,9 @@ def _is_tracked(path: str, attributes: str) -> bool:
     return any(fnmatch(f"/{path}", f"*/{glob.removeprefix('**/')}") for glob in globs)
 
 
-def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, Entry | None]:
+def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, TreeEntry | None]:
     tree = dict(before)
-    changes: dict[str, Entry | None] = {}
+    changes: dict[str, TreeEntry | None] = {}
     for operation in operations:
         kind, value = operation["key"], operation["value"]
         path = value["path"]
@@ -135,7 +135,7 @@ def _changes(hub: Hub, before: Tree, operations: list[Any]) -> dict[str, Entry |
     return changes
 
 
-def _git_blob(hub: Hub, path: str, data: bytes) -> Entry:
+def _git_blob(hub: Hub, path: str, data: bytes) -> TreeEntry:
     if hub.settings.token.encode() in data:
         raise Refusal(
             400, f"Your push was rejected because it contains valid Hugging Face secrets. {path} has a valid token"
@@ -143,7 +143,7 @@ def _git_blob(hub: Hub, path: str, data: bytes) -> Entry:
     return git_blob(data)
 
 
-def _large_file(hub: Hub, sha256: str) -> Entry:
+def _large_file(hub: Hub, sha256: str) -> TreeEntry:
     if sha256 not in hub.contents.uploaded:
         raise Refusal(400, "Your push was rejected because an LFS pointer pointed to a file that does not exist")
     return hub.contents.uploaded[sha256]

@@ -7,16 +7,16 @@ from ckptsync.testing.cas import Cas
 from ckptsync.testing.faults import Cut, Fault
 from ckptsync.testing.routes.table import route
 from ckptsync.testing.state import Counters, Hub
-from ckptsync.testing.web import Refusal, Request
+from ckptsync.testing.web import Refusal, WebRequest
 
 
 @route("GET", "/_control/stats", "control")
-def stats(hub: Hub, _: Request) -> object:
+def stats(hub: Hub, _: WebRequest) -> object:
     return vars(hub.counters) | {"stored": hub.stored()}
 
 
 @route("POST", "/_control/set", "control")
-def set_settings(hub: Hub, request: Request) -> object:
+def set_settings(hub: Hub, request: WebRequest) -> object:
     for name, value in request.json().items():
         is_text = isinstance(getattr(hub.settings, name, None), str)
         if not (isinstance(value, str) if is_text else isinstance(value, int | float) and value >= 0):
@@ -26,7 +26,7 @@ def set_settings(hub: Hub, request: Request) -> object:
 
 
 @route("POST", "/_control/faults", "control")
-def set_faults(hub: Hub, request: Request) -> object:
+def set_faults(hub: Hub, request: WebRequest) -> object:
     try:
         hub.faults = [Fault(**fields) for fields in request.json()]
     except re.error as error:
@@ -35,17 +35,17 @@ def set_faults(hub: Hub, request: Request) -> object:
 
 
 @route("POST", "/_control/reset", "control")
-def reset(hub: Hub, _: Request) -> None:
+def reset(hub: Hub, _: WebRequest) -> None:
     hub.counters = Counters()
 
 
 @route("POST", "/_control/clear", "control")
-def clear(hub: Hub, _: Request) -> None:
+def clear(hub: Hub, _: WebRequest) -> None:
     hub.clear()
 
 
 @route("POST", "/_control/damage", "control")
-def damage(hub: Hub, request: Request) -> None:
+def damage(hub: Hub, request: WebRequest) -> None:
     asked = request.json()
     name, path = asked["repo"], asked["path"]
     if name.count("/") == 2:
@@ -62,35 +62,35 @@ def damage(hub: Hub, request: Request) -> None:
 
 
 @route("POST", "/_control/forget-chunks", "control")
-def forget_chunks(hub: Hub, _: Request) -> None:
+def forget_chunks(hub: Hub, _: WebRequest) -> None:
     hub.cas = Cas(hub.blobs)
 
 
 @route("POST", "/_control/cut", "control")
-def cut(hub: Hub, request: Request) -> None:
+def cut(hub: Hub, request: WebRequest) -> None:
     asked = request.json()
     hub.cut = Cut(int(asked["at"]), bool(asked.get("after")))
 
 
 @route("POST", "/_control/mend", "control")
-def mend(hub: Hub, _: Request) -> None:
+def mend(hub: Hub, _: WebRequest) -> None:
     if hub.cut:
         hub.cut.mended = True
 
 
 @route("GET", "/_control/was-cut", "control")
-def was_cut(hub: Hub, _: Request) -> bool:
+def was_cut(hub: Hub, _: WebRequest) -> bool:
     return bool(hub.cut and hub.cut.happened)
 
 
 @route("POST", "/_control/snapshot", "control")
-def snapshot(hub: Hub, _: Request) -> int:
+def snapshot(hub: Hub, _: WebRequest) -> int:
     hub.snapshots.append(hub.contents.copy())
     return len(hub.snapshots) - 1
 
 
 @route("POST", "/_control/restore", "control")
-def restore(hub: Hub, request: Request) -> None:
+def restore(hub: Hub, request: WebRequest) -> None:
     try:
         hub.contents = hub.snapshots[request.json().get("snapshot", -1)].copy()
     except IndexError:
@@ -99,5 +99,5 @@ def restore(hub: Hub, request: Request) -> None:
 
 
 @route("POST", "/_control/port", "control")
-def port(_: Hub, request: Request) -> str:
+def port(_: Hub, request: WebRequest) -> str:
     return request.open_port(request.json().get("rate"))

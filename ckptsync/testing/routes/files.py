@@ -3,15 +3,15 @@
 from functools import lru_cache, partial
 from urllib.parse import parse_qs, quote
 
-from ckptsync.testing.git import Commit
+from ckptsync.testing.git import RepoCommit
 from ckptsync.testing.routes.table import ID, REV, route
 from ckptsync.testing.routes.xet import xet_file
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, flip_bit
+from ckptsync.testing.web import Refusal, Reply, WebRequest, flip_bit
 
 
 @route("GET", f"/api/models/{ID}/tree/{REV}(?:/(.*))?")
-def tree(hub: Hub, request: Request, name: str, revision: str, folder: str) -> Reply:
+def tree(hub: Hub, request: WebRequest, name: str, revision: str, folder: str) -> Reply:
     commit = hub.repo(name).at(revision)
     paths = _listing(commit, folder.rstrip("/") + "/" if folder else "", request.flag("recursive"))
     if folder and not paths:
@@ -20,7 +20,7 @@ def tree(hub: Hub, request: Request, name: str, revision: str, folder: str) -> R
 
 
 @route("POST", f"/api/models/{ID}/paths-info/{REV}")
-def paths_info(hub: Hub, request: Request, name: str, revision: str) -> object:
+def paths_info(hub: Hub, request: WebRequest, name: str, revision: str) -> object:
     commit = hub.repo(name).at(revision)
     paths = parse_qs(request.body.decode()).get("paths", [])
     if len(paths) > 1000:
@@ -29,12 +29,12 @@ def paths_info(hub: Hub, request: Request, name: str, revision: str) -> object:
 
 
 @route("GET HEAD", f"/{ID}/resolve/{REV}/(.+)")
-def resolve(hub: Hub, request: Request, name: str, revision: str, path: str) -> Reply:
+def resolve(hub: Hub, request: WebRequest, name: str, revision: str, path: str) -> Reply:
     repo = hub.repo(name)
     commit = repo.at(revision)
     if not (entry := commit.tree.get(path)):
-        raise Refusal(404, "Entry not found", "EntryNotFound")
-    headers = {"X-Repo-Commit": commit.sha, "ETag": f'"{entry.sha256 or entry.oid}"'}
+        raise Refusal(404, "TreeEntry not found", "EntryNotFound")
+    headers = {"X-Repo-RepoCommit": commit.sha, "ETag": f'"{entry.sha256 or entry.oid}"'}
     if not entry.sha256:
         data = flip_bit(entry.data, entry.size // 2) if entry.oid in hub.damaged_git_blobs else entry.data
         return request.ranged(entry.size, lambda first, stop: [data[first:stop]], headers)
@@ -48,7 +48,7 @@ def resolve(hub: Hub, request: Request, name: str, revision: str, path: str) -> 
 
 # Each page of a listing asks again, and a commit never changes.
 @lru_cache(maxsize=32)
-def _listing(commit: Commit, prefix: str, recursive: bool) -> dict[str, None]:
+def _listing(commit: RepoCommit, prefix: str, recursive: bool) -> dict[str, None]:
     """The files and folders under `prefix` as an ordered set, each folder ahead of what it holds."""
     found: dict[str, None] = {}
     for path in sorted(path for path in commit.tree if path.startswith(prefix)):
@@ -60,7 +60,7 @@ def _listing(commit: Commit, prefix: str, recursive: bool) -> dict[str, None]:
     return found
 
 
-def _row(hub: Hub, commit: Commit, path: str) -> object:
+def _row(hub: Hub, commit: RepoCommit, path: str) -> object:
     if not (entry := commit.tree.get(path)):
         return {"type": "directory", "path": path, "oid": "0" * 40, "size": 0}
     row: dict[str, object] = {"type": "file", "path": path, "oid": entry.oid, "size": entry.size}

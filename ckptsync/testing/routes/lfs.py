@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ckptsync.testing.git import Pushed, large_file
+from ckptsync.testing.git import PushedObject, large_file
 from ckptsync.testing.routes.table import HASH, ID, route
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, iso
+from ckptsync.testing.web import Refusal, Reply, WebRequest, iso
 
 
 @route("POST", rf"/{ID}\.git/info/lfs/objects/batch", writes=True)
-def lfs_batch(hub: Hub, request: Request, name: str) -> object:
+def lfs_batch(hub: Hub, request: WebRequest, name: str) -> object:
     """Serves uploads only, since the clients download through `resolve`. The quota is not checked until the commit."""
     hub.repo(name)
 
@@ -24,7 +24,7 @@ def lfs_batch(hub: Hub, request: Request, name: str) -> object:
 
 
 @route("PUT", f"/lfs/{HASH}", "signed", writes=True)
-def put_lfs(hub: Hub, request: Request, sha256: str) -> object:
+def put_lfs(hub: Hub, request: WebRequest, sha256: str) -> object:
     assert request.upload
     hub.blobs.keep(sha256, request.upload)
     hub.contents.uploaded[sha256] = large_file(sha256, hub.blobs.size(sha256))
@@ -32,7 +32,7 @@ def put_lfs(hub: Hub, request: Request, sha256: str) -> object:
 
 
 @route("POST", rf"/{ID}\.git/info/lfs/objects/verify", writes=True)
-def verify_lfs(hub: Hub, request: Request, name: str) -> object:
+def verify_lfs(hub: Hub, request: WebRequest, name: str) -> object:
     hub.repo(name)
     asked = request.json()
     entry = hub.contents.uploaded.get(asked["oid"])
@@ -42,8 +42,8 @@ def verify_lfs(hub: Hub, request: Request, name: str) -> object:
 
 
 @route("GET", f"/api/models/{ID}/lfs-files")
-def lfs_files(hub: Hub, request: Request, name: str) -> Reply:
-    def row(pushed: Pushed) -> object:
+def lfs_files(hub: Hub, request: WebRequest, name: str) -> Reply:
+    def row(pushed: PushedObject) -> object:
         ids = {"fileOid": pushed.entry.sha256, "oid": pushed.entry.oid}
         return ids | {"filename": pushed.path, "size": pushed.entry.size, "pushedAt": iso(pushed.at), "ref": "main"}
 
@@ -51,14 +51,14 @@ def lfs_files(hub: Hub, request: Request, name: str) -> Reply:
 
 
 @route("POST", f"/api/models/{ID}/lfs-files/duplicate", writes=True)
-def duplicate_lfs_files(hub: Hub, request: Request, name: str) -> object:
+def duplicate_lfs_files(hub: Hub, request: WebRequest, name: str) -> object:
     owned = hub.repo(name).lfs
     missing = [file["sha256"] for file in request.json()["files"] if file["sha256"] not in owned]
     return {"failed": [{"sha256": sha256, "error": "not found"} for sha256 in missing]}
 
 
 @route("POST", f"/api/models/{ID}/lfs-files/batch", writes=True)
-def delete_lfs_files(hub: Hub, request: Request, name: str) -> object:
+def delete_lfs_files(hub: Hub, request: WebRequest, name: str) -> object:
     """Deletes by content, so every path and revision with those bytes stops resolving."""
     repo, asked = hub.repo(name), request.json()["deletions"]
     for sha256 in asked["sha"]:

@@ -2,10 +2,10 @@
 
 import re
 
-from ckptsync.testing.git import Commit, Entry, Repo, git_blob, no_revision
+from ckptsync.testing.git import Repo, RepoCommit, TreeEntry, git_blob, no_revision
 from ckptsync.testing.routes.table import ID, REV, check_writable, route
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, as_json
+from ckptsync.testing.web import Refusal, Reply, WebRequest, as_json
 
 USER = "me"
 LARGE_SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt", "pkl", "npy", "npz", "h5", "zst", "gz", "zip")
@@ -13,7 +13,7 @@ GITATTRIBUTES = "".join(f"*.{suffix} filter=lfs diff=lfs merge=lfs -text\n" for 
 
 
 @route("GET", "/api/whoami-v2")
-def whoami(hub: Hub, _: Request) -> object:
+def whoami(hub: Hub, _: WebRequest) -> object:
     token: dict[str, object] = {"displayName": "loop", "role": "read" if hub.settings.read_only else "write"}
     if hub.settings.scopes:
         scopes = (scope.split("=") for scope in hub.settings.scopes.split(","))
@@ -24,16 +24,16 @@ def whoami(hub: Hub, _: Request) -> object:
 
 
 @route("POST", "/api/repos/create", writes=True)
-def create_repo(hub: Hub, request: Request) -> Reply:
+def create_repo(hub: Hub, request: WebRequest) -> Reply:
     asked, name = request.json(), _repo_named_in(request)
-    first = Commit(None, "initial commit", {".gitattributes": git_blob(GITATTRIBUTES.encode())})
+    first = RepoCommit(None, "initial commit", {".gitattributes": git_blob(GITATTRIBUTES.encode())})
     repo = Repo(asked.get("visibility") == "private" or bool(asked.get("private")), {"refs/heads/main": first})
     created = hub.contents.repos.setdefault(name, repo) is repo
     return as_json({"url": f"{request.origin}/{name}"}, 200 if created else 409)
 
 
 @route("DELETE", "/api/repos/delete", writes=True)
-def delete_repo(hub: Hub, request: Request) -> object:
+def delete_repo(hub: Hub, request: WebRequest) -> object:
     name = _repo_named_in(request)
     hub.repo(name)
     del hub.contents.repos[name]
@@ -41,13 +41,13 @@ def delete_repo(hub: Hub, request: Request) -> object:
 
 
 @route("GET", "/api/models")
-def list_repos(hub: Hub, request: Request) -> Reply:
+def list_repos(hub: Hub, request: WebRequest) -> Reply:
     names = [name for name in hub.contents.repos if name.startswith(f"{request.query.get('author')}/")]
     return request.page(names, lambda name: {"id": name, "private": hub.repo(name).private}, hub.settings.page)
 
 
 @route("GET", f"/api/models/{ID}/auth-check(/write)?")
-def auth_check(hub: Hub, _: Request, name: str, write: str) -> object:
+def auth_check(hub: Hub, _: WebRequest, name: str, write: str) -> object:
     repo = hub.repo(name)
     if write:
         check_writable(hub)
@@ -55,8 +55,8 @@ def auth_check(hub: Hub, _: Request, name: str, write: str) -> object:
 
 
 @route("GET", f"/api/models/{ID}(?:/revision/{REV})?")
-def repo_info(hub: Hub, _: Request, name: str, revision: str) -> object:
-    def sibling(path: str, entry: Entry) -> object:
+def repo_info(hub: Hub, _: WebRequest, name: str, revision: str) -> object:
+    def sibling(path: str, entry: TreeEntry) -> object:
         lfs = {"lfs": {"sha256": entry.sha256, "size": entry.size, "pointerSize": 134}} if entry.sha256 else {}
         return {"rfilename": path, "size": entry.size, "blobId": entry.oid, **lfs}
 
@@ -67,7 +67,7 @@ def repo_info(hub: Hub, _: Request, name: str, revision: str) -> object:
 
 
 @route("GET", f"/api/models/{ID}/refs")
-def refs(hub: Hub, request: Request, name: str) -> object:
+def refs(hub: Hub, request: WebRequest, name: str) -> object:
     def rows(kind: str) -> list[object]:
         heads = hub.repo(name).named(kind)
         ids = {
@@ -81,7 +81,7 @@ def refs(hub: Hub, request: Request, name: str) -> object:
 
 
 @route("POST DELETE", f"/api/models/{ID}/(branch|tag)/{REV}", writes=True)
-def change_ref(hub: Hub, request: Request, name: str, kind: str, given: str) -> object:
+def change_ref(hub: Hub, request: WebRequest, name: str, kind: str, given: str) -> object:
     repo, asked = hub.repo(name), request.json()
     prefix = "refs/heads/" if kind == "branch" else "refs/tags/"
     if request.method == "DELETE":
@@ -99,6 +99,6 @@ def change_ref(hub: Hub, request: Request, name: str, kind: str, given: str) -> 
     return {}
 
 
-def _repo_named_in(request: Request) -> str:
+def _repo_named_in(request: WebRequest) -> str:
     asked = request.json()
     return f"{asked.get('organization') or USER}/{asked['name']}"

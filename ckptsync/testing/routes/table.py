@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, as_json
+from ckptsync.testing.web import Refusal, Reply, WebRequest, as_json
 
 ID, REV, HASH = "([^/]+/[^/]+)", "([^/]+)", "([0-9a-f]{64})"
 
@@ -38,7 +38,7 @@ def route(
     return register
 
 
-def dispatch(hub: Hub, request: Request) -> Reply:
+def dispatch(hub: Hub, request: WebRequest) -> Reply:
     try:
         found, arguments = _find(hub, request)
         _authorize(hub, request, found)
@@ -55,7 +55,7 @@ def check_writable(hub: Hub) -> None:
         raise Refusal(403, "Forbidden: you must use a write token to upload to a repository.")
 
 
-def _find(hub: Hub, request: Request) -> tuple[Route, list[str]]:
+def _find(hub: Hub, request: WebRequest) -> tuple[Route, list[str]]:
     for candidate in _routes:
         served = request.method in candidate.methods and (hub.settings.xet or candidate.credential != "xet")
         if served and (match := candidate.pattern.fullmatch(request.path)):
@@ -64,7 +64,7 @@ def _find(hub: Hub, request: Request) -> tuple[Route, list[str]]:
     raise Refusal(404, "no such route")
 
 
-def _authorize(hub: Hub, request: Request, wanted: Route) -> None:
+def _authorize(hub: Hub, request: WebRequest, wanted: Route) -> None:
     token = request.headers.get("Authorization", "").removeprefix("Bearer ")
     if wanted.credential == "hub" and token != hub.settings.token:
         raise Refusal(401, "Invalid credentials in Authorization header")

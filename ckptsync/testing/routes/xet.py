@@ -8,11 +8,11 @@ from functools import partial
 from ckptsync.testing.git import large_file
 from ckptsync.testing.routes.table import HASH, ID, check_writable, route
 from ckptsync.testing.state import Hub
-from ckptsync.testing.web import Refusal, Reply, Request, as_json
+from ckptsync.testing.web import Refusal, Reply, WebRequest, as_json
 
 
 @route("GET", f"/api/(models|buckets)/{ID}/xet-(read|write)-token(?:/.*)?")
-def xet_token(hub: Hub, request: Request, kind: str, name: str, scope: str) -> Reply:
+def xet_token(hub: Hub, request: WebRequest, kind: str, name: str, scope: str) -> Reply:
     if not hub.settings.xet:
         raise Refusal(404, "no such route")
     (hub.repo if kind == "models" else hub.bucket)(name)
@@ -26,21 +26,21 @@ def xet_token(hub: Hub, request: Request, kind: str, name: str, scope: str) -> R
 
 
 @route("POST", f"/v1/xorbs/default/{HASH}", "xet", writes=True)
-def put_xorb(hub: Hub, request: Request, name: str) -> object:
+def put_xorb(hub: Hub, request: WebRequest, name: str) -> object:
     assert request.upload
     hub.cas.put_xorb(name, request.upload)
     return {"was_inserted": True}
 
 
 @route("POST", "(?:/v1)?/shards", "xet", writes=True)
-def put_shard(hub: Hub, request: Request) -> object:
+def put_shard(hub: Hub, request: WebRequest) -> object:
     for sha256, xet in hub.cas.put_shard(request.body).items():
         hub.contents.uploaded[sha256] = large_file(sha256, hub.cas.sizes[xet], xet)
     return {"result": 1}
 
 
 @route("POST", "/v2/shards", "xet", writes=True)
-def put_shard_v2(hub: Hub, request: Request) -> Reply:
+def put_shard_v2(hub: Hub, request: WebRequest) -> Reply:
     if not hub.settings.shards_v2:
         raise Refusal(404, "no such route")
     try:
@@ -51,7 +51,7 @@ def put_shard_v2(hub: Hub, request: Request) -> Reply:
 
 
 @route("GET", f"/v2/reconstructions/{HASH}", "xet")
-def reconstruction(hub: Hub, request: Request, name: str) -> object:
+def reconstruction(hub: Hub, request: WebRequest, name: str) -> object:
     if name not in hub.cas.sizes:
         raise Refusal(404, "no such file")
     if not (hub.settings.reads_uncommitted or name in hub.committed()):
@@ -70,13 +70,13 @@ def reconstruction(hub: Hub, request: Request, name: str) -> object:
 
 
 @route("GET", f"/blob/{HASH}", "signed")
-def get_xorb(hub: Hub, request: Request, name: str) -> Reply:
+def get_xorb(hub: Hub, request: WebRequest, name: str) -> Reply:
     if not hub.blobs.path(name).exists():
         raise Refusal(404, "no such xorb")
     return request.ranged(hub.blobs.size(name), partial(hub.blobs.read, name), {})
 
 
-def xet_file(hub: Hub, request: Request, xet: str, token_path: str, headers: Mapping[str, object]) -> Reply:
+def xet_file(hub: Hub, request: WebRequest, xet: str, token_path: str, headers: Mapping[str, object]) -> Reply:
     """The file's bytes for a plain client, with the headers that send a Xet client to the storage service."""
     size = hub.cas.sizes[xet]
     headers = {**headers, "X-Linked-Size": size}

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ckptsync.checks.forward.machine import gpus
+from ckptsync.checks.forward.device import gpus
 from ckptsync.checks.forward.reference import save_reference
 
 from .test_forward import UP, adapter, build, edit, llama, loader_of, said

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from ckptsync import config
-from ckptsync.hub import Control, Movers, open_store
-from ckptsync.hub.git import Git
+from ckptsync.store.hub import Control, Movers, open_store
+from ckptsync.store.hub.git import Git
 
 REPO, BUCKET = "me/run", "me/store"
 # The Hub's defaults, which one client spells out and the other does not.

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.hub
 
 
 def movers():
-    return {child.pid for child in psutil.Process().children() if "ckptsync.mover" in " ".join(_command(child))}
+    return {child.pid for child in psutil.Process().children() if "ckptsync.store.mover" in " ".join(_command(child))}
 
 
 def _command(process):

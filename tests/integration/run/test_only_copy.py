@@ -25,8 +25,8 @@ from writers import tick
 
 import ckptsync
 from ckptsync.config import settings
-from ckptsync.hub import Change
 from ckptsync.run import Run
+from ckptsync.store.hub import Change
 
 
 def purge(file):

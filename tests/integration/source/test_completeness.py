@@ -23,7 +23,7 @@ from writers import (
 )
 
 import ckptsync
-from ckptsync.source.readiness import Training
+from ckptsync.source.ready.readiness import Training
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

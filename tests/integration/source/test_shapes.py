@@ -8,7 +8,7 @@ from support import contents, pulled, push, push_bad, save, steps
 from writers import Watcher, as_json, make, pickled, play, real, rebuilt, tick
 
 import ckptsync
-from ckptsync.source.readiness import Training
+from ckptsync.source.ready.readiness import Training
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -3,8 +3,7 @@
 import pytest
 
 from ckptsync.checks.forward import Options
-from ckptsync.checks.forward.device import GIB, Placement, Unavailable, choose, visible
-from ckptsync.checks.forward.machine import Gpu, has_rocm, host_memory
+from ckptsync.checks.forward.device import GIB, Gpu, Placement, Unavailable, choose, has_rocm, host_memory, visible
 from ckptsync.errors import UsageError
 
 HOST = 64 * GIB

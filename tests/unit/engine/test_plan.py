@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptsync.engine.deleting import deletable
 from ckptsync.engine.jobs import Outcome, RetryState
 from ckptsync.engine.lifecycle import State
 from ckptsync.engine.pins import Method
 from ckptsync.engine.plan import plan
 from ckptsync.engine.situation import Phase
+from ckptsync.hooks.delete_local import deletable
 from ckptsync.model import retention
 
 from .world import described, local, situation, steps, stored

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptsync.engine.jobs import Check, Chore, Lane, Outcome, RetryState, Upload
+from ckptsync.engine.jobs import Check, Lane, Maintenance, Outcome, RetryState, Upload
 from ckptsync.engine.lifecycle import Pin, State
 from ckptsync.engine.plan import plan
 from ckptsync.engine.schedule import Activity, schedule
@@ -86,7 +86,7 @@ def test_at_a_full_quota_an_upload_waits_for_the_verdict_that_makes_room(phase):
 def test_tidying_waits_until_nothing_else_is_left():
     assert starts(situation([local(1)]), tidy_at=0) == ["Upload 1"]
     assert starts(situation([local(1, State.CHECKING)], [stored(1, "pending")]), running=CHECKING_1, tidy_at=0) == []
-    assert starts(situation([]), tidy_at=0) == [Chore.TIDY.name]
+    assert starts(situation([]), tidy_at=0) == [Maintenance.TIDY.name]
 
 
 def test_a_dry_run_only_compares():

@@ -4,23 +4,25 @@ import dataclasses
 from pathlib import Path
 
 from ckptsync.engine.identity import Identities
-from ckptsync.engine.jobs import Chore
+from ckptsync.engine.jobs import Maintenance
 from ckptsync.engine.lifecycle import LocalCheckpoint, Pin, State
 from ckptsync.engine.situation import Situation
 from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Order, Save
 from ckptsync.source.candidate import Candidate, Files
-from ckptsync.source.found import File, Found
+from ckptsync.source.discover.found import FileStat, Found
+from ckptsync.source.discover.series import Number, Place
 from ckptsync.source.scanner import Snapshot
-from ckptsync.source.series import Number, Place
 
 OPTIONS = "the settings of this process"
 
 
 def local(step, state=State.READY, *, loss=1.0, pin=Pin.NONE, ready_at=0):
     """A checkpoint that was saved at the time `step`."""
-    files = Files(Path(f"/out/c{step}"), {"model.safetensors": File(100, 0, 0), "optimizer.pt": File(200, 0, 0)})
+    files = Files(
+        Path(f"/out/c{step}"), {"model.safetensors": FileStat(100, 0, 0), "optimizer.pt": FileStat(200, 0, 0)}
+    )
     save = Save(
         name=f"c{step}",
         step=step,
@@ -76,4 +78,4 @@ def steps(jobs):
 
 
 def described(jobs):
-    return [job.name if isinstance(job, Chore) else f"{type(job).__name__} {job.entry.step}" for job in jobs]
+    return [job.name if isinstance(job, Maintenance) else f"{type(job).__name__} {job.entry.step}" for job in jobs]

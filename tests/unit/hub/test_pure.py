@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ckptsync.hub import attributes, identity
+from ckptsync.store.hub import account, attributes
 
 FILES = [
     "__{n}_0.distcp",
@@ -46,4 +46,4 @@ def whoami(*scopes):
 )
 def test_what_a_token_would_see(token, visible):
     repos = ("me/run", "ACME/run", "other/run")
-    assert {repo for repo in repos if not identity.why_it_may_be_hidden(token, repo)} == visible
+    assert {repo for repo in repos if not account.why_it_may_be_hidden(token, repo)} == visible

@@ -4,9 +4,17 @@ import hashlib
 
 import pytest
 
-from ckptsync.model import ledger_files
 from ckptsync.model.entry import Entry
-from ckptsync.model.ledger import MAX_LISTED, MAX_PENDING_DELETES, MAX_TOMBSTONES, Ledger
+from ckptsync.model.ledger import (
+    MAX_LISTED,
+    MAX_PENDING_DELETES,
+    MAX_TOMBSTONES,
+    Ledger,
+    decode_base,
+    encode_base,
+    joined,
+    split,
+)
 from ckptsync.model.manifest import Order
 from ckptsync.model.record import Damaged
 
@@ -40,9 +48,7 @@ def entry(step):
 
 def read(changes, base):
     changes = Ledger.decode(changes.encode(), "")
-    return (
-        ledger_files.joined(changes, ledger_files.decode_base(ledger_files.encode_base(base), "")) if base else changes
-    )
+    return joined(changes, decode_base(encode_base(base), "")) if base else changes
 
 
 def test_every_write_reads_back_whole_and_a_late_one_is_no_larger():
@@ -50,7 +56,7 @@ def test_every_write_reads_back_whole_and_a_late_one_is_no_larger():
     for step in range(1, 61):
         doomed = [old.as_tombstone(None) for old in ledger.listed()[1:]]
         ledger = ledger.with_entries(entry(step), *doomed).replace(pending_deletes={noise(step // 2): 1})
-        changes, base = ledger_files.split(ledger, base)
+        changes, base = split(ledger, base)
         assert read(changes, base).replace(has_base=False) == ledger
         sizes.append(len(changes.encode()))
     assert max(sizes[20:]) < 1.1 * max(sizes[:20])
@@ -60,11 +66,11 @@ def test_a_ledger_at_its_limits_fits_in_plain_files():
     entries = [entry(step) for step in range(MAX_LISTED + MAX_TOMBSTONES)]
     entries[:MAX_TOMBSTONES] = [old.as_tombstone(None) for old in entries[:MAX_TOMBSTONES]]
     ledger = Ledger().with_entries(*entries).with_pending_deletes({noise(n): n for n in range(MAX_PENDING_DELETES)})
-    changes, base = ledger_files.split(ledger, None)
-    assert len(changes.encode()) < 1000 and len(ledger_files.encode_base(base)) < 5e6
+    changes, base = split(ledger, None)
+    assert len(changes.encode()) < 1000 and len(encode_base(base)) < 5e6
 
 
 @pytest.mark.parametrize("data", [b"", b'{"format": 2, "ledger": "not base64"}', b'{"format": 2, "ledger": "AAAA"}'])
 def test_a_damaged_base_is_named(data):
     with pytest.raises(Damaged, match=r"base\.json"):
-        ledger_files.decode_base(data, "base.json")
+        decode_base(data, "base.json")

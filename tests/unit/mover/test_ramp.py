@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptsync.mover.ramp import Ramp
+from ckptsync.store.mover.ramp import Ramp
 
 
 def used(link, connection, seconds=300):

@@ -8,9 +8,9 @@ from ckptsync.engine.lifecycle import State
 from ckptsync.engine.plan import plan
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.part import Part
-from ckptsync.multinode import choosing
+from ckptsync.multinode import publisher
 from ckptsync.multinode.parts import part_id
-from ckptsync.multinode.queueing import nodes_ahead
+from ckptsync.multinode.pipeline import nodes_ahead
 from unit.engine.world import local, situation, steps
 
 NODE = Node(1, 2)
@@ -26,7 +26,7 @@ def part(step, rank, *, sent_all=True):
 def planned(on_disk, parts, closed=(), **fields):
     ledger = Ledger(parts={p.id: p for p in parts}, closed_parts={p.id: 9 for p in closed})
     state = situation(on_disk, ledger=ledger, rules={"keep": 1}, **fields)
-    return plan(state, functools.partial(choosing.choose, node=NODE))
+    return plan(state, functools.partial(publisher.choose, node=NODE))
 
 
 def test_what_another_node_has_begun_goes_first():

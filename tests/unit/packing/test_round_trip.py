@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from ckptsync.packing import codec, recipe, unpack
-from ckptsync.packing.codec import BLOCK, MAGIC, BadPack, Block, Kind
+from ckptsync.packing.codec import BLOCK, MAGIC, BadPack, Block, BlockKind
 from ckptsync.packing.layout import layouts
 from ckptsync.packing.streams import Packer, Unpacker
 
@@ -184,4 +184,4 @@ def test_a_record_has_the_bytes_that_the_docs_describe():
     data, earlier = struct.pack("<3H", 5, 0x8000, 0x120), struct.pack("<3H", 6, 0x8000, 0x100)
     plain = zstandard.ZstdCompressor().compress
     body = record(2, 2, 6, plain(b"\x01\x00"), plain(b"\x40\x00"), plain(bytes(3)))[18:]
-    assert codec.decode(Block(Kind.DIFFERENCES, 2, 6), body, earlier) == data
+    assert codec.decode(Block(BlockKind.DIFFERENCES, 2, 6), body, earlier) == data

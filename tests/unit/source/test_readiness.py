@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptsync.source.readiness import Training, quiet_time
+from ckptsync.source.ready.readiness import Training, quiet_time
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 
-class StandIn:
+class Placeholder:
     """Takes the place of any class or function, and keeps what it was given."""
 
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: Any, **_: Any) -> "StandIn":
+    def __new__(cls, *args: Any, **_: Any) -> "Placeholder":
         made = super().__new__(cls)
         made.args = args
         return made
@@ -29,13 +29,13 @@ class StandIn:
     def __setitem__(self, *_: Any) -> None:
         pass
 
-    def __call__(self, *args: Any) -> "StandIn":
-        return StandIn(*args)
+    def __call__(self, *args: Any) -> "Placeholder":
+        return Placeholder(*args)
 
     append = extend = __setitem__
 
 
-class Piece(NamedTuple):
+class StoragePiece(NamedTuple):
     """One rank's share of a DTensor."""
 
     tensor: torch.Tensor
@@ -46,7 +46,7 @@ def _with_attributes(rebuild: Any, _: Any, args: Any, state: Any) -> Any:
     """How torch pickles a subclass of Tensor, or a tensor on which a trainer has set attributes."""
     attributes = state[-1] if isinstance(state, tuple) else state
     if "_local_tensor" in (attributes or ()):
-        return Piece(attributes["_local_tensor"], tuple(args[2]))
+        return StoragePiece(attributes["_local_tensor"], tuple(args[2]))
     return rebuild(*args)
 
 
@@ -65,7 +65,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
-        return _REAL.get((module, name), StandIn)
+        return _REAL.get((module, name), Placeholder)
 
 
 def unpickled(file: BinaryIO) -> Any:

@@ -82,7 +82,7 @@ def in_rank_files(folder: Path, names: Sequence[str]) -> Makers:
 
 
 def _from_ranks(name: str, values: Sequence[Any]) -> torch.Tensor:
-    """`values` are whole tensors, or each a `Piece`."""
+    """`values` are whole tensors, or each a `StoragePiece`."""
     if isinstance(values[0], torch.Tensor):
         return values[0]
     shape, pieces = values[0].whole_shape, [value.tensor for value in values]

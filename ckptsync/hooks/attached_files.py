@@ -1,0 +1,124 @@
+"""Attached files: logs and launch records, which ride along with a checkpoint's commit."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckptsync.config import Settings
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger, Written
+from ckptsync.model.manifest import Payload, carried
+from ckptsync.run import Run, Task, download
+from ckptsync.source import attachments, metrics, secrets
+from ckptsync.source.notes import Notes
+from ckptsync.source.scanner import Snapshot
+from ckptsync.store import hub
+from ckptsync.store.hub import Change, Control
+from ckptsync.util import scratch
+
+_LARGEST_BLOB = 256_000
+"""A larger file goes over Xet, which sends only what was added to it."""
+
+
+def with_late_facts(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
+    """Adds the metrics and other names that a checkpoint got after it was sent. They must count before it is pruned."""
+    ledger, metric = ledger.with_entries(*with_late_names(ledger, snapshot)), ledger.rules.metric
+    lacking = [
+        (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
+        for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())
+        if metric not in entry.metrics and entry.step is not None
+    ]
+    if not lacking:
+        return ledger
+    snapshot = dataclasses.replace(snapshot, attached=tuple(_find(settings).values()))
+    logs = snapshot.logs_of({entry.name for entry, _ in lacking})
+    moments = {moment for _, moment in lacking}
+    logged = {files: metrics.in_logs(files, moments, snapshot.numbers) for files in set(logs.values())}
+    scored = [
+        entry.replace(metrics=metrics.worth_storing(found | entry.metrics, metric))
+        for entry, moment in lacking
+        if metric in (found := logged[logs[entry.name]].get(moment, {}))
+    ]
+    return ledger.with_entries(*scored)
+
+
+def with_late_names(ledger: Ledger, snapshot: Snapshot) -> list[Entry]:
+    """Returns those entries that the source now has under more names."""
+    named = {key: found.also_named for key, found in snapshot.found.items() if found.also_named}
+    return [
+        entry.replace(also_named=sorted({*entry.also_named, *named[key]}))
+        for entry in (ledger.listed() if named else ())
+        for key in entry.stat_hashes
+        if not set(named.get(key, ())) <= set(entry.also_named)
+    ]
+
+
+def _latest_stretches(ledger: Ledger, snapshot: Snapshot) -> Iterator[Entry]:
+    """The checkpoints that this source's logs speak of: of each series, those since its last restart or rollback."""
+    latest: dict[str, Entry] = {}
+    for line in lines.by_line(ledger.listed()).values():
+        is_ours = any(not entry.sources or set(snapshot.sources) & set(entry.sources) for entry in line)
+        if is_ours and latest.setdefault(line[-1].series, line[0]) is line[0]:
+            yield from (entry for entry in line if entry.order.generation == line[0].order.generation)
+
+
+class Attachments:
+    """The attached files that have changed, for one commit. Making this copies and uploads them."""
+
+    def __init__(self, run: Run, task: Task, notes: Notes) -> None:
+        self._run, self._notes = run, notes
+        # Every node of a job may have a log of the same name.
+        self._uploads = self._upload(task) if run.settings.attach and run.settings.leads else {}
+
+    def added_to(self, change: Change) -> Change:
+        """Returns the change extended by the files, less those whose paths on the Hub are someone else's."""
+        attached = dict(change.ledger.attached)
+        put, remove = dict(change.put), dict(change.remove)
+        there = self._run.store.stat_as_read(self._uploads)
+        for name, (payload, content) in self._uploads.items():
+            earlier = attached.get(name)
+            ours = earlier and (name not in there or there[name].is_copy_of(earlier) or self._run.store.was_interrupted)
+            taken = name in there and not ours and not there[name].is_copy_of(payload)
+            if taken or name.partition("/")[0] in change.ledger.checkpoints:
+                self._notes.add(f"{name} is not attached, since the Hub has another file at that path")
+            elif not earlier or earlier.sha256 != payload.sha256:
+                put[name] = content
+                attached[name] = Written(**payload.model_dump(), written_at=time.time())
+                if earlier and not earlier.git_blob:
+                    remove[name] = earlier
+        return Change(change.title, change.ledger.replace(attached=attached), put, remove)
+
+    def _upload(self, task: Task) -> dict[str, tuple[Payload, Payload | bytes]]:
+        run = self._run
+        files, copies = _find(run.settings), {}
+        with scratch.small_folder(sum(map(_size, files.values()))) as folder:
+            for number, (name, path) in enumerate(files.items()):
+                with self._unless_it_fails(name):
+                    attachments.snapshot(path, copy := folder / str(number))
+                    unchanged = (stored := run.ledger.attached.get(name)) and download.matches(copy, stored)
+                    if not unchanged and not secrets.noted(copy, name, hub.current_token(), self._notes):
+                        copies[name] = copy
+            payloads = run.store.upload(copies, Control(task.cancel), largest_blob=_LARGEST_BLOB) if copies else {}
+            return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self, name: str) -> Iterator[None]:
+        """No log may hold up a checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            self._notes.add(f"{name} could not be copied to be attached ({error.strerror})")
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _find(settings: Settings) -> dict[str, Path]:
+    assert settings.source
+    return attachments.find(settings.source, settings.attach).files

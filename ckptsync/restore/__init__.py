@@ -1,0 +1,1 @@
+"""What `pull`, `resume` and `export` share: choosing a checkpoint, and putting its files on a disk."""

@@ -1,0 +1,296 @@
+"""Requests to the Hub, each with a time limit and retries, and its refusals turned into our errors.
+
+`HfApi` is not used, because its calls can hang for ever, and curing that would change the client for the whole process.
+"""
+
+import contextlib
+import functools
+import os
+import random
+import re
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx2
+import tenacity
+from huggingface_hub import constants, get_token
+
+from ckptsync.config import tuning
+from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
+from ckptsync.store.hub.throttle import Throttle
+from ckptsync.util import text
+from ckptsync.util.log import log
+
+T = TypeVar("T")
+
+_INSIDE_A_BUCKET = r"/buckets/[^/]+/[^/]+/"
+"""A bucket has no preconditions, so a 409 there means that its directory is being rebuilt."""
+_COMMIT_LIMIT = "repository commit"
+"""The Hub says "repository commits" or "repository commit creation"."""
+_BAD_PROXY = (
+    "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not a proxy that can be used; "
+    "write http://user:password@host:port, with special characters percent-encoded."
+)
+
+
+class Missing(Error):
+    """A 404. `code` says what is missing."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Conflict(Unreachable):
+    """Someone else wrote first."""
+
+
+class Vanished(Unreachable):
+    """A commit names an object that was deleted after it was uploaded."""
+
+
+class Forbidden(NeedsPerson):
+    """A 403."""
+
+
+class Transient(Unreachable):
+    """Worth another try."""
+
+
+class Unanswered(Transient):
+    """The Hub may have carried out the request, or may still do so."""
+
+
+def endpoint() -> str:
+    return constants.ENDPOINT.rstrip("/")
+
+
+def is_offline() -> bool:
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def current_token() -> str | None:
+    """Read afresh for each request, so that a replaced token needs no restart."""
+    if folder := os.environ.get("CREDENTIALS_DIRECTORY"):
+        with contextlib.suppress(OSError):
+            if token := Path(folder, "hf_token").read_text().strip():
+                return token
+    return get_token()
+
+
+class Client:
+    """Makes the requests of one run. Any thread may use it, and `cancel` ends them all."""
+
+    def __init__(self, subject: str, cancel: threading.Event, throttle: Throttle) -> None:
+        self.subject, self._throttle = subject, throttle
+        self.cancel = cancel
+        self.retries = 0
+        self._clock_offset = 0.0
+
+    def now(self) -> float:
+        """The time by the Hub's clock, which all writers share."""
+        return time.time() + self._clock_offset
+
+    def sleep(self, seconds: float, cancel: threading.Event | None = None) -> None:
+        if (cancel or self.cancel).wait(seconds):
+            raise Cancelled
+
+    def headers(self) -> dict[str, str]:
+        token = current_token()
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise NeedsPerson("The Hub token holds a space or an odd character; set it again with `hf auth login`.")
+        return {"User-Agent": "ckptsync"} | ({"Authorization": f"Bearer {token}"} if token else {})
+
+    def retrying(
+        self,
+        attempt: Callable[[], T],
+        on: type[Exception] | tuple[type[Exception], ...] = Transient,
+        cancel: threading.Event | None = None,
+        headway: Callable[[], int] = lambda: 0,
+    ) -> T:
+        """Calls `attempt` until it succeeds or patience runs out. A job's own `cancel` can end the pauses.
+
+        Patience runs from the first failure, and starts afresh whenever `headway` has grown since the last.
+        """
+        patience = tuning.seconds("patience")
+        failures, failing_since, furthest, began_at = 0, 0.0, -1, time.monotonic()
+
+        def asked_pause(state: tenacity.RetryCallState) -> float:
+            return getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
+
+        def begin(_: tenacity.RetryCallState) -> None:
+            nonlocal began_at
+            began_at = time.monotonic()
+
+        def count(_: tenacity.RetryCallState) -> None:
+            nonlocal failures, failing_since, furthest
+            if headway() > furthest:
+                failures, failing_since, furthest = 0, time.monotonic(), headway()
+            failures += 1
+
+        def stop(state: tenacity.RetryCallState) -> bool:
+            worn_out = failures >= 3 and time.monotonic() - failing_since > patience
+            return worn_out or asked_pause(state) > 5 * patience
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            unit = min(0.25, patience / 8)
+            # Writers that collide must spread out over as long as their commits take.
+            if isinstance(state.outcome and state.outcome.exception(), Conflict):
+                unit = max(unit, 4 * (time.monotonic() - began_at))
+            return asked_pause(state) + random.uniform(0, min(unit * 2 ** min(failures - 1, 20), patience / 4))
+
+        def report(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            if not isinstance(error, Conflict):
+                self.retries += 1
+                log.warning("retrying", run=self.subject, cause=str(error).split(";")[0])
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(on),
+            before=begin,
+            after=count,
+            wait=pause,
+            stop=stop,
+            sleep=lambda seconds: self.sleep(seconds, cancel),
+            before_sleep=report,
+            reraise=True,
+        )(attempt)
+
+    def request(self, method: str, path: str, **options: Any) -> Any:
+        return self.retrying(lambda: self.request_once(method, path, **options))
+
+    def request_once(self, method: str, path: str, **options: Any) -> Any:
+        with self.stream(method, path, **options) as response:
+            response.read()
+            return response
+
+    def json(self, method: str, path: str, **options: Any) -> Any:
+        return self.retrying(lambda: self.parse(self.request_once(method, path, **options)))
+
+    def pages(self, path: str) -> Iterator[Any]:
+        def page() -> tuple[Any, str | None]:
+            response = self.request_once("GET", path)
+            return self.parse(response), response.links.get("next", {}).get("url")
+
+        while True:
+            rows, following = self.retrying(page)
+            yield from rows
+            if not following:
+                return
+            # Only the cursor is taken from the link, so that the token goes to no other host.
+            path = f"{path.partition('?')[0]}?{urlsplit(following).query}"
+
+    @contextlib.contextmanager
+    def stream(self, method: str, path: str, *, slow: bool = False, accept: int = 200, **options: Any) -> Iterator[Any]:
+        """One attempt. `slow` is for commits, which the Hub itself gives a minute."""
+        if self.cancel.is_set():
+            raise Cancelled
+        if is_offline():
+            raise NeedsPerson("HF_HUB_OFFLINE is set, so the Hub is out of reach; unset it for ckptsync.")
+        headers = self.headers() | options.pop("headers", {})
+        timeout = tuning.seconds("timeout") * (2 if slow else 1)
+        try:
+            with _session(self._throttle.url, os.getpid()).stream(
+                method, endpoint() + path, headers=headers, timeout=timeout, **options
+            ) as reply:
+                self._set_clock(reply.headers.get("Date"))
+                if reply.status_code >= 400 and reply.status_code != accept:
+                    reply.read()
+                    raise self._refusal(reply)
+                yield reply
+        except httpx2.RequestError as error:
+            is_late = isinstance(error, httpx2.TimeoutException)
+            cause = "no answer in time" if is_late else str(error) or type(error).__name__
+            raise Unanswered(
+                f"Cannot reach the Hub at {urlsplit(endpoint()).hostname} ({cause.rstrip('.')}); "
+                "check the network and try again."
+            ) from error
+
+    def parse(self, response: Any) -> Any:
+        try:
+            return response.json()
+        except ValueError:
+            raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
+
+    def _set_clock(self, date: str | None) -> None:
+        with contextlib.suppress(TypeError, ValueError):
+            offset = parsedate_to_datetime(date or "").timestamp() - time.time()
+            # The header has whole seconds, and is worse than our own clock unless that is plainly off.
+            self._clock_offset = offset if abs(offset) > 5 else 0
+
+    def _refusal(self, response: Any) -> Error:
+        status = response.status_code
+        said = response.headers.get("X-Error-Message") or " ".join(response.text.split())[:200] or "no reason given"
+        said = said.rstrip(".").replace(current_token() or "\0", "<token>")
+        if status == 401:
+            whose = "The Hub refuses the token" if current_token() else f"{self.subject} needs a token"
+            return NeedsPerson(f"{whose}; run `hf auth login`, or set HF_TOKEN to a valid one.")
+        if response.headers.get("X-Error-Code") == "EgressLimitReached":
+            return NeedsPerson("The account's download allowance is used up; raise it, or use --read-back sampled.")
+        if status == 407:
+            return NeedsPerson("The proxy refuses the login; correct the user and password in HTTPS_PROXY.")
+        if status == 429:
+            pause = _pause(response.headers, said)
+            what = "commits" if _COMMIT_LIMIT in said else "requests"
+            return Transient(
+                f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", retry_after=pause
+            )
+        if status >= 500 or status == 408:
+            kind = Transient if status == 503 else Unanswered
+            return kind(
+                f"The Hub is failing ({status}: {said}); try again later.", retry_after=_pause(response.headers, "")
+            )
+        if is_quota(said):
+            return QuotaFull(f"The Hub's storage quota is full ({said}); free some or raise it.")
+        if status == 403:
+            return Forbidden(f"The Hub denies access to {self.subject} ({said}); use a token that has it.")
+        if status == 404:
+            message = f"Something is missing from {self.subject} ({said}); check DEST and try again."
+            return Missing(message, response.headers.get("X-Error-Code", ""))
+        if status == 409 and ("conflicting operation" in said or re.search(_INSIDE_A_BUCKET, response.url.path)):
+            return Transient(f"The Hub is busy with {self.subject} ({said}); try again in a moment.")
+        if status in (409, 412):
+            return Conflict(f"Other commits to {self.subject} keep coming first; try again when it is quieter.")
+        if "LFS pointer" in said:
+            return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}; try again.")
+        if status == 402 or re.search("valid (token|Hugging Face secrets)", said):
+            return NeedsPerson(f"The Hub refuses this ({said}); put that right and try again.")
+        return Error(f"The Hub refuses a request for {self.subject} ({status}: {said}); run `ckptsync doctor`.")
+
+
+@functools.lru_cache(maxsize=4)
+def _session(proxy: str | None, _pid: int) -> httpx2.Client:
+    """A forked process gets its own. With no `proxy`, the environment may name one."""
+    # An error's own text may hold a part of the proxy's password.
+    try:
+        session = httpx2.Client(follow_redirects=True)
+    except (httpx2.InvalidURL, ValueError, ImportError):
+        raise NeedsPerson(_BAD_PROXY) from None
+    except OSError as error:
+        raise NeedsPerson(f"The certificates cannot be read ({error.strerror}); correct SSL_CERT_FILE.") from None
+    if not proxy:
+        return session
+    if any(url.startswith("socks") for url in urllib.request.getproxies().values()):
+        raise NeedsPerson(_BAD_PROXY)
+    return httpx2.Client(proxy=proxy, follow_redirects=True)
+
+
+def is_quota(message: str) -> bool:
+    return bool(re.search(r"storage (limit|space|quota)|credit recharge", message, re.IGNORECASE))
+
+
+def _pause(headers: Any, said: str) -> float:
+    if _COMMIT_LIMIT in said:
+        # The RateLimit header counts other requests, and says nothing about this limit.
+        if named := re.search(r"in (?:about )?(\d+) (second|minute|hour)", said):
+            return int(named[1]) * {"second": 1, "minute": 60, "hour": 3600}[named[2]]
+    elif window := re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return int(window[1])
+    retry_after = headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdigit() else 600 if _COMMIT_LIMIT in said else 0

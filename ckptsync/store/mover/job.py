@@ -1,0 +1,54 @@
+"""One order from the parent, and how far it has come."""
+
+import contextlib
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hf_xet
+
+from ckptsync.store.mover.ramp import Ramp
+
+Row = dict[str, Any]
+
+
+class Job:
+    """`finished` reports results by the files' names. Each of `meters` says how many bytes of some files are done."""
+
+    def __init__(self, order: Row, finished: Callable[[Row], None]) -> None:
+        self.order, self.finished = order, finished
+        self.meters: list[Callable[[], int]] = []
+        self.ramp = Ramp(order["connections"])
+        self._by_socket: dict[str, int] = {}
+
+    def session(self, **changes: object) -> Any:
+        config = hf_xet.XetConfig()
+        known = dict(config.items())
+        wanted = self.order["config"] | changes
+        return hf_xet.XetSession(config.with_config({key: value for key, value in wanted.items() if key in known}))
+
+    def done(self) -> int:
+        return sum(meter() for meter in self.meters)
+
+    def take_measure(self) -> int:
+        """Feeds the ramp. Returns a number that changes for as long as a slow link or a slow disk moves."""
+        read = 0
+        for entry in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError, struct.error):
+                if (target := str(entry.readlink())).startswith("socket:"):
+                    self._by_socket[target] = _carried(int(entry.name))
+                elif int(entry.name) > 2:
+                    read += os.lseek(int(entry.name), 0, os.SEEK_CUR)
+        self.ramp.observe(carried := sum(self._by_socket.values()), time.monotonic())
+        return carried + read
+
+
+def _carried(descriptor: int) -> int:
+    """The bytes that the peer has taken or sent."""
+    with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+        return int(sum(struct.unpack_from("QQ", info, 120)))  # tcpi_bytes_acked, tcpi_bytes_received
