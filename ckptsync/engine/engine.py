@@ -283,7 +283,7 @@ class Engine:
         records = self._inventory.records()
         self._plan, self._planned_for = made, None
         self._situation = dataclasses.replace(self._situation, local=records)
-        self._memory.take_note_of(self._situation)
+        self._memory.lines.update(job.entry.line for job in made.checks)
         return dataclasses.replace(near, local={key: records[key] for key in near.local}), made
 
     def _basis_of_a_full_plan(self) -> object:

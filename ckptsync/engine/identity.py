@@ -73,9 +73,13 @@ class Identities:
             same_name = entry.name.rpartition("/")[2] == save.name.rpartition("/")[2]
             # Left-out files count on one side only, and the parts of several nodes have no sample hash in common.
             may_overlap = entry.files != save.files or entry.bytes == save.bytes or len(entry.stat_hashes) > 1
-            return same_name and save.step in (entry.step, None) and may_overlap and not entry.removed_at
+            return same_name and may_overlap and not entry.removed_at
 
-        alike = filter(looks_alike, ledger.checkpoints.values())
+        step, sample_hash = save.step, save.sample_hash
+        near = [
+            e for e in ledger.checkpoints.values() if e.step == step or step is None or e.sample_hash == sample_hash
+        ]
+        alike = filter(looks_alike, near)
         untried = (entry for entry in alike if (local.stat_hash, entry.digest) not in self.different)
         return sorted(untried, key=lambda entry: (entry.removed_at is None, entry.order), reverse=True)
 

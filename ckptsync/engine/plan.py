@@ -21,7 +21,7 @@ from ckptsync.model.manifest import Order, Save
 from ckptsync.source.scanner import Snapshot
 
 _SPARE_PINS = 8
-_FRONT = 4
+_FRONT = 2
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ def choose_by_the_rules(situation: Situation, unsent: Sequence[Entry]) -> Upload
     """The choice of a machine that has complete checkpoints to itself."""
     rules, wanted = situation.ledger.rules, kept_if_all_goes_well(situation, unsent)
     uploads = [Upload(e.folder, e, takes_turns=retention.is_milestone(e, rules)) for e in unsent if e.folder in wanted]
-    return Uploads(
-        _newest_of_each_line_first(uploads), retention.kept([*situation.ledger.listed(), *unsent], rules) - wanted
+    may_be_needed = (
+        retention.kept([*situation.ledger.listed(), *unsent], rules) if len(uploads) < len(unsent) else set()
     )
+    return Uploads(_newest_of_each_line_first(uploads), may_be_needed - wanted)
 
 
 def _newest_of_each_line_first(uploads: Sequence[Upload]) -> list[Upload]:
@@ -96,21 +97,30 @@ def plan_the_front(situation: Situation, full: Plan) -> tuple[Situation, Plan]:
     The source and the rules must be as they were, and no job may have found anything wrong.
     """
     local, stored = situation.local, situation.stored_as
-    jobs = [job for job in (*full.uploads, *full.checks) if job.key in local and job.key not in situation.done]
-    sent = {job.key for job in jobs if job.key in stored and not stored[job.key].removed_at}
-    uploads, checks = ([job for job in jobs if (job.key in sent) is is_sent] for is_sent in (False, True))
-    uncompared = (job for job in full.comparisons if job.key in local and job.key not in situation.matches)
-    comparisons = (job for job in uncompared if situation.identities.lookalikes(local[job.key], situation.ledger))
-    front: list[CheckpointJob] = [*itertools.islice(comparisons, 1)]
-    front = front or [*uploads[:_FRONT], *[job for job in uploads if job.takes_turns][-2:]]
-    keys = {job.key for job in (*front, *checks[:_FRONT])}
-    keys.update(key for key, one in local.items() if one.has_job and not one.awaits_check)
-    near = dataclasses.replace(situation, local={key: local[key] for key in keys if key not in situation.done})
-    unsent = [e for e in full.unsent if e.folder in local and e.folder not in sent and e.folder not in situation.done]
-    in_front = [entry for entry in unsent if entry.folder in near.local]
-    made = _plan(near, list(near.local.values()), in_front, choose_by_the_rules(near, in_front), is_front=True)
-    later = [job for job in jobs if job.key not in keys]
-    return near, dataclasses.replace(made, unsent=unsent, later=later)
+    jobs = [job for job in (*full.uploads, *full.checks) if job.key in local]
+    sent = {key for key in local.keys() & stored.keys() if not stored[key].removed_at}
+    keys = _front(situation, full, jobs, sent)
+    near = dataclasses.replace(situation, local={key: local[key] for key in keys})
+    # They follow from the ledger alone, and cost a pass over it.
+    vars(near).update(stored_as=stored, done=situation.done)
+    unsent = [entry for entry in full.unsent if entry.folder in local and entry.folder not in sent]
+    in_front = [entry for entry in unsent if entry.folder in keys]
+    ready = [one for key, one in near.local.items() if key not in situation.done]
+    made = _plan(near, ready, in_front, choose_by_the_rules(near, in_front), is_front=True)
+    return near, dataclasses.replace(made, unsent=unsent, later=[job for job in jobs if job.key not in keys])
+
+
+def _front(situation: Situation, full: Plan, jobs: Sequence[CheckpointJob], sent: Collection[str]) -> set[str]:
+    """The keys of the next comparison or else of the next uploads, of the next checks, and of what is running."""
+    uploads, checks = [job for job in jobs if job.key not in sent], [job for job in jobs if job.key in sent]
+    waiting = (job.entry for job in full.comparisons if job.key in situation.local)
+    front: list[CheckpointJob] = [*itertools.islice(_comparisons(waiting, situation), 1)]
+    front = front or [*uploads[:_FRONT], *[job for job in uploads if job.takes_turns][-_FRONT:]]
+    busy = (State.COMPARING, State.UPLOADING, State.CHECKING)
+    return {
+        *(job.key for job in (*front, *checks[:_FRONT])),
+        *(k for k, x in situation.local.items() if x.state in busy),
+    }
 
 
 def _plan(
@@ -148,7 +158,7 @@ def _kept_for_their_own_sake(entries: Sequence[Entry], situation: Situation) -> 
     return retention.kept(retention.presumed_good(entries), situation.ledger.rules.replace(keep=1))
 
 
-def _comparisons(unsent: Sequence[Entry], situation: Situation) -> Iterator[Compare]:
+def _comparisons(unsent: Iterable[Entry], situation: Situation) -> Iterator[Compare]:
     for entry in unsent:
         key = entry.folder
         if key not in situation.matches and (
@@ -163,7 +173,7 @@ def _checks(
     """Newest first, since its verdict may make the checks of older ones needless. What is not here comes last."""
     listed = situation.ledger.listed()
     needed = retention.kept(listed, situation.ledger.rules)
-    unchecked = [e for e in listed if e.folder in needed and not e.bad and situation.needs_check(e)]
+    unchecked = [e for e in listed if situation.needs_check(e) and e.folder in needed and not e.bad]
     # Of two local copies of one checkpoint, the one that has a job keeps it.
     holders = {
         situation.stored_as[local.stat_hash].folder: local.stat_hash

@@ -25,7 +25,8 @@ _LARGEST_BLOB = 256_000
 
 def with_late_facts(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
     """Adds the metrics and other names that a checkpoint got after it was sent. They must count before it is pruned."""
-    ledger, metric = ledger.with_entries(*with_late_names(ledger, snapshot)), ledger.rules.metric
+    renamed, metric = with_late_names(ledger, snapshot), ledger.rules.metric
+    ledger = ledger.with_entries(*renamed) if renamed else ledger
     lacking = [
         (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
         for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())

@@ -81,10 +81,17 @@ class Ledger(Document):
 
     def newest_good(self) -> Entry | None:
         """Of the latest line that has one."""
-        return next(iter(lines.of_one_run([entry for entry in self.listed() if entry.good])), None)
+        return self._newest(lambda entry: entry.good)
+
+    def _newest(self, is_wanted: Callable[[Entry], bool]) -> Entry | None:
+        listed = self.listed()
+        is_one_line = not listed or listed[0].line == listed[-1].line
+        return next(
+            filter(is_wanted, listed) if is_one_line else iter(lines.of_one_run(filter(is_wanted, listed))), None
+        )
 
     def newest_verified(self) -> Entry | None:
-        return next(iter(lines.of_one_run([e for e in self.listed() if e.good and e.status == "verified"])), None)
+        return self._newest(lambda entry: entry.status == "verified" and entry.good)
 
     def for_the_branch(self) -> Entry | None:
         """The newest verified one, unless it is packed or has more files than the branch's one commit can carry."""

@@ -4,6 +4,7 @@ Order and retention are for each line by itself, so one experiment cannot remove
 """
 
 import heapq
+import operator
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from ckptsync.model.manifest import Save
 def by_line(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     """The line that was saved to last comes first, and the newest first in each."""
     found: dict[str, list[Entry]] = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: (entry.order, entry.found_at, entry.folder), reverse=True):
+    for entry in sorted(entries, key=operator.attrgetter("order", "found_at", "folder"), reverse=True):
         found[entry.line].append(entry)
     return dict(sorted(found.items(), key=lambda line: (line[1][0].saved_at, line[1][0].order), reverse=True))
 

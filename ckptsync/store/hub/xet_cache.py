@@ -2,12 +2,16 @@
 
 import contextlib
 import fcntl
+import os
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync.util import scratch, state
+
+_MOST_SHARDS, _SHARDS_KEPT = 100, 12
+"""Each upload leaves a shard, and Xet opens them all for the next."""
 
 
 class XetCache:
@@ -19,6 +23,8 @@ class XetCache:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[Path]:
         *older, newest = self._generations() or [self._new_generation("0")]
+        with contextlib.suppress(OSError):
+            newest = self._thinned(newest)
         for folder in older:
             with contextlib.suppress(OSError), scratch.locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(folder)
@@ -29,8 +35,20 @@ class XetCache:
 
     def forget(self) -> None:
         """Makes later transfers take nothing to be on the Hub already."""
-        numbers = [int(folder.name) + 1 for folder in self._generations()]
+        numbers = [int(folder.name) + 2 for folder in self._generations()]
         self._new_generation(str(max([time.time_ns(), *numbers])))
+
+    def _thinned(self, folder: Path) -> Path:
+        """What a save has in common with earlier ones is named by the first, the largest or the latest shards."""
+        if len(shards := list(folder.glob("*/shard-cache/*.mdb"))) <= _MOST_SHARDS:
+            return folder
+        by_time, by_size = sorted(shards, key=os.path.getmtime), sorted(shards, key=os.path.getsize)
+        # If the cache is dropped meanwhile, that later generation still comes after this one.
+        thinned = self._new_generation(str(int(folder.name) + 1))
+        for shard in {*by_time[:_SHARDS_KEPT], *by_time[-_SHARDS_KEPT:], *by_size[-_SHARDS_KEPT:]}:
+            (link := thinned / shard.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            link.hardlink_to(shard)
+        return thinned
 
     def _generations(self) -> list[Path]:
         return sorted((path for path in self._home().glob("*") if path.name.isdigit()), key=lambda path: int(path.name))
