@@ -10,15 +10,12 @@ from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
-from ckptsync.model.manifest import MAX_FILES, Payload
-from ckptsync.model.record import Damaged
 from ckptsync.multinode import join
 from ckptsync.report import rows, status
 from ckptsync.restore import selection
 from ckptsync.results import Deleted
-from ckptsync.run import Run
+from ckptsync.run import Run, pruning
 from ckptsync.store.hub import Change
-from ckptsync.util import text
 
 
 def run_for(settings: Settings) -> Run:
@@ -88,7 +85,15 @@ def delete(run: Run, planned: Deleted, *, whole_run: bool) -> Deleted:
         others = (e for e in ledger.listed() if (run.dest.path(e.folder), e.digest) not in agreed)
         if whole_run and (new := next(others, None)):
             raise UsageError(f"{new.name} has just been stored in {run.dest}; stop what is sending, and delete again.")
-        return _removal(run, ledger, left(ledger), unread, whole_run=whole_run)
+        doomed = [entry.replace(deleted=not whole_run) for entry in left(ledger)]
+        change, damaged = pruning.unlisting(run.store, ledger, doomed, gives_up_on=lambda _: True)
+        unread.update(entry.name for entry in damaged)
+        if whole_run:
+            change = Change(
+                "Delete the run", change.ledger.replace(attached={}), remove={**ledger.attached, **change.remove}
+            )
+            change = join.without(run.store, change, ledger.parts.values())
+        return change if change.remove else None
 
     while left(ledger := run.update(edit, tidy=True)) or (whole_run and ledger.parts):
         pass
@@ -99,24 +104,3 @@ def delete(run: Run, planned: Deleted, *, whole_run: bool) -> Deleted:
         bases_of(run.settings).keep_only()
         status.forget(str(run.dest))
     return dataclasses.replace(planned, dry_run=False, bytes_reclaimed=run.store.reclaimed, notes=notes)
-
-
-def _removal(run: Run, ledger: Ledger, entries: Sequence[Entry], unread: set[str], *, whole_run: bool) -> Change | None:
-    """As much as one change can carry, the oldest first."""
-    paths: dict[str, Payload | None] = dict(ledger.attached) if whole_run else {}
-    tombstones: list[Entry] = []
-    for entry in reversed(entries):
-        if tombstones and len(paths) + entry.files > MAX_FILES:
-            break
-        try:
-            paths |= run.store.manifest(entry).objects
-        except Damaged:
-            unread.add(entry.name)
-            paths |= run.store.possible_bases(entry)
-        paths |= dict.fromkeys(entry.record_paths)
-        tombstones.append(entry.as_tombstone(ledger.rules.metric).replace(deleted=not whole_run))
-    ledger = ledger.with_entries(*tombstones)
-    if not whole_run:
-        return Change(f"Delete {text.count(len(tombstones), 'checkpoint')}", ledger, remove=paths) if paths else None
-    change = Change("Delete the run", ledger.replace(attached={}), remove=paths)
-    return join.without(run.store, change, ledger.parts.values()) if paths or ledger.parts else None

@@ -279,7 +279,7 @@ class Engine:
         # What the comparisons have shown may give the others another line.
         if not made.jobs or bool(made.comparisons) != bool(self._full_plan.comparisons):
             return None
-        self._inventory.pin(made.pins if near.phase is not Phase.DRY_RUN else ())
+        self._inventory.pin(made.pins if near.phase is not Phase.DRY_RUN else {})
         records = self._inventory.records()
         self._plan, self._planned_for = made, None
         self._situation = dataclasses.replace(self._situation, local=records)

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from structlog.stdlib import BoundLogger
 
 from ckptsync.engine.lifecycle import LocalCheckpoint, Pin, State, Trigger
-from ckptsync.engine.pins import PinRequest, Pins
+from ckptsync.engine.pins import Method, Pins
 from ckptsync.model.manifest import Save
 from ckptsync.source.describing import describe
 from ckptsync.source.notes import Notes
@@ -79,7 +79,7 @@ class Inventory:
 
     def arrange_pins(
         self,
-        requests: Sequence[PinRequest],
+        requests: Mapping[str, Method],
         expendable: Sequence[str],
         snapshot: Snapshot,
         cancel: Callable[[str], None],
@@ -88,17 +88,15 @@ class Inventory:
 
         `cancel` ends the job of a checkpoint that waits for the check lane, since a job's pin cannot be dropped.
         """
-        requested = {request.stat_hash for request in requests}
-        for key in self._records.keys() - requested:
+        for key in self._records.keys() - requests.keys():
             self._unpin(key, snapshot)
         self.pin(requests)
         for key in self._pins.beyond_the_limits(self._records, expendable):
             cancel(key)
             self._unpin(key, snapshot)
 
-    def pin(self, requests: Sequence[PinRequest]) -> None:
-        for request in requests:
-            self._keep([self._pins.pin(self._records[request.stat_hash], request.method)])
+    def pin(self, requests: Mapping[str, Method]) -> None:
+        self._keep(self._pins.pin(self._records[key], method) for key, method in requests.items())
 
     def close(self, snapshot: Snapshot) -> None:
         """Keeps, for the next start, only the pins that the trainer no longer has."""

@@ -30,14 +30,6 @@ class Method(Enum):
 
 
 @dataclass(frozen=True)
-class PinRequest:
-    """The plan's wish that a checkpoint be pinned."""
-
-    stat_hash: str
-    method: Method
-
-
-@dataclass(frozen=True)
 class _Copy:
     """The copy that is being made."""
 

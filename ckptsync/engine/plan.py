@@ -8,12 +8,12 @@ import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptsync.engine.identity import Match
 from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Outcome, Upload
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
-from ckptsync.engine.pins import Method, PinRequest
+from ckptsync.engine.pins import Method
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.model import lines, naming, placing, retention
 from ckptsync.model.entry import Entry, Unsent
@@ -48,7 +48,8 @@ class Plan:
     comparisons: Sequence[Compare] = ()
     uploads: Sequence[Upload] = ()
     checks: Sequence[Check | CheckFromHub] = ()
-    pins: Sequence[PinRequest] = ()
+    pins: Mapping[str, Method] = field(default_factory=dict)
+    """By stat hash."""
     expendable: Sequence[str] = ()
     """The order in which to drop pins from a full spool."""
     delivered: Collection[str] = ()
@@ -101,8 +102,6 @@ def plan_the_front(situation: Situation, full: Plan) -> tuple[Situation, Plan]:
     sent = {key for key in local.keys() & stored.keys() if not stored[key].removed_at}
     keys = _front(situation, full, jobs, sent)
     near = dataclasses.replace(situation, local={key: local[key] for key in keys})
-    # They follow from the ledger alone, and cost a pass over it.
-    vars(near).update(stored_as=stored, done=situation.done)
     unsent = [entry for entry in full.unsent if entry.folder in local and entry.folder not in sent]
     in_front = [entry for entry in unsent if entry.folder in keys]
     ready = [one for key, one in near.local.items() if key not in situation.done]
@@ -202,7 +201,7 @@ def _is_here(entry: Entry, holders: Collection[str], situation: Situation) -> bo
     )
 
 
-def _pins(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> list[PinRequest]:
+def _pins(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> dict[str, Method]:
     """What is settling is pinned too, since a rotation may come before the quiet time is over."""
     stored_names = {entry.name for entry in situation.ledger.checkpoints.values()}
     to_upload = {job.key for job in wanted if isinstance(job, Upload)}
@@ -220,8 +219,7 @@ def _pins(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence
         return Method.COPY_OR_LINK if name_is_reused and situation.daemon else Method.LINK_OR_COPY
 
     keys = dict.fromkeys([*settling, *(job.key for job in wanted), *(entry.folder for entry in spare[:_SPARE_PINS])])
-    others = [entry.folder for entry in spare if entry.folder not in keys]
-    return [*(PinRequest(key, method(key)) for key in keys), *(PinRequest(key, Method.KEEP) for key in others)]
+    return {key: method(key) for key in keys} | {e.folder: Method.KEEP for e in spare if e.folder not in keys}
 
 
 def _expendable(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> list[str]:

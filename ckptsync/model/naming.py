@@ -1,7 +1,6 @@
 """Takes a name apart into its numbers, says what each counts, and from that which series the name is of."""
 
 import functools
-import itertools
 import re
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -183,32 +182,39 @@ def _is_named_after_its_save(folder: str, name: str, step: int | None) -> bool:
 
 
 def _with_blanks(name: str, step: int | None, epoch: float | None) -> str:
-    parsed, name = parse(name), name if len(name.lower()) == len(name) else name.lower()
-    counters = [field for field in parsed.fields if field.counts >= Counts.RANKS]
-    is_close = [field for field in counters if step is not None and abs(field.value - step) <= 1]
-    its_step = max(is_close, key=lambda f: (f.counts is Counts.STEPS, f.value == step, f.counts), default=None)
+    fields, name = parse(name).fields, name if len(name.lower()) == len(name) else name.lower()
+    counters = [field for field in fields if field.counts >= Counts.RANKS]
+    its_steps = [field for field in counters if _is_about(field, step)]
+    its_step = max(its_steps, key=lambda f: (f.counts is Counts.STEPS, f.value == step, f.counts), default=None)
+    is_alone = len(counters) == 1 and not name.isdecimal()
     moving: list[Field] = []
-    previous = None
-    for field, following in itertools.zip_longest(parsed.fields, parsed.fields[1:]):
-        is_chained = previous in moving and not field.word
-        is_an_epoch = field in counters and epoch is not None and abs(field.value - epoch) <= 1
+    for previous, field, following in zip((None, *fields), fields, (*fields[1:], None), strict=False):
         if field.counts is Counts.NOTHING:
             moves = _is_measured(field, comes_late=bool(moving))
-        elif field is its_step or field.counts in (Counts.TIME, Counts.NEXT):
-            moves = True
-        elif field.counts in (Counts.EPOCHS, Counts.STEPS):
-            moves = len(counters) == 1 or not _A_LENGTH.search(field.before)
-        elif field.counts is Counts.SAVES:
-            moves = len(counters) == 1 or is_an_epoch or bool(following and following.counts is Counts.NEXT)
         else:
-            is_its_counter = len(counters) == 1 and bool(_A_MODEL.fullmatch(field.word)) and not name.isdecimal()
-            is_unexplained = is_an_epoch and (len(counters) == 1 or _A_MODEL.fullmatch(field.word))
-            moves = field.counts >= Counts.GLUED and bool(is_chained or is_its_counter or is_unexplained)
+            # `checkpoint_2_5000` is an epoch and a step, and `backup-270-2-70` a step with what follows from it.
+            is_chained = previous in moving and not field.word and field.counts >= Counts.GLUED
+            leads = following is not None and following.counts is Counts.NEXT and field.counts is Counts.SAVES
+            moves = field is its_step or is_chained or leads or _counts_saves(field, epoch, is_alone=is_alone)
         moving += [field] * moves
-        previous = field
     for field in reversed(moving):
         name = f"{name[: len(field.before)]}#{name[len(field.before) + len(field.text) :]}"
     return name
+
+
+def _is_about(field: Field, value: float | None) -> bool:
+    """One of the two may count from 0, and the other from 1."""
+    return value is not None and abs(field.value - value) <= 1
+
+
+def _counts_saves(field: Field, epoch: float | None, *, is_alone: bool) -> bool:
+    """For a number that is not the step. `is_alone` means that its name has no other counter."""
+    if field.counts < Counts.GLUED or field.counts is Counts.NEXT:
+        return field.counts in (Counts.TIME, Counts.NEXT)
+    if field.counts in (Counts.EPOCHS, Counts.STEPS):
+        return is_alone or not _A_LENGTH.search(field.before)
+    has_no_other_meaning = field.counts is Counts.SAVES or bool(_A_MODEL.fullmatch(field.word))
+    return is_alone + has_no_other_meaning + _is_about(field, epoch) > 1
 
 
 def _is_measured(field: Field, *, comes_late: bool) -> bool:

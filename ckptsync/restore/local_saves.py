@@ -42,24 +42,33 @@ class LocalSaves:
 
     def choices(self, *, with_unsent: bool) -> list[Entry]:
         """The checkpoints of the folder's own lines, stored or not. With none, the latest stored line will do."""
-        ledger = self._run.ledger
-        known, listed = list(ledger.checkpoints.values()), ledger.listed()
+        known, listed = list(self._run.ledger.checkpoints.values()), self._run.ledger.listed()
+        own, unsent = self._placed(known)
+        sizes, names = Counter(entry.line for entry in unsent), {entry.name for entry in listed}
+
+        def is_of_the_run(entry: Entry) -> bool:
+            # One save by itself that has a stored one's name is more likely a damaged copy than another run.
+            is_a_copy = sizes[entry.line] == 1 and entry.name in names
+            has_forked = entry.order.generation > 0
+            return entry.line in own or (not is_a_copy and (has_forked or self._may_be_the_run(entry, listed)))
+
+        usable = [
+            e for e in filter(is_of_the_run, unsent) if not _follows_doubt(e, known) and self._is_whole(e, listed)
+        ]
+        stored = [entry for entry in listed if entry.line in own]
+        if not with_unsent and usable and listed and not stored:
+            raise BadCheckpoint(f"{usable[-1].name} in {self._root} is of no line that is stored", "push it first")
+        return [*stored, *usable] if with_unsent else stored
+
+    def _placed(self, known: Sequence[Entry]) -> tuple[set[str], list[Entry]]:
+        """The stored lines that this folder wrote or took over, and its other saves with their lines."""
         stored_as = {save.folder: entry for save in self._saves if (entry := _stored_as(save, known))}
-        held = takeovers.held_by(self._snapshot.sources)
+        held, sources = takeovers.held_by(self._snapshot.sources), set(self._snapshot.sources)
         held |= {stored_as[save.folder].digest: save.series for save in self._saves if save.folder in stored_as}
         fresh = [save for save in self._saves if save.folder not in stored_as]
         claims = placing.Claims(held, copied(fresh, self._snapshot, stored_as))
-        unsent = placing.place(known, fresh, claims, as_one=ledger.rules.group_by == "none")
-        own = {e.line for e in known if e.digest in held or not set(e.sources).isdisjoint(self._snapshot.sources)}
-        sizes = Counter(entry.line for entry in unsent)
-        # One save by itself that has a stored one's name is more likely a damaged copy than another run.
-        unsent = [e for e in unsent if e.line in own or sizes[e.line] > 1 or all(e.name != s.name for s in listed)]
-        unsent = [e for e in unsent if e.line in own or e.order.generation or self._may_be_the_run(e, listed)]
-        unsent = [e for e in unsent if not _follows_doubt(e, known) and self._can_be_used_alone(e, listed)]
-        stored = [entry for entry in listed if entry.line in own]
-        if not with_unsent and unsent and listed and not stored:
-            raise BadCheckpoint(f"{unsent[-1].name} in {self._root} is of no line that is stored", "push it first")
-        return [*stored, *unsent] if with_unsent else stored
+        own = {entry.line for entry in known if entry.digest in held or sources.intersection(entry.sources)}
+        return own, placing.place(known, fresh, claims, as_one=self._run.rules.group_by == "none")
 
     def damage_in(self, entry: Entry) -> str | None:
         """What the tensor scan, and the comparison with the last good one, have against one that was not sent."""
@@ -152,7 +161,7 @@ class LocalSaves:
             return entry.folder in self._likeliest
         return self._is_a_save(self.found[entry.folder]) and is_recent and any(map(is_alike, listed))
 
-    def _can_be_used_alone(self, entry: Entry, listed: Sequence[Entry]) -> bool:
+    def _is_whole(self, entry: Entry, listed: Sequence[Entry]) -> bool:
         """Nodes agree on a save that was not sent only if each sees all of it."""
         if not self._settings.node or self._settings.node.of == 1:
             return True

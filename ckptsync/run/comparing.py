@@ -97,18 +97,13 @@ class Predecessors:
         had_one = any(e.removed_at and e.good and e.line == entry.line and e.order < entry.order for e in known)
         return next((e for e in self._later if e.is_trusted and e.scanned != "none"), None) if had_one else None
 
-    def diverged(self, summary: Summary | None) -> str | None:
-        """Why the guard rejects the checkpoint, if it does. One with no metric answers for any that has its weights."""
-        rules, entry = self._rules, self._own
-        own_reason = retention.diverged(entry, self._others, rules)
-        if (rules.metric in entry.metrics and not entry.is_alias) or not (rules.guard and summary and summary.rows):
-            return own_reason
-        weights = summary.weights_hash
-        twins = [e for e in self._run.ledger.checkpoints.values() if e.weights_hash == weights]
-        unjudged = [e for e in self._earlier[-_FEWEST_SAVES:] if not e.weights_hash and self._backlog.weights_of(e)]
-        twins += [point.entry for point in self._summarised(unjudged) if point.summary.weights_hash == weights]
-        reasons = ((twin, retention.diverged(twin, self._others, rules)) for twin in twins if not twin.good)
-        return next((f"its weights are those of {twin.name}, and {why}" for twin, why in reasons if why), own_reason)
+    def diverged(self) -> str | None:
+        """Why the guard rejects the checkpoint, if it does. An alias is judged by the save whose weights it has."""
+        entry, rules = self._own, self._rules
+        twins = (e for e in self._others if entry.is_alias and not e.is_alias and e.line == entry.line)
+        twin = next((other for other in twins if other.step == entry.step), None)
+        why = retention.diverged(twin or entry, self._others, rules)
+        return f"its weights are those of {twin.name}, and {why}" if twin and why else why
 
     def _with_history(self, point: Summarised) -> Summarised:
         """A checkpoint that was pushed by itself, or by an earlier release, has none until it is given one."""

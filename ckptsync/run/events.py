@@ -19,17 +19,20 @@ from ckptsync.report import rows
 
 
 @dataclass(frozen=True)
-class Published:
-    """A checkpoint is listed."""
+class Event:
+    """Something that happened to one checkpoint."""
 
     entry: Entry
+
+
+class Published(Event):
+    """A checkpoint is listed."""
 
 
 @dataclass(frozen=True)
-class WentBack:
+class WentBack(Event):
     """A checkpoint has a lower step than the one saved before it, as after a rollback or a resume that failed."""
 
-    entry: Entry
     before: Entry
 
     @property
@@ -39,10 +42,9 @@ class WentBack:
 
 
 @dataclass(frozen=True)
-class NewLine:
+class NewLine(Event):
     """A checkpoint continues none of those that are stored."""
 
-    entry: Entry
     other: Entry
     """The newest of the line that it might be taken for."""
 
@@ -56,39 +58,28 @@ class NewLine:
 
 
 @dataclass(frozen=True)
-class Judged:
+class Judged(Event):
     """A checkpoint's status was recorded."""
 
-    entry: Entry
     verdict: Verdict | None
     """`None` if a bad copy made it pending again."""
     is_newly_good: bool = False
     """It has never been good before."""
 
 
-@dataclass(frozen=True)
-class Removed:
+class Removed(Event):
     """A checkpoint is no longer listed."""
 
-    entry: Entry
-
 
 @dataclass(frozen=True)
-class Sent:
+class Sent(Event):
     """A checkpoint's files, or this node's part of them, were uploaded and stored."""
 
-    entry: Entry
     bytes: int
 
 
-@dataclass(frozen=True)
-class Changed:
+class Changed(Event):
     """A checkpoint's local files changed under its job."""
-
-    entry: Entry
-
-
-Event = Published | WentBack | NewLine | Judged | Removed | Sent | Changed
 
 
 def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:

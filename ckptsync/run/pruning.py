@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptsync.errors import NewerFormat
@@ -31,7 +31,7 @@ class _Removal:
     decisions: list[Decision]
     ledger: Ledger
     """With the tombstones, and with the damage that was found."""
-    paths: dict[str, Payload | None]
+    paths: Mapping[str, Payload | None]
     found_damage: bool
 
     @property
@@ -63,23 +63,38 @@ def with_removals(run: Run, change: Change) -> Change:
 
 def _removal(store: Store, ledger: Ledger) -> _Removal:
     decisions, audited = _safe_plan(store, ledger)
+    doomed = [decision.entry for decision in decisions if not decision.keep]
+    # Without its manifest there is no telling which files in a folder are ours, and the next download may be right.
+    change, unread = unlisting(store, audited, doomed, gives_up_on=lambda entry: entry.mark == "bad")
+    why = ("its manifest cannot be read; prune again, or mark it bad",)
+    stays = [entry for entry in unread if entry.mark != "bad"]
+    decisions = [Decision(d.entry, True, why) if d.entry in stays else d for d in decisions]
+    return _Removal(decisions, change.ledger, change.remove, audited != ledger)
+
+
+def unlisting(
+    store: Store, ledger: Ledger, entries: Sequence[Entry], *, gives_up_on: Callable[[Entry], bool]
+) -> tuple[Change, list[Entry]]:
+    """The change that removes as many as one can, the oldest first, and those whose manifests could not be read.
+
+    Of those, the ones that it `gives_up_on` are unlisted all the same, and their files stay.
+    """
     paths: dict[str, Payload | None] = {}
-    tombstones = []
-    for entry in reversed([decision.entry for decision in decisions if not decision.keep]):
+    tombstones, unread = [], []
+    for entry in reversed(entries):
         if paths and len(paths) + entry.files > MAX_FILES:
             break
         try:
             paths |= store.manifest(entry).objects
         except Damaged:
-            # Without it there is no telling which files in the folder are ours, and the next download may be right.
-            if entry.mark != "bad":
-                kept = Decision(entry, True, ("its manifest cannot be read; prune again, or mark it bad",))
-                decisions = [kept if decision.entry is entry else decision for decision in decisions]
+            unread.append(entry)
+            if not gives_up_on(entry):
                 continue
             paths |= store.possible_bases(entry)
         paths |= dict.fromkeys(entry.record_paths)
         tombstones.append(entry.as_tombstone(ledger.rules.metric))
-    return _Removal(decisions, audited.with_entries(*tombstones), paths, audited != ledger)
+    title = f"Remove {text.count(len(tombstones), 'checkpoint')}"
+    return Change(title, ledger.with_entries(*tombstones), remove=paths), unread
 
 
 def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:

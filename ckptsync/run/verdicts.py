@@ -140,7 +140,7 @@ def verdict_on(
     scan, forward, health = findings.scan, findings.forward or _NO_PASS, None
     entry = entry.with_probe(forward.probe)
     before = Predecessors(run, task, entry, run.ledger.listed(), backlog)
-    status, reason = judge(scan, forward, before.diverged(scan.summary))
+    status, reason = judge(scan, forward, before.diverged())
     if scan.summary:
         health, summary = before.assess(scan.summary)
         scan = scan.replace(summary=summary if summary.rows else None)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,19 +53,22 @@ def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | 
     sharded = [Target(kind, p) for p in others for kind, shard in _SHARDS.items() if _any_match(shard, files[p])]
     # Plain weights below a whole model are its heads.
     plain = [] if kinds.get("") else [p for p in others if all(p != target.folder for target in sharded)]
-    # A config that lies elsewhere can be trusted for one model only.
-    configs = [_own_config(target, folder, names) for target in sharded]
+    sharded = [replace(target, config=_own_config(target, folder, names)) for target in sharded]
     if sharded and not kinds.get(""):
-        configs[0] = options.model_config or configs[0] or _shared_config(folder, names, beside)
-    built = [
-        Target(target.kind, target.folder, config) for target, config in zip(sharded, configs, strict=True) if config
-    ]
-    unbuilt = [target.folder for target, config in zip(sharded, configs, strict=True) if not config]
-    if not built and (plain or not saved):
-        raise Skipped(advice.for_a_loader(folder, names, sharded[0] if sharded else None))
-    # Each whole model may have one set of shards as its training state.
-    spare = [whole for whole in saved if not any(whole.folder.startswith(target.folder) for target in built)]
-    return Models([*built, *saved], [*unbuilt[len(spare) :], *plain])
+        # A config that lies elsewhere can be trusted for one model only.
+        config = options.model_config or sharded[0].config or _shared_config(folder, names, beside)
+        sharded[0] = replace(sharded[0], config=config)
+    if not any(target.config for target in sharded) and (plain or not saved):
+        raise Skipped(advice.for_a_loader(folder, names, next(iter(sharded), None)))
+    return _models(saved, sharded, plain)
+
+
+def _models(saved: Sequence[Target], sharded: Sequence[Target], plain: Sequence[str]) -> Models:
+    """Each whole model may have one set of shards with no config as its training state."""
+    built = [target for target in sharded if target.config]
+    without_state = [whole for whole in saved if not any(whole.folder.startswith(target.folder) for target in built)]
+    unbuilt = [target.folder for target in sharded if not target.config]
+    return Models([*built, *saved], [*unbuilt[len(without_state) :], *plain])
 
 
 def _kind(folder: Path, names: Collection[str], options: Options) -> Kind | None:

@@ -162,6 +162,10 @@ def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
                 *hashes,
                 len(tensors) == 1 and bool(_DATA_TENSOR.fullmatch(weights[0].name)),
             )
+    return _without_weights(tensors, hint, size, has_optimizer=has_optimizer)
+
+
+def _without_weights(tensors: Sequence[Tensor], hint: str, size: int, *, has_optimizer: bool) -> Content:
     name = hint.rpartition("/")[2]
     # Training state has no matrices that look learned, so the file's name may have misled.
     is_doubtful = any(len(tensor.shape) > 1 and "float" in tensor.dtype for tensor in tensors) and not has_optimizer

@@ -149,7 +149,7 @@ class Client:
             error = state.outcome and state.outcome.exception()
             if not isinstance(error, Conflict):
                 self.retries += 1
-                log.warning("retrying", run=self.subject, cause=str(error).split(";")[0])
+                log.warning("retrying", run=self.subject, cause=getattr(error, "cause", None))
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(on),
@@ -208,15 +208,15 @@ class Client:
             is_late = isinstance(error, httpx2.TimeoutException)
             cause = "no answer in time" if is_late else str(error) or type(error).__name__
             raise Unanswered(
-                f"Cannot reach the Hub at {urlsplit(endpoint()).hostname} ({cause.rstrip('.')}); "
-                "check the network and try again."
+                f"Cannot reach the Hub at {urlsplit(endpoint()).hostname} ({cause.rstrip('.')})",
+                "check the network and try again",
             ) from error
 
     def parse(self, response: Any) -> Any:
         try:
             return response.json()
         except ValueError:
-            raise Transient("The Hub's answer is not JSON; check HF_ENDPOINT and any proxy.") from None
+            raise Transient("The Hub's answer is not JSON", "check HF_ENDPOINT and any proxy") from None
 
     def _set_clock(self, date: str | None) -> None:
         with contextlib.suppress(TypeError, ValueError):
@@ -239,12 +239,12 @@ class Client:
             pause = _pause(response.headers, said)
             what = "commits" if _COMMIT_LIMIT in said else "requests"
             return Transient(
-                f"The Hub limits {what} just now; try again in {text.duration(pause or 60)}.", retry_after=pause
+                f"The Hub limits {what} just now", f"try again in {text.duration(pause or 60)}", retry_after=pause
             )
         if status >= 500 or status == 408:
             kind = Transient if status == 503 else Unanswered
             return kind(
-                f"The Hub is failing ({status}: {said}); try again later.", retry_after=_pause(response.headers, "")
+                f"The Hub is failing ({status}: {said})", "try again later", retry_after=_pause(response.headers, "")
             )
         if is_quota(said):
             return QuotaFull(f"The Hub's storage quota is full ({said}); free some or raise it.")
@@ -254,11 +254,11 @@ class Client:
             message = f"Something is missing from {self.subject} ({said}); check DEST and try again."
             return Missing(message, response.headers.get("X-Error-Code", ""))
         if status == 409 and ("conflicting operation" in said or re.search(_INSIDE_A_BUCKET, response.url.path)):
-            return Transient(f"The Hub is busy with {self.subject} ({said}); try again in a moment.")
+            return Transient(f"The Hub is busy with {self.subject} ({said})", "try again in a moment")
         if status in (409, 412):
             return Conflict(f"Other commits to {self.subject} keep coming first; try again when it is quieter.")
         if "LFS pointer" in said:
-            return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}; try again.")
+            return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}", "try again")
         if status == 402 or re.search("valid (token|Hugging Face secrets)", said):
             return NeedsPerson(f"The Hub refuses this ({said}); put that right and try again.")
         return Error(f"The Hub refuses a request for {self.subject} ({status}: {said}); run `ckptsync doctor`.")

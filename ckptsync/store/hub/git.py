@@ -139,7 +139,7 @@ class Git:
             try:
                 return self._client.request_once("POST", f"{self._api}/{route}", json=body)
             except Unanswered as error:
-                raise InDoubt(str(error)) from error
+                raise InDoubt(error.cause, "try again") from error
 
         return self._client.retrying(attempt)
 

@@ -392,7 +392,7 @@ class RepoStore(Store):
         except InDoubt as error:
             # The call may still act, so the lease must run its course. It now keeps us waiting too.
             ours.discard(lease.nonce)
-            log.warning("retrying", run=str(self.dest), cause=str(error).split(";")[0])
+            log.warning("retrying", run=str(self.dest), cause=error.cause)
             raise Conflict(str(error)) from error
         except Error:
             ours.discard(lease.nonce)

@@ -261,9 +261,9 @@ class Transfers:
                     stall_with_queue *= 2
                 except TimeoutError:
                     waited, stall = stall, stall * 2
-                    raise Transient(f"A transfer stood still for {text.duration(waited)}; try again later.") from None
+                    raise Transient(f"A transfer stood still for {text.duration(waited)}", "try again later") from None
                 except ChildDied as death:
-                    raise Transient(f"The transfer process died ({death}); try again.") from None
+                    raise Transient(f"The transfer process died ({death})", "try again") from None
 
         if patient:
             self._client.retrying(attempt, cancel=control.cancel, headway=lambda: furthest // _HEADWAY)
@@ -291,7 +291,7 @@ class Transfers:
         if order["do"] == "upload" and not _PLAINLY_THE_NETWORK.search(said):
             self.forget()
         self._tokens.clear()
-        return Transient(f"A transfer failed ({said}); try again later.")
+        return Transient(f"A transfer failed ({said})", "try again later")
 
     def _access(self, right: str) -> Row:
         route = self._token_route.format(right)

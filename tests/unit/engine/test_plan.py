@@ -93,15 +93,15 @@ def test_a_pending_one_that_a_newer_good_one_displaces_is_not_checked():
 
 def test_only_what_is_to_be_sent_is_worth_a_copy_and_a_few_spares_are_linked():
     pins = plan(situation([*BACKLOG, local(11, State.SETTLING)], rules={"keep": 1}, rotated=[1])).pins
-    by_method = {method: [pin.stat_hash for pin in pins if pin.method is method] for method in Method}
+    by_method = {method: [key for key in pins if pins[key] is method] for method in Method}
     assert by_method[Method.LINK_OR_COPY] == ["c11", "c10"]
     assert (len(by_method[Method.LINK]), by_method[Method.KEEP]) == (8, ["c1"])
 
 
 def test_a_name_that_the_trainer_uses_again_is_copied_but_not_in_the_grace_time():
     saved_again = situation([local(1)], [stored(1, stat_hashes=("before",), sample_hash="other", bytes=1)])
-    assert [pin.method for pin in plan(saved_again).pins] == [Method.COPY_OR_LINK]
-    assert [pin.method for pin in plan(dataclasses.replace(saved_again, phase=Phase.GRACE)).pins] == [Method.LINK]
+    assert [*plan(saved_again).pins.values()] == [Method.COPY_OR_LINK]
+    assert [*plan(dataclasses.replace(saved_again, phase=Phase.GRACE)).pins.values()] == [Method.LINK]
 
 
 def test_a_full_spool_gives_up_spares_then_what_the_hub_has_and_milestones_last():
