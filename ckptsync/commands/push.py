@@ -158,10 +158,14 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
     waiting, notes, stored_as = run_state.waiting(), list(run_state.notes), run_state.situation.stored_as
     folders = {event.entry.folder for event in events if isinstance(event, Published | Judged)}
     here = [entry for key, entry in stored_as.items() if key in run_state.situation.snapshot.found]
-    folders.update(entry.folder for entry in lines.of_one_run(here)[:1])
+    folders.update(entry.folder for entry in lines.of_one_run(e for e in here if not e.deleted)[:1])
     newest = lines.newest_first([*here, *run_state.plan.unsent])[:1]
     if newest and isinstance(newest[0], Unsent) and newest[0].name not in {row.name for row in waiting}:
         notes.append(f"{newest[0].name} is not sent, since no rule would keep it")
+    deleted = [entry.name for entry in here if entry.deleted]
+    notes += [
+        f"{name} was deleted from the Hub, and is sent again only if it is pushed by name" for name in deleted[:5]
+    ]
     notes += [event.words(run.dest) for event in events if isinstance(event, NewLine)]
     notes += [event.words for event in events if isinstance(event, WentBack)]
     notes += filter(None, [lines.note_on(run.ledger.listed(), run.rules)])

@@ -112,7 +112,8 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
     """Puts it where its trainer had it. Whatever else lies there is set aside, once the files have arrived."""
     manifest = run.store.manifest(entry)
     payloads = parts.files_for(manifest, run.settings.node)
-    place, is_shared = placement.place_of(entry, payloads, root), len(payloads) < len(manifest.payloads)
+    place = placement.place_of(entry, payloads, placement.source_of(entry, run.ledger.listed(), root))
+    is_shared = len(payloads) < len(manifest.payloads)
     beside = place.folder if place.is_its_own else root / entry.folder
     with staging_for(beside, str(run.settings.node) if is_shared else "") as staging:
         entry = choice.checked(run, task, entry, staging)
@@ -149,7 +150,8 @@ def _give_it_its_other_names(run: Run, resumed: Resumed, root: Path) -> list[str
     names = {*(entry.also_named if entry else ()), *filter(placement.says_last, of_its_line)}
     with staging_for(path.with_name(".names"), "") as staging:
         lasts = placement.lasts_beside(path)
-        wanted = {root / name for name in names} | ({path.with_name("last.ckpt")} if lasts else set())
+        source = placement.source_of(entry, listed, root) if entry else root
+        wanted = {source / name for name in names} | ({path.with_name("last.ckpt")} if lasts else set())
         others = [
             other for other in {*wanted, *lasts} - {path} if os.path.lexists(other) and not is_same_save(other, path)
         ]
@@ -219,7 +221,7 @@ def _with_the_best(run: Run, task: Task, resumed: Resumed, root: Path) -> Iterat
                 raise BadCheckpoint(
                     "it is not complete on this disk" if hub.is_offline() else "it is not stored; see --keep-best"
                 )
-            _restore(run, task, Choice(), entry.replace(name=name), root, [])
+            _restore(run, task, Choice(), entry.replace(name=name, series=""), root, [])
         except BadCheckpoint as error:
             yield f"{best.name}, which load_best_model_at_end would load, is not restored: {str(error).rstrip('.')}"
             return

@@ -57,14 +57,16 @@ class Webhook:
         if status.behind:
             waited = text.duration(time.time() - (status.waiting_since or 0))
             now["behind"] = f"a checkpoint has waited {waited} for a good copy. {status.error or ''}".strip()
-        for problem in status.of_kind("gone"):
-            now["gone"] = str(problem.as_error(status.dest))
+        for problem in status.of_kind("gone", "marked bad"):
+            now[problem.kind] = str(problem.as_error(status.dest))
         if isinstance(worker.error, NeedsPerson):
             now["needs a person"] = str(worker.error)
         elif worker.error and "needs a person" in before:
             now["needs a person"] = before["needs a person"]
         for event in now.keys() - before.keys():
             self._post(status.dest, event, now[event])
+        if not now and status.of_kind("rejected", "suspect", "damaged", "pending"):
+            now = before
         if before and not now:
             self._post(status.dest, "recovered", "it is in order again")
         if now.keys() != before.keys():

@@ -23,7 +23,7 @@ from ckptsync.engine.pipeline import (
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import BadCheckpoint, Cancelled, Error, QuotaFull
-from ckptsync.hooks.delete_local import deletable, delete_local
+from ckptsync.hooks.delete_local import deletable, delete_local, may_be_no_save
 from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.record import Damaged
@@ -107,10 +107,15 @@ class Work:
         return Report(Outcome.FINISHED)
 
     def _delete_local(self, task: Task, situation: Situation, plan: Plan) -> None:
-        if any(entry.folder not in situation.stored_as for entry in plan.unsent) and not plan.uploads:
+        if any(e.folder not in situation.stored_as and not e.is_alias for e in plan.unsent) and not plan.uploads:
             self._notes.add("checkpoints that were never sent, as no rule keeps them, are not deleted here")
         snapshot, busy = situation.snapshot, [job.key for job in (*plan.jobs, *plan.later)]
         same = {key: m.entry for key, m in situation.matches.items() if m.relation == "same" and key in snapshot.found}
+        if any(may_be_no_save(snapshot.found[key], entry, situation.ledger.rules) for key, entry in same.items()):
+            self._notes.add(
+                "checkpoints whose number is not known to be a step are not deleted here; "
+                "if it is one, name it as {step} in --checkpoints"
+            )
         delete_local(self._run, task, snapshot.root, deletable(snapshot, situation.ledger, same, busy), self._notes)
 
     def _explaining_failures(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:

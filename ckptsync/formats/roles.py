@@ -33,6 +33,7 @@ _OPTIMIZER = _any_of(
     "opt_state(_dict)?|adamw?|muon",
     "param_groups",
 )
+_STATE_KEY = _any_of(_OPTIMIZER.pattern, "opt|state|[mv]|[mn]u|.*moment.*|velocity|trace|grads?")
 _AVERAGE = _any_of(r"(?!non?[_-]ema)(.*[_-])?(ema|swa)([_\d-].*)?", "shadow(_params)?", "ema(callback|model)")
 _OTHER_KEY = _any_of(
     "callbacks?|loops|hyper_parameters|hparams|args|config|metrics|history|losses|early_stop(ping|per)?",
@@ -90,6 +91,12 @@ def second_guess(role: TensorRole, name: str) -> TensorRole:
     """A tensor's role in a checkpoint that seems to have no weights, as `ema.pt` or `with_optimizer.pt` alone does."""
     is_model = role is TensorRole.OPTIMIZER and _MODEL.fullmatch(name.partition(".")[0]) and not is_moment(name)
     return TensorRole.WEIGHT if is_model or role is TensorRole.AVERAGE else role
+
+
+def is_a_layers(name: str) -> bool:
+    """Whether it is named as a layer's own tensor is, with nothing to say that it is an optimizer's for that layer."""
+    keys = re.split("[./]", name)
+    return keys[-1] in _LAYER_KEYS and not (is_moment(name) or any(map(_STATE_KEY.fullmatch, keys)))
 
 
 @lru_cache(maxsize=64)

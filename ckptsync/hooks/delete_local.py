@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptsync.model.entry import Entry
+from ckptsync.model import retention
+from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.ledger import Ledger
 from ckptsync.run import Run, auditing, pruning
 from ckptsync.run.download import is_copy_of
@@ -40,7 +41,7 @@ def deletable(snapshot: Snapshot, ledger: Ledger, stored: Mapping[str, Entry], b
     spared = {*_needed_by_the_trainer(found, stored), *busy}
     deletions = []
     for key, entry in stored.items():
-        if key in spared or not found[key].number:
+        if key in spared or not found[key].number or may_be_no_save(found[key], entry, ledger.rules):
             continue
         was_replaced = entry.removed_at and not entry.deleted and _counts_steps(found[key], entry)
         stand_in = newest_good.get(entry.line, entry) if was_replaced else entry
@@ -48,6 +49,11 @@ def deletable(snapshot: Snapshot, ledger: Ledger, stored: Mapping[str, Entry], b
         if is_stored and not (entry.bad or entry.suspect or snapshot.is_root(found[key])):
             deletions.append(Deletion(found[key], entry, stand_in))
     return deletions
+
+
+def may_be_no_save(found: Found, entry: Entry, rules: Rules) -> bool:
+    """Whether the rules may remove its stored copy, on the mere guess that later ones replace it."""
+    return bool(found.number) and not (_counts_steps(found, entry) or retention.stays_for_good(entry, rules))
 
 
 def _counts_steps(found: Found, entry: Entry) -> bool:

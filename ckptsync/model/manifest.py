@@ -123,6 +123,10 @@ class Save(Record):
     """A hash of the folder that it was saved in, for each node. A folder that is made anew has another."""
     sites: tuple[str, ...] = ()
     """A hash of that folder's machine and path, for each node."""
+    run_id: str | None = None
+    """A hash of how the history in it begins, if it has one. Saves that differ in this are of two runs."""
+    tag: str | None = None
+    """What in its name may be the run's or the save's: a time, a long number or a hash. A run's stays the same."""
     weights_id: str | None = None
     """A hash of samples of its weights, which is the same in any file and format."""
     is_alias: bool = False
@@ -152,7 +156,7 @@ class Save(Record):
     written_at: Time | None = None
     """Its files' own time, where that lay in the future and `saved_at` is the time when it was found."""
     seen_until: Time | None = None
-    """The latest file time in its source when it was found, where that lay in the future."""
+    """The latest file time in its source when it was found."""
 
     source_folder: Literal["."] | SafePath | None = Field(None, alias="lay_in")
     """The folder of the source in which its files lay, unless that was a folder of its own with its name."""

@@ -37,7 +37,7 @@ _DATE = (
     r"20[2-9]\d[-_]?(0[1-9]|1[0-2])[-_]?(0[1-9]|[12]\d|3[01])([-_t+ ]?[0-2]\d([-_:]?[0-5]\d){1,2})?"
     r"|[0-2]\d([-:][0-5]\d){2}|1[5-9]\d{8}"
 )
-_HASH = r"(?<![a-z])(?=[a-f\d]{8})[a-f]*(\d+[a-f]+){2}[a-f\d]*(?![a-z])"
+_HASH = r"(?<![a-z])(?=[a-f\d]{8})(?!ba\d+(?![a-f\d]))(?=[a-f]*\d)(?=\d*[a-f])[a-f\d]+(?![a-z])"
 _MEASURE = r"((?<=[_=])-)?\d+(\.\d+(e[-+]?\d+)?|e[-+]\d+)|(?<==)(-\d+|nan|-?inf)|\d+(x\d+)?[bm](?![a-z])|\d+x\d+"
 _NUMBER = re.compile(
     rf"(?<!\d)(?:\d{{1,9}}\.\d{{1,3}}k(?![a-z])|(?P<time>{_DATE})(?!\d)|(?P<measure>{_HASH}|{_MEASURE})|\d+(k(?![a-z]))?)"
@@ -48,6 +48,7 @@ _METRIC = re.compile(
     r"|psnr|ssim|r?mse|mae|val|valid|eval|best"
 )
 _SETTING = re.compile(r".*(lr|rate|decay|ratio)|wd|drop(out)?|temp(erature)?|alpha|beta|gamma|lambda|eps|momentum")
+_SEEN_SO_FAR = re.compile(r"(tokens?|tok|samples|examples|images|frames)(seen)?")
 _A_LENGTH = re.compile(r"(max|warmup|total|num|decay|from)[-_]?[a-z]*[-_=]?$|(steps|iters|epochs)[-_=]?$")
 _A_MODEL = re.compile(r"|model|weights|net|network|state|save|backup")
 _USUAL_SIZES = (128, 224, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
@@ -139,6 +140,8 @@ def _counts(match: re.Match[str], previous: Counts | None) -> Counts:
     # By itself, `e1` is more often an experiment than an epoch.
     if word == "e" and match.string != f"e{match[0]}":
         return Counts.EPOCHS
+    if word == "s" and previous is Counts.EPOCHS:
+        return Counts.STEPS
     if by_word:
         return by_word
     if previous and not word and re.search(r"\d[-_]$", before):
@@ -169,6 +172,19 @@ def series_of(path: str, step: int | None, epoch: float | None = None) -> str:
     return "/".join([*folders, _with_blanks(re.sub(r"-v\d+(?=\.ckpt$)", "", name), step, epoch)])
 
 
+def tag_of(path: str, step: int | None) -> str | None:
+    """The times, job numbers and hashes in a name. One name cannot show whether they are the save's or the run's."""
+
+    def is_ambiguous(field: Field) -> bool:
+        if field.counts is Counts.TIME:
+            return sum(map(str.isdigit, field.text)) not in (1, 2, 8)
+        if field.counts is Counts.NOTHING:
+            return bool(re.fullmatch(_HASH, field.text))
+        return len(field.text) > 4 and field.value > (step or 0) + 1 and field.counts is not Counts.STEPS
+
+    return " ".join(field.text for field in parse(path.rpartition("/")[2]).fields if is_ambiguous(field)) or None
+
+
 def is_numbered_as_a_run(series: str) -> bool:
     """Whether its saves have a name each. `last.pt`, `best_500.pt` and a final model are a run's other names."""
     return "#" in series and not re.search("best|last|latest|final", parse(series.rpartition("/")[2]).label)
@@ -189,7 +205,9 @@ def _with_blanks(name: str, step: int | None, epoch: float | None) -> str:
     is_alone = len(counters) == 1 and not name.isdecimal()
     moving: list[Field] = []
     for previous, field, following in zip((None, *fields), fields, (*fields[1:], None), strict=False):
-        if field.counts is Counts.NOTHING:
+        if _SEEN_SO_FAR.fullmatch(field.word) and field is not its_step:
+            moves = bool(moving)
+        elif field.counts is Counts.NOTHING:
             moves = _is_measured(field, comes_late=bool(moving))
         else:
             # `checkpoint_2_5000` is an epoch and a step, and `backup-270-2-70` a step with what follows from it.
@@ -219,8 +237,15 @@ def _counts_saves(field: Field, epoch: float | None, *, is_alone: bool) -> bool:
 
 def _is_measured(field: Field, *, comes_late: bool) -> bool:
     """Whether it is a metric or a save's hash, and no setting. Those are round, and tend to come first."""
-    if _METRIC.fullmatch(field.word) or field.text in ("nan", "inf", "-inf"):
+    if field.text in ("nan", "inf", "-inf"):
         return True
+    if _METRIC.fullmatch(field.word) and not re.search(r"grad[-_]?acc\W?_?$", field.before):
+        # As a weight, in `aux_loss0.01`, it has one digit that counts.
+        return (
+            comes_late
+            or ("." in field.text and len(field.text.replace(".", "").lstrip("-0")) > 1)
+            or "=" in field.before
+        )
     if re.fullmatch(_HASH, field.text):
         return comes_late
     if _SETTING.fullmatch(field.word) or not (decimal := re.fullmatch(r"-?(\d+)\.(\d+)", field.text)):

@@ -5,7 +5,8 @@ took it over. Going back past saves that are bad or suspect begins a new generat
 begins a new line, since those may be a finished run.
 
 File times alone mislead after `cp -r`, and steps alone after a rollback. So a save has gone back only if it was saved
-after a later one had been found, both by the disk's clock. Any other takes its place by its step.
+after a later one had been found, both by the disk's clock, or if the line has other weights at its very step. Any other
+takes its place by its step.
 """
 
 import heapq
@@ -35,7 +36,7 @@ class Claims:
     """The new saves whose file times come from a copy, by folder."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     """What is known about one line, at the time of the save that is being placed."""
 
@@ -49,6 +50,20 @@ class _Line:
     """Of those that had been found by then."""
     top: Order = field(default_factory=lambda: Order(0, 0, 0))
     is_taken_over: bool = False
+    weights_at: dict[tuple[int, int], str] = field(default_factory=dict)
+    """By generation and step."""
+    run_id: str | None = None
+    steps_by_tag: dict[str | None, set[int | None]] = field(default_factory=lambda: defaultdict(set))
+
+    def admits(self, save: Save) -> bool:
+        """Whether nothing shows it to be of another run. A tag that all of several saves have is the run's."""
+        has_a_tag = len(self.steps_by_tag) == 1 and len(next(iter(self.steps_by_tag.values()))) > 1
+        has_another_tag = has_a_tag and None not in (save.tag, *self.steps_by_tag) and save.tag not in self.steps_by_tag
+        return not has_another_tag and (not save.run_id or self.run_id in (None, save.run_id))
+
+    def has_other_weights_at(self, generation: int, save: Save) -> bool:
+        is_exact = save.counts == "steps" and save.step is not None and save.weights_id
+        return bool(is_exact) and self.weights_at.get((generation, save.step or 0)) not in (None, save.weights_id)
 
 
 def place(known: Iterable[Entry], new: Iterable[E], claims: Claims, *, as_one: bool = False) -> list[E]:
@@ -94,7 +109,8 @@ class _Placer:
             seen_in = self._lines[found.line]
             seen_in.latest = max(seen_in.latest or found, found, key=lambda entry: entry.order)
         line, generation = self._continued_by(save)
-        name = line.name if line else line_name(save, generation)
+        names = (line_name(save, number) for number in itertools.count(generation))
+        name = line.name if line else next(name for name in names if name not in self._lines)
         began = line and line.began.get(generation)
         step = save.step if save.step is not None else line.top.step if line else 0
         sequence = max(save.order.sequence, self._first_free_sequence(save, line) if line else 0)
@@ -124,9 +140,10 @@ class _Placer:
         generation = max((g for g, time in line.began.items() if time <= save.file_time), default=min(line.began))
         if save.folder in self._claims.copied or save.file_time > save.horizon + _SKEW:
             generation = latest.order.generation if latest else min(line.began)
-        elif latest and generation <= latest.order.generation:
-            generation = latest.order.generation
-            if goes_back(save, latest):
+        else:
+            generation = max(generation, latest.order.generation if latest else 0)
+            is_behind = latest and latest.order.generation == generation and goes_back(save, latest)
+            if is_behind or line.has_other_weights_at(generation, save):
                 passed = (e for e in line.members if e.order.generation == generation and not e.is_alias)
                 is_a_fork = not self._as_one and any(e.may_be_good and goes_back(save, e) for e in passed)
                 return None if is_a_fork else line, generation + 1
@@ -134,14 +151,21 @@ class _Placer:
 
     def _likeliest_line(self, save: Entry) -> _Line | None:
         """Of the source's own lines, or else of those that it took over, the last that had begun by then."""
-        lines = list((self._lines if self._as_one else self._by_series[save.series]).values())
+        lines = [*self._lines.values()] if self._as_one else self._that_admit(save)
         own = [line for line in lines if self._as_one or not line.sources.isdisjoint(save.sources)]
         if len(choice := [*own, *(line for line in lines if line.is_taken_over)]) > 1:
             alive = [line for line in own if any(not entry.removed_at for entry in reversed(line.members))]
             choice = alive or choice
         choice.sort(key=lambda line: min(line.began.values()))
-        begun = [line for line in choice if min(line.began.values()) <= save.file_time]
-        return begun[-1] if begun else next(iter(choice), None)
+        if begun := [line for line in choice if min(line.began.values()) <= save.file_time]:
+            # A run that was copied over another may have begun before it.
+            return max(reversed(begun), key=lambda line: min(line.began) if line in own else 0)
+        # What was saved before a source forked is not of the fork.
+        return next((line for line in choice if self._as_one or line not in own or not min(line.began)), None)
+
+    def _that_admit(self, save: Entry) -> list[_Line]:
+        lines = [line for line in self._by_series[save.series].values() if line.admits(save)]
+        return [line for line in lines if save.tag and save.tag in line.steps_by_tag] or lines
 
     def _was_overtaken(self, save: Entry, line: _Line) -> bool:
         """Whether another source has gone on from where this one stood, so that the two have forked."""
@@ -170,7 +194,10 @@ class _Placer:
         line.began.setdefault(entry.order.generation, entry.generation_began_at)
         line.is_taken_over |= entry.digest in self._claims.held
         if not entry.is_alias:
-            line.top = max(line.top, entry.order)
+            line.top, line.run_id = max(line.top, entry.order), entry.run_id or line.run_id
+            line.steps_by_tag[entry.tag].add(entry.step)
+            if entry.weights_id and entry.step is not None:
+                line.weights_at[entry.order.generation, entry.step] = entry.weights_id
             heapq.heappush(self._unseen, (entry.horizon, next(self._count), entry))
             for series in filter(None, [entry.series, self._claims.held.get(entry.digest)]):
                 self._by_series[series][line.name] = line

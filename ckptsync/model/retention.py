@@ -164,6 +164,11 @@ def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
     return {decision.entry.folder for decision in plan(entries, rules) if decision.keep}
 
 
+def stays_for_good(entry: Entry, rules: Rules) -> bool:
+    """Whether no number of later saves would remove it."""
+    return _keeps_all(rules) or entry.mark == "keep" or is_milestone(entry, rules)
+
+
 def _keeps_all(rules: Rules) -> bool:
     return rules.keep == "all" or not (rules.keep or rules.keep_every or rules.keep_best or rules.keep_steps)
 

@@ -68,7 +68,10 @@ class LocalSaves:
         fresh = [save for save in self._saves if save.folder not in stored_as]
         claims = placing.Claims(held, copied(fresh, self._snapshot, stored_as))
         own = {entry.line for entry in known if entry.digest in held or sources.intersection(entry.sources)}
-        return own, placing.place(known, fresh, claims, as_one=self._run.rules.group_by == "none")
+        listed = [entry for entry in known if not entry.removed_at]
+        heads = {entry.line: entry for entry in listed}.values()
+        named_after_it = {head.line for head in heads if placement.source_of(head, listed, self._root) != self._root}
+        return own or named_after_it, placing.place(known, fresh, claims, as_one=self._run.rules.group_by == "none")
 
     def damage_in(self, entry: Entry) -> str | None:
         """What the tensor scan, and the comparison with the last good one, have against one that was not sent."""

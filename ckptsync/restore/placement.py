@@ -17,7 +17,7 @@ from ckptsync.model import naming
 from ckptsync.model.destination import storable
 from ckptsync.model.manifest import Save
 from ckptsync.model.record import fingerprint
-from ckptsync.source import trainers
+from ckptsync.source import takeovers, trainers
 
 _STAGING = ".ckptsync-pull-"
 _SET_ASIDE = ".ckptsync-set-aside"
@@ -88,6 +88,14 @@ class Location(NamedTuple):
     is_its_own: bool
     """The folder holds nothing else."""
     files: dict[str, Path]
+
+
+def source_of(save: Save, others: Iterable[Save], root: Path) -> Path:
+    """The folder that its name starts from. That is the one above `root`, if `root` is for one of a source's runs."""
+    tops = {other.series.partition("/")[0] for other in others if other.sources == save.sources and "/" in other.series}
+    if not save.series.startswith(f"{root.name}/") or set(takeovers.source_ids(root)).intersection(save.sources):
+        return root
+    return root.parent if len(tops) > 1 or set(takeovers.source_ids(root.parent)).intersection(save.sources) else root
 
 
 def place_of(save: Save, files: Collection[str], root: Path) -> Location:

@@ -17,6 +17,7 @@ from ckptsync.run import Run, Task, auditing, download, rules, verdicts
 from ckptsync.source.discover import names
 
 T = TypeVar("T")
+_LARGE = 1 << 20
 
 
 class IsParent(UsageError):
@@ -106,11 +107,14 @@ def _foreign_weights(run: Run) -> BadCheckpoint | None:
     is_unused = run.store.exists and not (
         run.ledger.checkpoints or run.ledger.closed_parts or run.store.was_interrupted
     )
-    paths = (path for path in (run.store.list("") if is_unused else ()) if not path.startswith(".ckptsync/"))
-    if not (path := min(filter(names.is_weights, paths), default=None)):
+    files = {p: file for p, file in (run.store.list("") if is_unused else {}).items() if not p.startswith(".ckptsync/")}
+    large = (path for path, file in files.items() if file.bytes > _LARGE and names.could_be_weights(path))
+    # Some publish each checkpoint as a branch.
+    refs = run.store.other_refs() if is_unused and not run.dest.prefix else ()
+    if not (path := next(iter([*filter(names.is_weights, files), *large, *refs]), None)):
         return None
     return BadCheckpoint(
-        f"{run.dest} holds weights that ckptsync did not store, such as {path}",
+        f"{run.dest} may hold weights that ckptsync did not store, such as in {path}",
         "fetch them with `hf download`, or give DEST a prefix of its own for a new run",
     )
 
@@ -129,6 +133,7 @@ def named(run: Run, name: str | None) -> list[Entry]:
     wanted = name.rstrip("/")
     for matches in (
         lambda e: wanted == e.name,
+        lambda e: wanted in e.also_named,
         lambda e: wanted in (e.folder, run.dest.path(e.folder), e.line),
         lambda e: wanted == e.name.rpartition("/")[2] or (len(wanted) >= 8 and e.digest.startswith(wanted)),
     ):
@@ -209,9 +214,11 @@ class Choice:
         return [note]
 
     def _in_question(self, run: Run, among: Callable[[], list[Entry]] | None) -> list[Entry]:
-        """Good or not, in order of preference. Another experiment never stands in for the latest."""
+        """Good or not, in order of preference. Training never goes on from another experiment than the latest."""
         entries, step = (among and among()) or named(run, self.name), self.step
         if self.name is None and step is None and not self.best:
+            usable = {entry.line for entry in entries if self.resumable or not entry.bad}
+            entries = [entry for entry in entries if entry.line in usable] or entries
             entries = lines.of_one_run(entries, run.rules, resumable=self.resumable)
         if step is not None and not (entries := [entry for entry in entries if entry.step == step]):
             raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows what it has.")

@@ -108,6 +108,7 @@ def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None
 def _went_back(ledger: Ledger, new: Entry) -> Iterator[WentBack]:
     """Only the first of a generation that is listed has gone back."""
     series = (e for e in ledger.checkpoints.values() if e.series == new.series and e.step is not None)
+    series = (e for e in series if not (e.is_alias or new.is_alias))
     alike = (e for e in series if e.line == new.line or not set(e.sources).isdisjoint(new.sources))
     latest = max(alike, key=lambda entry: entry.order, default=None)
     if latest and latest.order.generation < new.order.generation and new.order.step < latest.order.step:

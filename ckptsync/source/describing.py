@@ -55,14 +55,15 @@ def describe(
     logs = snapshot.logs_of({candidate.name for candidate in candidates})
     stated = metrics.of(candidates, logs, metric, snapshot.numbers, alone=len(snapshot.found) == 1)
     now, saves = snapshot.taken_at, {}
-    horizon = max((f.saved_at for f in snapshot.found.values() if now < f.saved_at < now + times.MOST_SKEW), default=0)
+    horizon = max((f.changed_at for f in snapshot.found.values() if f.changed_at < now + times.MOST_SKEW), default=0)
     for candidate in candidates:
         try:
             sample_hash = candidate.files.sample_hash(with_names=not candidate.one_file)
         except OSError:
             continue
-        save, (step, counts, scores) = candidate.save, stated[candidate.stat_hash]
-        seen_until = horizon if horizon > save.found_at else None
+        save, (step, counts, scores, run_id) = candidate.save, stated[candidate.stat_hash]
+        # The disk's clock may be behind ours. One checkpoint or one node's part shows too little to go by it.
+        seen_until = horizon if horizon > (save.found_at if named or is_part else 0) else None
         # What a person pushes by name is the newest, however old its files are.
         placed_at = (seen_until or save.found_at) if named else save.file_time
         headers = formats.outline(candidate.files.folder, candidate.weights)
@@ -72,6 +73,8 @@ def describe(
             counts=counts,
             metrics=scores,
             series=series_in_source(found, snapshot, step, scores.get("epoch")) if found else save.series,
+            run_id=None if is_part else run_id,
+            tag=naming.tag_of(save.name, step),
             has_optimizer=save.has_optimizer or headers.has_optimizer,
             names_hash=None if is_part else headers.names_hash or _file_types(candidate.weights),
             weights_id=None if is_part else headers.weights_id,
@@ -107,7 +110,7 @@ def _file_types(paths: Collection[str]) -> str:
 def series_in(snapshot: Snapshot) -> list[Series]:
     by_series = defaultdict(list)
     for found in sorted(snapshot.found.values(), key=lambda found: (found.saved_at, found.number or ())):
-        step, _, scores = metrics.inside(candidate_of(found, snapshot), None)
+        step, _, scores, _ = metrics.inside(candidate_of(found, snapshot), None)
         by_series[series_in_source(found, snapshot, step, scores.get("epoch"))].append((found, step))
     return [_series(*zip(*members, strict=True)) for _, members in sorted(by_series.items())]
 

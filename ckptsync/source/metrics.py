@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from ckptsync import formats
 from ckptsync.formats.contents import Scalar
 from ckptsync.model import naming
+from ckptsync.model.record import fingerprint
 from ckptsync.model.signs import TRAINING_LOSS
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.discover import names
@@ -20,6 +21,7 @@ from ckptsync.source.logs import STEP_KEYS, Log, LogBlock, LogRow, as_step
 from ckptsync.util import text
 
 Metrics = dict[str, float | None]
+Unit = Literal["steps", "epochs"] | None
 
 _MAX_STORED = 20
 _HOLDERS = ("", "state.", "train_state.", "trainer.", "meta.")
@@ -51,8 +53,9 @@ class Stated(NamedTuple):
     """What a checkpoint's name, files and logs say about it."""
 
     step: int | None
-    counts: Literal["steps", "epochs"] | None
+    counts: Unit
     metrics: Metrics
+    run_id: str | None = None
 
 
 def of(
@@ -69,10 +72,10 @@ def of(
     """
     stated, moments = {}, {}
     for candidate in candidates:
-        step, counts, found = inside(candidate, metric)
+        step, counts, found, run_id = inside(candidate, metric)
         if step is None and alone:
             step = last_logged_step(logs[candidate.name])
-        stated[candidate.stat_hash] = Stated(step, counts, in_name(candidate.name) | found)
+        stated[candidate.stat_hash] = Stated(step, counts, in_name(candidate.name) | found, run_id)
         if step is not None:
             moments[candidate.stat_hash] = Moment.of(candidate.name, step, found)
     logged = {group: in_logs(group, set(moments.values()), numbers) for group in set(logs.values())}
@@ -86,25 +89,26 @@ def of(
 def inside(candidate: Candidate, metric: str | None) -> Stated:
     """What a checkpoint's own files state. The number in its name stands in for the step."""
     values = _values_in(candidate.files, candidate.weights)
-    step, found = _step_among(values), _metrics_among(values, metric)
+    step, found, run_id = _step_among(values), _metrics_among(values, metric), None
     with contextlib.suppress(formats.Torn, OSError, KeyError, TypeError):
         if "trainer_state.json" in candidate.files.stats:
-            step, logged = _trainer_state(candidate.files.path("trainer_state.json"))
+            step, _, logged, run_id = _trainer_state(candidate.files.path("trainer_state.json"))
             found |= logged
     epoch = as_step(values["epoch"]) if isinstance(values.get("epoch"), int) else None
+    return Stated(*_step_of(candidate, step, epoch), found, run_id)
+
+
+def _step_of(candidate: Candidate, step: int | None, epoch: int | None) -> tuple[int | None, Unit]:
+    """Chooses among the number in its name, and the step and the epoch inside it."""
     if not (number := candidate.number):
-        return (
-            Stated(step, "steps", found)
-            if step is not None
-            else Stated(epoch, None if epoch is None else "epochs", found)
-        )
+        return (step, "steps") if step is not None else (epoch, None if epoch is None else "epochs")
     # One may count the steps that are done, and the other name the last of them.
     if number.is_step or (step is not None and number.is_deliberate and abs(step - number.value) <= 1):
-        return Stated(number.value, "steps", found)
+        return number.value, "steps"
     if step is not None:
-        return Stated(step, "steps", found)
+        return step, "steps"
     is_an_epoch = number.value in (epoch, Moment.of(candidate.name, number.value, {}).epoch)
-    return Stated(number.value, "epochs" if is_an_epoch else None, found)
+    return number.value, "epochs" if is_an_epoch else None
 
 
 def _values_in(files: Files, weights: Collection[str]) -> dict[str, Scalar]:
@@ -131,11 +135,15 @@ def _metrics_among(values: Mapping[str, Scalar], metric: str | None) -> Metrics:
     return found | {metric: found[held[0]]} if metric and held and metric not in found else found
 
 
-def _trainer_state(path: Path) -> tuple[int | None, Metrics]:
+def _trainer_state(path: Path) -> Stated:
     state = formats.read_json(path)
     step = as_step(state["global_step"])
-    rows = (LogRow(as_step(row.get("step")), None, row) for row in state["log_history"] if isinstance(row, dict))
-    return step, _numbers({"epoch": state.get("epoch")}) | _at_steps(rows, [step or 0])[step or 0]
+    rows = [LogRow(as_step(row.get("step")), None, row) for row in state["log_history"] if isinstance(row, dict)]
+    metrics = _numbers({"epoch": state.get("epoch")}) | _at_steps(rows, [step or 0])[step or 0]
+    steps = sorted({row.step for row in rows if row.step is not None})
+    # A history that was cut short does not begin with its first interval, and begins elsewhere in each save.
+    is_whole = len(steps) > 1 and 2 * steps[0] <= steps[1]
+    return Stated(step, "steps", metrics, fingerprint(_numbers(rows[0].values))[:8] if is_whole else None)
 
 
 def in_name(name: str) -> Metrics:

@@ -1,5 +1,6 @@
 """Tells from a checkpoint's file names and configs which models it holds, and how each can be loaded."""
 
+import contextlib
 import json
 import re
 from collections import defaultdict
@@ -10,8 +11,19 @@ from typing import Any, NamedTuple
 
 from ckptsync.checks.forward import advice
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import REFERENCE, USE_LOADER, VARIANT, Failed, Kind, Skipped, Target
-from ckptsync.formats.roles import TensorRole, role_of_file
+from ckptsync.checks.forward.worker.protocol import (
+    LARGEST_HEAD,
+    REFERENCE,
+    USE_LOADER,
+    VARIANT,
+    Failed,
+    Kind,
+    Skipped,
+    Target,
+)
+from ckptsync.formats import contents
+from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.roles import TensorRole, role_of, role_of_file
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which `from_pretrained` looks for them."""
@@ -22,6 +34,7 @@ _SHARDS: dict[Kind, str] = {
     "zero": r"(zero_pp_rank_0_)?mp_rank_00_model_states\.pt",
     "ranks": r"model_world_size_\d+_rank_0\.pt|pytorch_model_fsdp(_0)?\.bin",
 }
+_LIBRARY_FILE = re.compile(r"((diffusion_)?pytorch_|adapter_)?model([-.].*|_fsdp.*)|consolidated.*")
 _NOT_TRAINED = ("safety_checker/",)
 
 
@@ -30,7 +43,7 @@ class Models(NamedTuple):
 
     targets: list[Target]
     left_out: Sequence[str] = ()
-    """The folders of those that nothing here can build."""
+    """The folders or files of those that nothing here can build."""
 
 
 def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | None = None) -> Models:
@@ -60,7 +73,8 @@ def detect(folder: Path, names: Sequence[str], options: Options, beside: Path | 
         sharded[0] = replace(sharded[0], config=config)
     if not any(target.config for target in sharded) and (plain or not saved):
         raise Skipped(advice.for_a_loader(folder, names, next(iter(sharded), None)))
-    return _models(saved, sharded, plain)
+    beside_them = [t.folder + name for t in saved for name in files[t.folder] if _is_a_model(folder, t.folder + name)]
+    return _models(saved, sharded, [*plain, *beside_them])
 
 
 def _models(saved: Sequence[Target], sharded: Sequence[Target], plain: Sequence[str]) -> Models:
@@ -99,6 +113,16 @@ def _has_weights(prefix: str, names: Collection[str]) -> bool:
         name for name in names if re.search(r"\.(safetensors|bin|pth?|ckpt|distcp)$", name) and name != REFERENCE
     )
     return any(role_of_file(prefix + name) is TensorRole.WEIGHT for name in tensors)
+
+
+def _is_a_model(folder: Path, path: str) -> bool:
+    """Whether a file beside a library's own holds another model, and not only a head or the same one in other form."""
+    if not _has_weights("", [path]) or _LIBRARY_FILE.fullmatch(path.rpartition("/")[2]):
+        return False
+    with contextlib.suppress(Torn, Unsupported, OSError), File(folder / path) as file:
+        weights = (t for t in contents.tensors(file) if role_of(path, t.name, t.shape) is TensorRole.WEIGHT)
+        return sum(len(tensor.shape) > 1 for tensor in weights) > LARGEST_HEAD
+    return False
 
 
 def _own_config(target: Target, folder: Path, names: Collection[str]) -> str | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ckptsync.formats import contents, dcp, hdf5, zips
 from ckptsync.formats.file import File, Tensor, Torn, Unsupported
-from ckptsync.formats.roles import TensorRole, is_moment, role_of, second_guess
+from ckptsync.formats.roles import TensorRole, is_a_layers, is_moment, role_of, second_guess
 from ckptsync.model import naming
 from ckptsync.model.manifest import FileRole
 from ckptsync.model.record import fingerprint
@@ -168,16 +168,23 @@ def _of_tensors(tensors: Sequence[Tensor], hint: str, size: int) -> Content:
 def _without_weights(tensors: Sequence[Tensor], hint: str, size: int, *, has_optimizer: bool) -> Content:
     name = hint.rpartition("/")[2]
     # Training state has no matrices that look learned, so the file's name may have misled.
-    is_doubtful = any(len(tensor.shape) > 1 and "float" in tensor.dtype for tensor in tensors) and not has_optimizer
+    matrices = [tensor.name for tensor in tensors if len(tensor.shape) > 1 and "float" in tensor.dtype]
+    is_doubtful = any(map(is_a_layers, matrices)) if has_optimizer else bool(matrices)
     if names.is_small_state(name):
         return Content(Kind.STATE, role="unknown" if is_doubtful else None)
     # A model that has lost its tensors must be found, so that its checks can say so.
     if names.says_model(name) or (not tensors and (size > _LARGE or name.endswith(".safetensors"))):
         by_name = _by_name(hint, Kind.PRESUMED)
-        return by_name._replace(has_optimizer=has_optimizer or by_name.has_optimizer)
+        role: FileRole | None = "unknown" if is_doubtful else "optimizer" if _are_moments(matrices, name) else None
+        return by_name._replace(has_optimizer=has_optimizer or by_name.has_optimizer, role=role)
     if has_optimizer:
-        return Content(Kind.OPTIMIZER, has_optimizer=True)
+        return Content(Kind.OPTIMIZER, has_optimizer=True, role="unknown" if is_doubtful else None)
     return _by_name(hint, Kind.STATE)._replace(role="unknown" if is_doubtful else None)
+
+
+def _are_moments(matrices: Sequence[str], name: str) -> bool:
+    """ZeRO's files hold the weights too, as flat vectors."""
+    return bool(matrices) and all(map(is_moment, matrices)) and not _SHARD.fullmatch(name)
 
 
 def _may_be_learned(tensor: Tensor) -> bool:
@@ -219,6 +226,11 @@ def in_company(contents: Mapping[str, Content], paths: Collection[str]) -> dict[
         content = contents.get(path, NOTHING)
         if is_zero_3 and "zero_pp_rank" in path:
             found[path] = content._replace(role="shard")
-        elif folders[path] in of_the_optimizer and content.role != "weights":
+        elif folders[path] in of_the_optimizer and not (content.role == "weights" or _is_doubtful(content)):
             found[path] = content._replace(role="optimizer")
     return found
+
+
+def _is_doubtful(content: Content) -> bool:
+    """Whether its tensors were read, and look like a model's although its name says otherwise."""
+    return content.role == "unknown" and content.kind is Kind.OPTIMIZER

@@ -60,7 +60,7 @@ class Sorting:
         return {
             name
             for family, kind in zip(self._families, kinds, strict=True)
-            if kind is likeliest or (kind is Kind.PRESUMED and names.says_model(family[0]))
+            if kind is likeliest or (kind is Kind.PRESUMED and _is_named_as_weights(family[0]))
             for name in family
         }
 
@@ -141,3 +141,7 @@ class Sorting:
         """It gives the same order in each save of a series, so that all are named alike."""
         first_letters = [-ord(letter) for letter in name]
         return self._kind(name), names.says_model(name), self._files[name].file.size.bit_length(), first_letters
+
+
+def _is_named_as_weights(name: str) -> bool:
+    return names.says_model(name) or naming.parse(names.stem(name)).is_only_a_label

@@ -33,8 +33,8 @@ def resolve(hub: Hub, request: WebRequest, name: str, revision: str, path: str) 
     repo = hub.repo(name)
     commit = repo.at(revision)
     if not (entry := commit.tree.get(path)):
-        raise Refusal(404, "TreeEntry not found", "EntryNotFound")
-    headers = {"X-Repo-RepoCommit": commit.sha, "ETag": f'"{entry.sha256 or entry.oid}"'}
+        raise Refusal(404, "Entry not found", "EntryNotFound")
+    headers = {"X-Repo-Commit": commit.sha, "ETag": f'"{entry.sha256 or entry.oid}"'}
     if not entry.sha256:
         data = flip_bit(entry.data, entry.size // 2) if entry.oid in hub.damaged_git_blobs else entry.data
         return request.ranged(entry.size, lambda first, stop: [data[first:stop]], headers)

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import ROOT
 from writers import recorded
 
@@ -293,3 +293,16 @@ def test_every_sharded_model_runs_or_the_pass_does_not_count(tmp_path, warm_forw
             model.config.save_pretrained(folder)
     result = run(tmp_path)
     assert result.outcome == outcome and (outcome == "passed" or "critic/" in result.reason)
+
+
+@pytest.mark.parametrize("place", ["critic.safetensors", "the same shards"])
+@pytest.mark.parametrize(("tensors", "outcome"), [(1, "passed"), (8, "skipped")])
+def test_more_than_a_head_beside_a_model_is_a_model_that_was_not_run(tmp_path, warm_forward, place, tensors, outcome):
+    model, extra = llama(tmp_path), {f"critic.{number}.weight": torch.ones(4, 4) for number in range(tensors)}
+    if place == "the same shards":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict() | extra, tmp_path / "pytorch_model_fsdp.bin")
+    else:
+        save_file(extra, tmp_path / place)
+    result = run(tmp_path)
+    assert result.outcome == outcome and (outcome == "passed" or "critic" in result.reason)

@@ -47,3 +47,13 @@ def test_the_stubs_of_zero_3_are_not_exported_as_a_model(hub, out):
     assert "only in the trainer's own form" in cli("export", "me/run", "me/model", code=2).stderr
     assert not HfApi().repo_exists("me/model")
     assert pulled("me/run", weights_only=True) == pulled("me/run")
+
+
+@pytest.mark.parametrize("tensors", [LAYER, {"generator.layer.weight": MATRIX} | MOMENTS])
+def test_layers_in_a_file_that_is_called_an_optimizers_are_never_left_out(hub, out, tensors):
+    stored(out, model=LAYER, optim_bundle=tensors, model_extra=MOMENTS, optimizer={"mu.layer.weight": MATRIX})
+    assert sorted(pulled("me/run", weights_only=True)) == [
+        "config.json",
+        "model.safetensors",
+        "optim_bundle.safetensors",
+    ]

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from huggingface_hub import HfApi
 from support import cli, cli_json, contents, part, push, push_bad, save, steps, until
+from writers import pickled, weights
 
 import ckptsync
 
@@ -128,3 +129,19 @@ def test_at_a_terminal_new_rules_remove_nothing_unasked(hub, out, flags, typed, 
     os.close(terminal)
     assert ("[y/N]" in done.stderr, len(steps("me/run"))) == (bool(typed), left)
     assert (ckptsync.receipt("me/run")["rules"]["keep"] == 10) == (typed == "n")
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "final.pt", "best.safetensors"])
+def test_a_torn_file_with_a_label_is_not_safe_beside_good_saves(hub, out, name):
+    (out / "step_1.pt").write_bytes(pickled(1))
+    (out / name).write_bytes((weights(2) if name.endswith("safetensors") else pickled(2))[:-40])
+    assert f"{name} is not complete" in str(push_bad(out, "me/run"))
+
+
+def test_an_archive_or_a_branch_of_another_tools_is_not_no_checkpoint(hub, out):
+    for repo in ("me/archive", "me/branches"):
+        HfApi().create_repo(repo)
+    HfApi().upload_file(path_or_fileobj=os.urandom(2 << 20), path_in_repo="run.tar.gz", repo_id="me/archive")
+    HfApi().create_branch("me/branches", branch="step1000")
+    assert "run.tar.gz" in cli("resume", "me/archive", out, code=4).stderr
+    assert "step1000" in cli("resume", "me/branches", out, code=4).stderr

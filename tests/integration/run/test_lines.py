@@ -1,6 +1,7 @@
 """A checkpoint replaces only its own ancestors."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -218,3 +219,51 @@ def test_a_long_backlog_is_sent_from_its_front_and_gives_way_to_a_new_save(hub, 
     until(lambda: steps("me/run") == [61, *range(60, 0, -4)] and cli("status", "--check", code=None).returncode == 0)
     assert daemon.stop() == 0
     assert [event["checkpoint"] for event in daemon.seen("published")].index("checkpoint-61") < 12
+
+
+def test_a_second_fine_tune_in_the_same_folder_is_known_by_its_history(hub, out):
+    for loss, its_steps in [(2.0, [20]), (2.1, [50, 100, 150])]:
+        for step in its_steps:
+            history = [{"step": logged, "loss": loss} for logged in range(10, step + 1, 10)]
+            state = save(out, step) / "trainer_state.json"
+            state.write_text(json.dumps({"global_step": step, "log_history": history}))
+            push(out, "me/run", keep=2)
+    assert steps("me/run") == [150, 100, 20]
+
+
+@pytest.mark.parametrize("runs", [("ckpt_4812345_", "ckpt_4812399_"), ("20260101-120000_step", "20260103-093000_step")])
+def test_a_job_number_or_a_start_time_in_the_name_tells_runs_apart(hub, out, runs):
+    for run, its_steps in zip(runs, [(100, 200), (300, 400, 500)], strict=True):
+        for step in its_steps:
+            torch_save(out / f"{run}{step}.pt", step // 100, seed=runs.index(run), step=step)
+        push(out, "me/run", keep=2)
+    assert {f"{runs[0]}200.pt", f"{runs[1]}400.pt", f"{runs[1]}500.pt"} <= set(names())
+    assert f"{runs[1]}300.pt" not in names()
+
+
+def test_a_restart_is_seen_on_a_disk_whose_clock_is_behind(hub, out):
+    for step in (10, 20, 5, 15, 25):
+        tick()
+        for path in (*(folder := save(out, step)).iterdir(), folder):
+            os.utime(path, (path.stat().st_mtime - 60,) * 2)
+        push(out, "me/run", keep=2)
+    assert steps("me/run") == [25, 15, 20]
+
+
+@pytest.mark.parametrize("source", ["out", "elsewhere"])
+def test_one_run_of_a_source_resumes_into_its_own_folder(hub, out, source):
+    for run in "ab":
+        save(out / run, 1, seed=ord(run))
+    push(out, "me/run")
+    folder = out.with_name(source) / "a"
+    assert ckptsync.resume("me/run", folder, in_place=True) == str(folder / "checkpoint-1")
+    assert contents(folder) == contents(out / "a") and not (folder / "a").exists()
+
+
+@pytest.mark.parametrize("form", ["customer_{}/model.pt", "model_subject{}.pt"])
+def test_what_only_a_guess_calls_a_save_is_never_gone_from_both_places(hub, out, form):
+    for number in (101, 317, 422, 590):
+        (path := out / form.format(number)).parent.mkdir(exist_ok=True)
+        torch_save(path, 1, seed=number)
+        notes = push(out, "me/run", keep=2, delete_local=True).notes
+    assert len(contents(out)) == 4 and any("not known to be a step" in note for note in notes)

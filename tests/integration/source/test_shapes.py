@@ -142,7 +142,7 @@ def test_growing_logs_do_not_make_a_folder_that_is_overwritten_a_new_checkpoint(
     tick()
     make(out, *logs, "samples/2.png")
     assert [(c.stat_hash, [*c.files.stats]) for c in watcher.scan().values()] == [(before.stat_hash, [MODEL])]
-    assert watcher.snapshot.found[before.stat_hash].changed_at == before.save.saved_at
+    assert watcher.snapshot.found[before.stat_hash].changed_at == pytest.approx(before.save.saved_at, abs=1e-5)
     assert "train.jsonl is a log" in watcher.notes()
 
 

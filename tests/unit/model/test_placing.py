@@ -27,7 +27,9 @@ _clock = itertools.count(1)
         ("2026-03-01_11-07-30-backup-100-0-100", "2026-03-01_12-07-30-backup-200-1-50"),
         ("epoch_1/step_100", "epoch_2/step_200"),
         ("lr3e-4_step100.pt", "lr3e-4_step200.pt"),
-        ("step100-a1b2c3d4.pt", "step200-9f8e7d6c.pt"),
+        ("step100-a1b2c3d4.pt", "step200-718fc913.pt"),
+        ("model_e1_s100.pt", "model_e2_s200.pt"),
+        ("step100-tokens4B", "step200-tokens8B"),
     ],
 )
 def test_what_moves_with_the_step_is_of_one_series(first, second):
@@ -39,6 +41,7 @@ def test_what_moves_with_the_step_is_of_one_series(first, second):
     [
         *[("seed1337", "seed2024"), ("lr3e-4", "lr1e-4"), ("bs64", "bs32"), ("lr0.001", "lr0.0001")],
         *[("wd0.1", "wd0.01"), ("kl0.05", "kl0.02"), ("r8", "r16"), ("layers_2", "layers_4"), ("1.3b", "7b")],
+        *[("grad_acc4", "grad_acc8"), ("gradacc16", "gradacc32")],
         *[("fold=0", "fold=1"), ("warmup_steps10", "warmup_steps20"), ("epochs3", "epochs5"), ("top5", "top10")],
     ],
 )
@@ -129,3 +132,25 @@ def test_a_final_model_takes_no_place_and_hides_no_rollback(run):
     assert (final.line, final.step, final.metrics) == (best.line, 40, best.metrics)
     assert run.kept(keep=2) == [".", "c50", "c60"]
     assert run.save(55).line != best.line
+
+
+def test_a_history_that_begins_otherwise_is_another_run_at_any_step():
+    run = History()
+    first = run.save(10, run_id="one")
+    assert run.save(50, run_id="two").line != first.line == run.save(20, run_id="one").line
+
+
+def test_a_tag_is_the_runs_only_once_two_saves_have_shared_it():
+    changing, steady = History(), History()
+    assert len({changing.save(step, tag=f"at {step}").line for step in (1, 2, 3)}) == 1
+    first, _ = (steady.save(step, tag="job 1") for step in (1, 2))
+    assert steady.save(3, tag="job 2").line != first.line == steady.save(4, tag="job 1").line
+
+
+def test_other_weights_at_a_stored_step_fork_the_line_whatever_their_times():
+    run = History()
+    stored = [run.save(step, weights_id=f"first {step}") for step in (10, 20)]
+    times = {10: 0.1, 20: 0.2, 30: stored[-1].saved_at + 0.1}
+    copied = [History().save(step, weights_id=f"second {step}", saved_at=time) for step, time in times.items()]
+    assert len({save.line for save in place(stored, copied, Claims())} - {stored[0].line}) == 1
+    assert stored[0].line not in {save.line for save in place(stored, copied, Claims())}

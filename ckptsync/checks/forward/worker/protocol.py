@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 REFERENCE = "ckptsync-reference.safetensors"
+LARGEST_HEAD = 2
+"""More matrices than this beside a model are another model."""
 USE_LOADER = "give --loader FILE.py:FUNCTION to run a forward pass"
 OUT_OF_MEMORY = "the forward pass ran out of memory; raise --check-memory, or run `ckptsync verify` on a larger machine"
 

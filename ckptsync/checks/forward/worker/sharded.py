@@ -3,6 +3,7 @@
 The config may be another model's, so a tensor that does not fit is never held against the checkpoint.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -12,9 +13,10 @@ import transformers
 
 from . import layers, shards
 from .pretrained import from_pretrained, model_class, read_config, require_all_tensors
-from .protocol import USE_LOADER, WRAPPER, Failed, Request, Skipped, Target
+from .protocol import LARGEST_HEAD, USE_LOADER, WRAPPER, Failed, Request, Skipped, Target
 
 READERS = {"dcp": shards.in_dcp, "zero": shards.in_zero, "ranks": shards.in_rank_files}
+_STATE = re.compile(r"(^|[._])(opt|optim\w*|ema\w*|swa|shadow\w*|exp_avg\w*|fp32_param|master\w*)([._]|$)")
 REMEDY = f"name another with --model-config, or {USE_LOADER}"
 
 
@@ -30,6 +32,8 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
     prefix, tops = _prefix(makers, expected), {name.partition(".")[0] for name in expected}
     weights = {name[len(prefix) :]: maker for name, maker in makers.items() if name.startswith(prefix)}
     weights = {name: maker for name, maker in weights.items() if name.partition(".")[0] in tops}
+    if other := _another_model(makers, {prefix + name for name in weights}):
+        raise Skipped(f"its shards hold a second model, with tensors such as {other}; {USE_LOADER}")
     dtype = _dtype(config, weights)
     state: dict[str, torch.Tensor] = {}
     for name, maker in weights.items():
@@ -44,6 +48,13 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
     except Failed as failed:
         raise Skipped(f"its shards do not fit the config, as {failed}; {REMEDY}") from None
     return model
+
+
+def _another_model(makers: shards.Makers, taken: Collection[str]) -> str | None:
+    """One of its tensors, if the shards have more weights than the model's own and a head's."""
+    layers_left = (name for name in makers if name not in taken and name.endswith(".weight"))
+    left = [name for name in layers_left if not _STATE.search(name) and makers[name]().dim() > 1]
+    return left[0] if len(left) > LARGEST_HEAD else None
 
 
 def _dtype(config: Any, weights: shards.Makers) -> torch.dtype:
