@@ -84,6 +84,7 @@ def _plain(run: RunStatus) -> dict[str, object]:
     return {key: value for key, value in vars(run).items() if key not in _PRIVATE} | {
         "safe": not run.trouble,
         "trouble": run.trouble,
+        "error": run.error or next((p.cause for p in run.problems if run.mode == "push" and p.fails_a_push), None),
         "problems": [
             {"kind": p.kind, "checkpoint": p.name, "cause": p.cause, "remedy": p.remedy(run.dest)} for p in run.problems
         ],

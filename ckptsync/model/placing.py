@@ -110,7 +110,7 @@ class _Placer:
             seen_in.latest = max(seen_in.latest or found, found, key=lambda entry: entry.order)
         line, generation = self._continued_by(save)
         names = (line_name(save, number) for number in itertools.count(generation))
-        name = line.name if line else next(name for name in names if name not in self._lines)
+        name = line.name if line else next(name for name in names if self._is_free(name))
         began = line and line.began.get(generation)
         step = save.step if save.step is not None else line.top.step if line else 0
         sequence = max(save.order.sequence, self._first_free_sequence(save, line) if line else 0)
@@ -162,6 +162,10 @@ class _Placer:
             return max(reversed(begun), key=lambda line: min(line.began) if line in own else 0)
         # What was saved before a source forked is not of the fork.
         return next((line for line in choice if self._as_one or line not in own or not min(line.began)), None)
+
+    def _is_free(self, name: str) -> bool:
+        """A final model may have been sent before the save whose line it is in."""
+        return name not in self._lines or all(entry.is_alias for entry in self._lines[name].members)
 
     def _that_admit(self, save: Entry) -> list[_Line]:
         lines = [line for line in self._by_series[save.series].values() if line.admits(save)]

@@ -26,6 +26,7 @@ from ckptsync.multinode.parts import (
     roles_in,
     union,
     with_metric,
+    with_one_line,
 )
 from ckptsync.run import Run, Task, upload, verdicts
 from ckptsync.run.comparing import Backlog
@@ -91,7 +92,7 @@ def _join(
             return None
         gone = [*parts, *abandoned(ledger, parts, refused)]
         removal = without(run.store, Change("Drop parts that were stored before", ledger), gone, manifests)
-        ledger = removal.ledger
+        ledger = with_one_line(removal.ledger, parts, save.line)
         if twin := upload.find_twin(ledger, save, digest(payloads)):
             twin = twin.replace(stat_hashes=(*twin.stat_hashes, *save.stat_hashes))
             return Change(removal.title, ledger.with_entries(twin), remove=removal.remove)

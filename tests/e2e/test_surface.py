@@ -45,6 +45,7 @@ prune me/run --keep 0
 receipt me/run
 status
 doctor out me/run --check-python false
+pull me/run rejected --name checkpoint-3
 """
 
 
