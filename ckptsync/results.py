@@ -148,7 +148,7 @@ class StoredRun:
     error: str | None = None
     """Why it could not be read."""
     trouble: str | None = None
-    """Why it is not safe, as far as the Hub shows that."""
+    """Why it is not safe, as far as the Hub and this machine show that."""
 
 
 @dataclass(frozen=True)

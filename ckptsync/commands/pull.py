@@ -14,6 +14,7 @@ from ckptsync.restore.placement import files_in, move_in, staging_for
 from ckptsync.restore.selection import Choice
 from ckptsync.results import Pulled
 from ckptsync.run import Run, Task, download, provenance
+from ckptsync.source import takeovers
 
 
 def pull(run: Run, task: Task, folder: Path, choice: Choice, include: Sequence[str] = ()) -> Pulled:
@@ -62,6 +63,9 @@ def deliver(
             move_in(staging, folder, missing)
         folder.mkdir(exist_ok=True)
     provenance.note_pull(run, entry, folder)
+    # Who takes only the weights or the configs is starting another run.
+    if run.settings.node or not others:
+        takeovers.note(folder.resolve(), entry.digest)
     run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
     return _tally(run, entry, payloads, folder, notes, others)
 

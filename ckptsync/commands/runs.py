@@ -1,6 +1,8 @@
 """`runs`: the runs of an owner, or below a destination. It only reads."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ckptsync import config
@@ -9,7 +11,8 @@ from ckptsync.errors import Error, NeedsPerson, Unreachable
 from ckptsync.model import packs
 from ckptsync.model.destination import Destination
 from ckptsync.model.standing import standing
-from ckptsync.report import rows
+from ckptsync.report import rows, status
+from ckptsync.report.status import RunStatus
 from ckptsync.results import StoredRun
 from ckptsync.run import Run
 from ckptsync.store.hub import Missing, account, current_token
@@ -20,7 +23,7 @@ def runs(where: str | None) -> list[StoredRun]:
     owner = re.fullmatch(r"(?:hf://|https://huggingface\.co/)?([\w.-]+)/?", where or "")
     found = _of_owner(owner[1]) if owner else _below(config.settings(dest=where)) if where else _of_owner(None)
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(_described, sorted(found, key=str)))
+        return list(pool.map(_described, sorted(found, key=str), itertools.repeat(status.read_all())))
 
 
 def _of_owner(owner: str | None) -> list[Destination]:
@@ -53,7 +56,7 @@ def _below(settings: Settings) -> list[Destination]:
     return [found for found in run.store.runs() if not dest.is_sweep or dest.covers(found)]
 
 
-def _described(dest: Destination) -> StoredRun:
+def _described(dest: Destination, here: Sequence[RunStatus]) -> StoredRun:
     try:
         ledger = _run(dest).refresh()
     except Unreachable:
@@ -61,7 +64,10 @@ def _described(dest: Destination) -> StoredRun:
     except Error as error:
         return StoredRun(str(dest), None, 0, 0, str(error))
     newest = rows.checkpoint(dest, good, ledger.rules) if (good := ledger.newest_good()) else None
-    trouble = next((problem.headline for problem in standing(ledger)), None)
+    # A source on this machine may have a later save that is torn or unsent.
+    views = (one.view for one in here if one.dest == str(dest) and (not good or good.found_at <= one.updated_at))
+    problems = (problem for view in (None, *views) for problem in standing(ledger, view))
+    trouble = next((problem.headline for problem in problems), None)
     return StoredRun(str(dest), newest, len(ledger.listed()), packs.storage_of(ledger), trouble=trouble)
 
 

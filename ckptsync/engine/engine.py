@@ -26,6 +26,7 @@ from ckptsync.engine.jobs import (
     Upload,
 )
 from ckptsync.engine.lanes import Lanes, ProgressBoard, Report, Started, Work
+from ckptsync.engine.late_facts import with_late_names
 from ckptsync.engine.lifecycle import State, Trigger
 from ckptsync.engine.memory import Memory
 from ckptsync.engine.pins import Pins
@@ -35,7 +36,6 @@ from ckptsync.engine.run_state import RunState
 from ckptsync.engine.schedule import Activity, schedule
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.errors import UsageError
-from ckptsync.hooks.attached_files import with_late_names
 from ckptsync.hooks.on_good import OnGood
 from ckptsync.model.record import fingerprint
 from ckptsync.results import Progress
@@ -309,7 +309,7 @@ class Engine:
             self._spool.drop_bases_in_the_way(0, largest)
             inventory.arrange_pins(self._plan.pins, self._plan.expendable, snapshot, self._cancel)
             self._replan()
-        if with_late_names(ledger, snapshot) and not self._attempts.failures:
+        if with_late_names(ledger, self._situation) and not self._attempts.failures:
             self.request_tidy()
         running = (job for job in self._lanes.running().values() if isinstance(job, CheckpointJob))
         self._attempts = self._attempts.only({job.key for job in (*self._plan.jobs, *running)})

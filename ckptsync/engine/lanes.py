@@ -101,7 +101,7 @@ class Work:
             case Maintenance.REFRESH:
                 self._run.refresh_unless_busy()
             case Maintenance.TIDY:
-                self._publisher.tidy(assignment.task, assignment.situation.snapshot)
+                self._publisher.tidy(assignment.task, assignment.situation)
             case Maintenance.DELETE_LOCAL:
                 self._delete_local(assignment.task, assignment.situation, assignment.plan)
         return Report(Outcome.FINISHED)
@@ -199,7 +199,7 @@ class Work:
         try:
             verdict = self._download_check_and_repair(job, assignment, scratch)
             assignment.task.progress(None)
-            return Report(record_and_prune(self._run, assignment.task, entry, verdict, assignment.situation.snapshot))
+            return Report(record_and_prune(self._run, assignment.task, entry, verdict, assignment.situation))
         except Damaged:
             if self._run.refresh().still_listed(entry):
                 raise

@@ -47,7 +47,8 @@ class Memory:
             found, entry = snapshot.found.get(key), match.entry
             if found or key in situation.local:
                 self.lines.add(entry.line)
-            if found and set(entry.sources).isdisjoint(snapshot.sources):
+            is_some_of_it = found and len(found.files) < entry.files and not self._run.settings.node
+            if found and not is_some_of_it and set(entry.sources).isdisjoint(snapshot.sources):
                 taken[entry.digest] = series_in_source(found, snapshot, entry.step, entry.metrics.get("epoch"))
         if not taken.items() <= self.held.items() and situation.phase is not Phase.DRY_RUN:
             takeovers.remember(snapshot.sources, taken)

@@ -13,10 +13,11 @@ from pathlib import Path
 from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.identity import Match
 from ckptsync.engine.jobs import Check, CheckpointJob, Outcome, Upload
+from ckptsync.engine.late_facts import with_late_facts
 from ckptsync.engine.plan import Plan, Uploads, choose_by_the_rules
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import BadCheckpoint, Cancelled
-from ckptsync.hooks.attached_files import Attachments, with_late_facts
+from ckptsync.hooks.attached_files import Attachments
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.model.manifest import Payload, carried, digest
@@ -32,7 +33,6 @@ from ckptsync.run.upload import Sender
 from ckptsync.run.verdicts import Checks, Findings, Subject
 from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
-from ckptsync.source.scanner import Snapshot
 from ckptsync.source.spool import Spool
 from ckptsync.store.hub import Change
 
@@ -213,14 +213,14 @@ class Publisher:
     def needs_tidy(self, ledger: Ledger) -> bool:
         return not pruning.is_done(ledger)
 
-    def tidy(self, task: Task, snapshot: Snapshot) -> None:
+    def tidy(self, task: Task, situation: Situation) -> None:
         """Stores attached files, late metrics and rules, looks for damage, and finishes a prune that was cut short."""
         if not self.run.ledger.checkpoints:
             return
         attachments = Attachments(self.run, task, self.notes)
 
         def edit(ledger: Ledger) -> Change | None:
-            scored = with_late_facts(ledger, self.run.settings, snapshot)
+            scored = with_late_facts(ledger, self.run.settings, situation)
             change = attachments.added_to(Change("Update attached files", scored))
             return change if change.ledger != ledger else None
 
@@ -284,14 +284,14 @@ class CheckpointPipeline(Pipeline):
         entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
         verdict = verdicts.verdict_on(self._run, self.task, entry, read_back, findings, assignment.at_hand(self.job))
         self.task.progress(None)
-        return record_and_prune(self._run, self.task, entry, verdict, assignment.situation.snapshot)
+        return record_and_prune(self._run, self.task, entry, verdict, assignment.situation)
 
 
-def record_and_prune(run: Run, task: Task, entry: Entry, verdict: Verdict, snapshot: Snapshot) -> Outcome:
+def record_and_prune(run: Run, task: Task, entry: Entry, verdict: Verdict, situation: Situation) -> Outcome:
     """Stores the verdict and, in the same commit, unlists what it displaces."""
 
     def and_prune(change: Change) -> Change:
-        scored = with_late_facts(change.ledger, run.settings, snapshot)
+        scored = with_late_facts(change.ledger, run.settings, situation)
         return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
 
     current = run.ledger.still_listed(entry)

@@ -17,7 +17,7 @@ from ckptsync.engine.pins import Method
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.model import lines, naming, placing, retention
 from ckptsync.model.entry import Entry, Unsent
-from ckptsync.model.manifest import Order, Save
+from ckptsync.model.manifest import Save
 from ckptsync.source.scanner import Snapshot
 
 _SPARE_PINS = 8
@@ -293,14 +293,12 @@ def _test_of_deletion(situation: Situation) -> Callable[[Entry], bool]:
     """Who deletes a line's oldest checkpoints does not want still older ones in their place."""
     deleted = [entry for entry in situation.ledger.checkpoints.values() if entry.deleted and not situation.is_named]
     oldest = {entry.line: entry.order for entry in situation.ledger.listed()} if deleted else {}
-    floors: dict[str, Order] = {}
-    for entry in deleted:
-        if entry.order <= oldest.get(entry.line, entry.order):
-            floors[entry.line] = max(entry.order, floors.get(entry.line, entry.order))
+    floors = [entry for entry in deleted if entry.order <= oldest.get(entry.line, entry.order)]
     folders = {entry.folder for entry in deleted}
 
     def is_deleted(entry: Entry) -> bool:
         tombstone = situation.stored_as.get(entry.folder)
-        return bool(tombstone and tombstone.folder in folders) or entry.order <= floors.get(entry.line, ())
+        later = (floor for floor in floors if floor.line == entry.line and entry.order <= floor.order)
+        return bool(tombstone and tombstone.folder in folders) or any(entry.file_time <= e.horizon for e in later)
 
     return is_deleted

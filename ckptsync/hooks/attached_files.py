@@ -1,69 +1,22 @@
 """Attached files: logs and launch records, which ride along with a checkpoint's commit."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync.config import Settings
-from ckptsync.model import lines
-from ckptsync.model.entry import Entry
-from ckptsync.model.ledger import Ledger, Written
+from ckptsync.model.ledger import Written
 from ckptsync.model.manifest import Payload, carried
 from ckptsync.run import Run, Task, download
-from ckptsync.source import attachments, metrics, secrets
+from ckptsync.source import attachments, secrets
 from ckptsync.source.notes import Notes
-from ckptsync.source.scanner import Snapshot
 from ckptsync.store import hub
 from ckptsync.store.hub import Change, Control
 from ckptsync.util import scratch
 
 _LARGEST_BLOB = 256_000
 """A larger file goes over Xet, which sends only what was added to it."""
-
-
-def with_late_facts(ledger: Ledger, settings: Settings, snapshot: Snapshot) -> Ledger:
-    """Adds the metrics and other names that a checkpoint got after it was sent. They must count before it is pruned."""
-    renamed, metric = with_late_names(ledger, snapshot), ledger.rules.metric
-    ledger = ledger.with_entries(*renamed) if renamed else ledger
-    lacking = [
-        (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
-        for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())
-        if metric not in entry.metrics and entry.step is not None
-    ]
-    if not lacking:
-        return ledger
-    snapshot = dataclasses.replace(snapshot, attached=tuple(_find(settings).values()))
-    logs = snapshot.logs_of({entry.name for entry, _ in lacking})
-    moments = {moment for _, moment in lacking}
-    logged = {files: metrics.in_logs(files, moments, snapshot.numbers) for files in set(logs.values())}
-    scored = [
-        entry.replace(metrics=metrics.worth_storing(found | entry.metrics, metric))
-        for entry, moment in lacking
-        if metric in (found := logged[logs[entry.name]].get(moment, {}))
-    ]
-    return ledger.with_entries(*scored)
-
-
-def with_late_names(ledger: Ledger, snapshot: Snapshot) -> list[Entry]:
-    """Returns those entries that the source now has under more names."""
-    named = {key: found.also_named for key, found in snapshot.found.items() if found.also_named}
-    return [
-        entry.replace(also_named=sorted({*entry.also_named, *named[key]}))
-        for entry in (ledger.listed() if named else ())
-        for key in entry.stat_hashes
-        if not set(named.get(key, ())) <= set(entry.also_named)
-    ]
-
-
-def _latest_stretches(ledger: Ledger, snapshot: Snapshot) -> Iterator[Entry]:
-    """The checkpoints that this source's logs speak of: of each series, those since its last restart or rollback."""
-    latest: dict[str, Entry] = {}
-    for line in lines.by_line(ledger.listed()).values():
-        is_ours = any(not entry.sources or set(snapshot.sources) & set(entry.sources) for entry in line)
-        if is_ours and latest.setdefault(line[-1].series, line[0]) is line[0]:
-            yield from (entry for entry in line if entry.order.generation == line[0].order.generation)
 
 
 class Attachments:

@@ -191,7 +191,9 @@ def combined(parts: Sequence[Part]) -> Save:
 def with_one_line(ledger: Ledger, joined: Sequence[Part], line: str) -> Ledger:
     """Until a first join, each node has a name of its own for the line. Its other parts take the one that stays."""
     names = {part.line for part in joined}
-    return ledger.replace(parts={key: p.replace(line=line) if p.line in names else p for key, p in ledger.parts.items()})
+    return ledger.replace(
+        parts={key: p.replace(line=line) if p.line in names else p for key, p in ledger.parts.items()}
+    )
 
 
 def abandoned(ledger: Ledger, finished: Sequence[Part], refused: Collection[str]) -> list[Part]:

@@ -21,7 +21,6 @@ from ckptsync.multinode.pipeline import PartPipeline
 from ckptsync.results import Waiting
 from ckptsync.run import Run, Task, pruning
 from ckptsync.source.candidate import Candidate, Files
-from ckptsync.source.scanner import Snapshot
 from ckptsync.source.spool import Spool
 from ckptsync.util.limit import Limit
 
@@ -33,10 +32,10 @@ class JoiningPublisher(Publisher):
         has_leftovers = parts.complete_saves(ledger) or join.stale(ledger, self.run.store.client.now())
         return bool(has_leftovers) or super().needs_tidy(ledger)
 
-    def tidy(self, task: Task, snapshot: Snapshot) -> None:
+    def tidy(self, task: Task, situation: Situation) -> None:
         self._join(task)
         join.remove_stale(self.run)
-        super().tidy(task, snapshot)
+        super().tidy(task, situation)
 
     def waiting(self, ledger: Ledger) -> list[Waiting]:
         return parts.waiting(ledger)

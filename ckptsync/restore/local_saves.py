@@ -58,6 +58,10 @@ class LocalSaves:
         stored = [entry for entry in listed if entry.line in own]
         if not with_unsent and usable and listed and not stored:
             raise BadCheckpoint(f"{usable[-1].name} in {self._root} is of no line that is stored", "push it first")
+        deleted = (save for save in self._saves if (entry := _stored_as(save, known)) and entry.deleted)
+        if listed and not (stored or usable) and (left := next(deleted, None)):
+            cause = f"{left.name} in {self._root} was deleted from {self._run.dest}, which now has only other lines"
+            raise BadCheckpoint(cause, "push it by name to go on from it, or move it away")
         return [*stored, *usable] if with_unsent else stored
 
     def _placed(self, known: Sequence[Entry]) -> tuple[set[str], list[Entry]]:

@@ -53,7 +53,7 @@ class NewLine(Event):
         command = shlex.join(["ckptsync", "delete", str(dest), older.line])
         return (
             f"{self.entry.name} does not continue {self.other.name}, so each line keeps its own checkpoints; "
-            f"to remove the older line, run `{command}`"
+            f"to remove the older line, that of {older.name}, run `{command}`"
         )
 
 

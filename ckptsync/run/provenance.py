@@ -15,7 +15,6 @@ from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.model.manifest import Save
 from ckptsync.model.record import fingerprint, iso
 from ckptsync.run.run import Run
-from ckptsync.source import takeovers
 from ckptsync.util import state
 
 _PACKAGES = "torch transformers accelerate peft deepspeed lightning diffusers safetensors jax flax keras timm".split()  # noqa: SIM905
@@ -60,10 +59,9 @@ def with_history(run: Run, ledger: Ledger, save: Save, segment: Segment | None) 
 
 
 def note_pull(run: Run, entry: Entry, folder: Path) -> None:
-    """Leaves a note on this machine, from which a run that starts from that folder learns its origin and line."""
+    """Leaves a note on this machine, from which a run that starts from that folder learns its origin."""
     origin = {"dest": str(run.dest), "name": entry.name, "step": entry.step, "digest": entry.digest}
     origin |= {"files": entry.files, "bytes": entry.bytes}
-    takeovers.note(folder.resolve(), entry.digest)
     note = {"folder": str(folder.resolve()), "job": os.environ.get("SLURM_JOB_ID"), "origin": origin}
     state.save(state.home() / "pulls" / f"{fingerprint(note['folder'])}.json", note)
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+import support
 import torch
 from ruins import save, weights
 from safetensors.numpy import save_file
@@ -267,3 +268,38 @@ def test_what_only_a_guess_calls_a_save_is_never_gone_from_both_places(hub, out,
         torch_save(path, 1, seed=number)
         notes = push(out, "me/run", keep=2, delete_local=True).notes
     assert len(contents(out)) == 4 and any("not known to be a step" in note for note in notes)
+
+
+@pytest.mark.parametrize("some", [{"include": "*.json"}, {"weights_only": True}])
+def test_pulling_some_files_takes_no_line_over(hub, out, tmp_path, some):
+    push(support.save(out, 200), "me/run", keep=1)
+    ckptsync.pull("me/run", tmp_path / "tune/checkpoint-200", **some)
+    push(support.save(tmp_path / "tune", 500).parent, "me/run", exclude=[] if "weights_only" in some else "*-200")
+    assert steps("me/run") == [500, 200]
+
+
+def test_a_best_that_is_copied_from_an_earlier_save_stays(hub, out):
+    first, *_ = [torch_save(out / f"step_{step}.pt", step) for step in (1, 2)]
+    tick()
+    shutil.copy(first, out / "best.pt")
+    push(out, "me/run", keep=2)
+    for step in (3, 4):
+        torch_save(out / f"step_{step}.pt", step)
+    push(out, "me/run")
+    assert [*pulled("me/run", name="best.pt").values()] == [first.read_bytes()]
+
+
+def test_a_folder_whose_line_was_deleted_gets_no_other_and_sends_its_later_saves(hub, out, tmp_path):
+    push(save(tmp_path / "other", 1, seed=1).parent, "me/run", keep=1)
+    push(save(out, 9).parent, "me/run")
+    ckptsync.delete("me/run", "checkpoint-9")
+    assert "was deleted" in cli("resume", "me/run", out, code=4).stderr
+    tick()
+    assert push(save(out, 2).parent, "me/run").sent == ["checkpoint-2"]
+
+
+def test_runs_knows_of_a_torn_save_on_this_machine(hub, out):
+    save(out, 1)
+    os.truncate(save(out, 2) / "model.safetensors", 1000)
+    cli("push", out, "me/run", "--settle", 0, code=4)
+    assert [run.trouble for run in ckptsync.runs("me/run")] == ["checkpoint-2 is not complete"]

@@ -32,8 +32,6 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
     prefix, tops = _prefix(makers, expected), {name.partition(".")[0] for name in expected}
     weights = {name[len(prefix) :]: maker for name, maker in makers.items() if name.startswith(prefix)}
     weights = {name: maker for name, maker in weights.items() if name.partition(".")[0] in tops}
-    if other := _another_model(makers, {prefix + name for name in weights}):
-        raise Skipped(f"its shards hold a second model, with tensors such as {other}; {USE_LOADER}")
     dtype = _dtype(config, weights)
     state: dict[str, torch.Tensor] = {}
     for name, maker in weights.items():
@@ -47,6 +45,8 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
         require_all_tensors(info)
     except Failed as failed:
         raise Skipped(f"its shards do not fit the config, as {failed}; {REMEDY}") from None
+    if other := _another_model(makers, {prefix + name for name in weights}):
+        raise Skipped(f"its shards hold a second model, with tensors such as {other}; {USE_LOADER}")
     return model
 
 

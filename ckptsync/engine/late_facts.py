@@ -1,0 +1,61 @@
+"""The metrics and other names that a checkpoint gets after it was sent. They must count before it is pruned."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ckptsync.config import Settings
+from ckptsync.engine.situation import Situation
+from ckptsync.model import lines
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
+from ckptsync.source import attachments, metrics
+from ckptsync.source.scanner import Snapshot
+
+
+def with_late_facts(ledger: Ledger, settings: Settings, situation: Situation) -> Ledger:
+    renamed, metric, snapshot = with_late_names(ledger, situation), ledger.rules.metric, situation.snapshot
+    ledger = ledger.with_entries(*renamed) if renamed else ledger
+    lacking = [
+        (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
+        for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())
+        if metric not in entry.metrics and entry.step is not None
+    ]
+    if not lacking:
+        return ledger
+    assert settings.source
+    attached = attachments.find(settings.source, settings.attach).files
+    snapshot = dataclasses.replace(snapshot, attached=tuple(attached.values()))
+    logs = snapshot.logs_of({entry.name for entry, _ in lacking})
+    moments = {moment for _, moment in lacking}
+    logged = {files: metrics.in_logs(files, moments, snapshot.numbers) for files in set(logs.values())}
+    scored = [
+        entry.replace(metrics=metrics.worth_storing(found | entry.metrics, metric))
+        for entry, moment in lacking
+        if metric in (found := logged[logs[entry.name]].get(moment, {}))
+    ]
+    return ledger.with_entries(*scored)
+
+
+def with_late_names(ledger: Ledger, situation: Situation) -> list[Entry]:
+    """Returns those entries that the source now has under more names, as when an evaluation copies one to `best.pt`."""
+    names: dict[str, set[str]] = defaultdict(set)
+    for key, found in situation.snapshot.found.items():
+        is_a_copy = found.is_one_file and not found.number and not found.problem
+        if (found.also_named or is_a_copy) and (entry := situation.stored_as.get(key)):
+            names[entry.folder].update(found.also_named, [found.name] * (is_a_copy and entry.files == 1))
+    listed = (ledger.checkpoints[folder] for folder in names.keys() & ledger.checkpoints.keys())
+    return [
+        entry.replace(also_named=sorted({*entry.also_named, *more}))
+        for entry in listed
+        if not entry.removed_at and (more := names[entry.folder] - {entry.name, *entry.also_named})
+    ]
+
+
+def _latest_stretches(ledger: Ledger, snapshot: Snapshot) -> Iterator[Entry]:
+    """The checkpoints that this source's logs speak of: of each series, those since its last restart or rollback."""
+    latest: dict[str, Entry] = {}
+    for line in lines.by_line(ledger.listed()).values():
+        is_ours = any(not entry.sources or set(snapshot.sources) & set(entry.sources) for entry in line)
+        if is_ours and latest.setdefault(line[-1].series, line[0]) is line[0]:
+            yield from (entry for entry in line if entry.order.generation == line[0].order.generation)
