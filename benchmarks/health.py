@@ -21,9 +21,9 @@ from torch import nn
 
 from ckptsync.checks.scan.worker import scan_here
 from ckptsync.model import health
+from ckptsync.model.comparison import Summarised
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Order
-from ckptsync.model.signs import Summarised
 
 TEXT = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
 BYTES = torch.frombuffer(bytearray(TEXT), dtype=torch.uint8).long()
@@ -266,7 +266,7 @@ def count(trials, show):
             ruined[kind]["ruined"] += 1
             continue
         assessed = list(zip(saves, health.follow(None, saves), strict=True))
-        for save, (found, summary) in assessed[-1:] if is_ruined else assessed[1:]:
+        for save, (found, summary, _) in assessed[-1:] if is_ruined else assessed[1:]:
             (ruined if is_ruined else healthy)[kind][found.outcome] += 1
             if show and found.outcome != ("ruined" if is_ruined else "follows"):
                 print(f"{kind}, {save.entry.name}: {found.outcome}, {found.reason}", *summary.history[-2:], sep="\n  ")

@@ -4,12 +4,26 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ckptsync.errors import BadCheckpoint, Error, NeedsPerson, NoCheckpoint, Unreachable, UsageError
-from ckptsync.results import Audited, Checkpoint, Deleted, Exported, Pruned, Pulled, Pushed, StoredRun, Verified
+from ckptsync.results import (
+    Audited,
+    Checked,
+    Checkpoint,
+    Deleted,
+    Difference,
+    Exported,
+    Pruned,
+    Pulled,
+    Pushed,
+    StoredRun,
+    Verified,
+)
 
 if TYPE_CHECKING:
     from ckptsync.api import (
+        check,
         compare,
         delete,
+        diff,
         export,
         list_checkpoints,
         mark,
@@ -19,6 +33,7 @@ if TYPE_CHECKING:
         receipt,
         resume,
         runs,
+        status,
         verify,
         verify_all,
     )
@@ -27,8 +42,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Audited",
     "BadCheckpoint",
+    "Checked",
     "Checkpoint",
     "Deleted",
+    "Difference",
     "Error",
     "Exported",
     "NeedsPerson",
@@ -40,8 +57,10 @@ __all__ = [
     "Unreachable",
     "UsageError",
     "Verified",
+    "check",
     "compare",
     "delete",
+    "diff",
     "export",
     "list_checkpoints",
     "mark",
@@ -52,6 +71,7 @@ __all__ = [
     "resume",
     "runs",
     "save_reference",
+    "status",
     "verify",
     "verify_all",
 ]

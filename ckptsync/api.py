@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptsync import config
+from ckptsync.commands import check as check_command
 from ckptsync.commands import delete as delete_command
+from ckptsync.commands import diff as diff_command
 from ckptsync.commands import export as export_command
-from ckptsync.commands import listing, status
+from ckptsync.commands import listing
 from ckptsync.commands import mark as mark_command
 from ckptsync.commands import prune as prune_command
 from ckptsync.commands import pull as pull_command
@@ -17,7 +19,9 @@ from ckptsync.commands import push as push_command
 from ckptsync.commands import receipt as receipt_command
 from ckptsync.commands import resume as resume_command
 from ckptsync.commands import runs as runs_command
+from ckptsync.commands import status as status_command
 from ckptsync.commands import verify as verify_command
+from ckptsync.commands.run_status import keeping_up_to_date
 from ckptsync.config import Settings, values
 from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.model.destination import Destination
@@ -25,8 +29,10 @@ from ckptsync.restore import selection
 from ckptsync.restore.selection import Choice
 from ckptsync.results import (
     Audited,
+    Checked,
     Checkpoint,
     Deleted,
+    Difference,
     Exported,
     Progress,
     Pruned,
@@ -53,7 +59,7 @@ def push(
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:
     """Applies the run's stored rules, as changed by those given here. It needs no local files."""
-    with status.keeping_up_to_date(selection.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
+    with keeping_up_to_date(selection.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
         return prune_command.prune(run, dry_run=dry_run)
 
 
@@ -82,29 +88,47 @@ def pull(
     `BadCheckpoint` if there are some and none will do.
     """
     choice, target = Choice(name, step, best, resumable), _path(folder)
-    with _task(progress) as task, status.keeping_up_to_date(_run(dest, **settings)) as run:
+    with _task(progress) as task, keeping_up_to_date(_run(dest, **settings)) as run:
         return pull_command.pull(run, task, target, choice, [include] if isinstance(include, str) else include)
 
 
-def resume(dest: str, folder: StrPath, *, in_place: bool = False, **settings: Any) -> str | None:
+def resume(
+    dest: str,
+    folder: StrPath,
+    *,
+    in_place: bool = False,
+    name: str | None = None,
+    step: int | None = None,
+    **settings: Any,
+) -> str | None:
     """The path of the newest checkpoint that training can resume from, for `trainer.train(resume_from_checkpoint=…)`.
 
     `folder` is the trainer's output folder. A copy that is there already is used; otherwise one is pulled into a hidden
     folder inside it. With `in_place` it goes where the trainer had it, as with the command, for a trainer that finds
-    its own checkpoint. `None` means that there is no checkpoint at all. Any other trouble raises.
+    its own checkpoint. `None` means that there is no checkpoint at all. Any other trouble raises. `name`
+    or `step` goes back to an earlier checkpoint.
     """
     try:
-        return resumed(dest, folder, in_place=in_place, **settings).path
+        return resumed(dest, folder, in_place=in_place, name=name, step=step, **settings).path
     except NoCheckpoint:
         return None
 
 
 def resumed(
-    dest: str, folder: StrPath, *, in_place: bool, progress: Progress | None = None, **settings: Any
+    dest: str,
+    folder: StrPath,
+    *,
+    in_place: bool,
+    name: str | None = None,
+    step: int | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
 ) -> Resumed:
     """As `resume`, with all that the command prints."""
     with _task(progress) as task:
-        return resume_command.resume(_run(dest, **settings), task, _path(folder), in_place=in_place)
+        return resume_command.resume(
+            _run(dest, **settings), task, _path(folder), Choice(name, step, resumable=True), in_place=in_place
+        )
 
 
 def export(
@@ -134,7 +158,7 @@ def delete(dest: str, names: str | Sequence[str] | None = None, *, dry_run: bool
 
     It does not ask. Files that ckptsync did not write stay.
     """
-    with status.keeping_up_to_date(delete_command.run_for(config.settings(dest=dest, **settings))) as run:
+    with keeping_up_to_date(delete_command.run_for(config.settings(dest=dest, **settings))) as run:
         planned = delete_command.plan(run, [names] if isinstance(names, str) else names)
         return planned if dry_run else delete_command.delete(run, planned, whole_run=names is None)
 
@@ -144,7 +168,7 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
 
     Raises `BadCheckpoint` unless it is good afterwards.
     """
-    with _task(progress) as task, status.keeping_up_to_date(_run(dest, **settings)) as run:
+    with _task(progress) as task, keeping_up_to_date(_run(dest, **settings)) as run:
         return verify_command.verify(run, task, name)
 
 
@@ -165,7 +189,7 @@ def audit(configured: Sequence[Settings], budget: str | None, progress: Progress
     with _task(progress) as task, contextlib.ExitStack() as stack:
         found = {run.dest: run for settings in configured for run in selection.all_runs(settings)}
         return verify_command.verify_all(
-            [stack.enter_context(status.keeping_up_to_date(r)) for r in found.values()], task, limit
+            [stack.enter_context(keeping_up_to_date(r)) for r in found.values()], task, limit
         )
 
 
@@ -175,11 +199,37 @@ def compare(dest: str, folder: StrPath, name: str | None = None) -> Pulled:
 
 
 def mark(dest: str, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Checkpoint:
-    """Puts a manual mark on a checkpoint, or with `ok` accepts a suspect. It removes nothing until the next prune."""
+    """Puts a manual mark on a checkpoint, or with `ok` accepts a suspect or lets a fallback go.
+
+    It removes nothing until the next prune."""
     if word not in ("keep", "bad", "ok", "clear"):
         raise UsageError(f"{word!r} is not a mark; write ok, keep, bad or clear.")
-    with status.keeping_up_to_date(_run(dest)) as run:
+    with keeping_up_to_date(_run(dest)) as run:
         return mark_command.mark(run, name, word)
+
+
+def check(source: StrPath, *, progress: Progress | None = None, **settings: Any) -> Checked:
+    """Goes through a run folder's saves in order, with no account and no upload. `device` asks for forward passes.
+
+    Raises `BadCheckpoint`, with the findings as its `result`, if the newest is not good.
+    """
+    with _task(progress) as task:
+        return check_command.check(config.local_settings(source=source, **{"device": "none"} | settings), task)
+
+
+def diff(*names: StrPath, **settings: Any) -> Difference:
+    """How one checkpoint differs from another: `diff(dest, a, b)` for stored ones, or `diff(path, path)`."""
+    with _task(None) as task:
+        if len(names) == 3:
+            return diff_command.of_stored(_run(str(names[0]), **settings), str(names[1]), str(names[2]))
+        if len(names) == 2:
+            return diff_command.of_paths([config.local_settings(source=path, **settings) for path in names], task)
+    raise UsageError("Two checkpoints are needed; give DEST and two names, or two paths.")
+
+
+def status(dest: str | None = None) -> list[dict[str, Any]]:
+    """How each run on this machine stands or, with a look at the Hub, the runs in or below `dest`."""
+    return [*map(status_command.as_json, status_command.statuses([config.settings(dest=dest)] if dest else None))]
 
 
 def receipt(dest: str) -> dict[str, Any]:

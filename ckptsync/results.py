@@ -6,6 +6,19 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
+class Trouble:
+    """Something that has gone wrong in a line, and has not passed."""
+
+    since_step: int | None
+    since: str
+    """The first save that showed it, which may have been removed by now."""
+    reason: str
+    fallback: str | None
+    """The last good checkpoint before it."""
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     name: str
     step: int | None
@@ -28,6 +41,10 @@ class Checkpoint:
     """What it takes on the Hub, without its bases. That is less than `bytes` if it is packed."""
     checked_at: str | None = field(default=None, kw_only=True)
     """When the Hub's copy was last read back."""
+    fallback: str | None = field(default=None, kw_only=True)
+    """If it is kept as one: why, and how to let it go."""
+    troubles: list[Trouble] = field(default_factory=list, kw_only=True)
+    """Those of its line that had begun by the time it was saved."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +197,55 @@ class Deleted:
     dry_run: bool
     bytes_reclaimed: int
     history_kept: str | None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CheckedSave:
+    name: str
+    step: int | None
+    status: Literal["incomplete", "intact", "verified", "suspect", "rejected"]
+    line: str
+    losses: dict[str, float | None]
+    signs: list[str]
+    """What is wrong or unusual about it, the most telling first."""
+    resumable: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    saves: list[CheckedSave]
+    """Line by line, and the oldest first in each."""
+    troubles: list[Trouble]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    name: str
+    correlation: float | None
+    """Of a sample of its values. There is none if it is constant, or has another shape."""
+    size: tuple[float, float]
+    """Its root mean square in the one checkpoint and in the other."""
+    largest: tuple[float, float]
+    zeros: tuple[float, float]
+    """As a share of its values."""
+    shapes: tuple[list[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Difference:
+    a: str
+    b: str
+    correlation: float | None
+    """Of the median tensor."""
+    changed: list[TensorChange]
+    """Those that changed most come first."""
+    new: list[str]
+    gone: list[str]
+    unchanged: list[str]
+    config: dict[str, tuple[Any, Any]]
+    """By file and key, the two values. One that is absent is `None`."""
     notes: list[str] = field(default_factory=list)
 
 

@@ -76,6 +76,38 @@ def _top(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
 
+@app.command(epilog=_examples("check out/", "check out/ --device auto"))
+@with_settings("checkpoints", "exclude", "ready_when", "attach", *(name for name in _FORWARD if name != "require"))
+def check(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A run folder, or one checkpoint.")],
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Find out whether a run on this disk is healthy, and if not, since when.
+
+    It needs no account and uploads nothing. It runs forward passes only if --device is given.
+    """
+    output.begin(as_json)
+    with output.progress() as progress:
+        checked = ckptsync.check(source, progress=progress, **given(flags))
+    output.result(checked)
+
+
+@app.command(epilog=_examples("diff me/run checkpoint-500 checkpoint-1000", "diff out/step_500.pt out/step_1000.pt"))
+@with_settings("check_python")
+def diff(
+    names: Annotated[list[str], typer.Argument(metavar="DEST A B | PATH PATH", show_default=False)],
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Show which tensors and settings differ between two checkpoints.
+
+    For stored checkpoints it fetches no weights.
+    """
+    output.begin(as_json)
+    output.result(ckptsync.diff(*names, **given(flags)))
+
+
 @app.command(epilog=_examples("push out/checkpoint-500 me/run", "push out/ hf://buckets/me/runs/e1 --keep 2"))
 @with_settings(*_SENDING)
 def push(
@@ -223,12 +255,14 @@ def pull(
     output.result(pulled)
 
 
-@app.command(epilog=_examples("resume me/run out/", "resume --config ckptsync.toml"))
+@app.command(epilog=_examples("resume me/run out/", "resume me/run out/ --step 500", "resume --config ckptsync.toml"))
 @with_settings("node", "ready_when", "checkpoints", *_FETCHING)
 def resume(
     dest: OptionalDest = None,
     folder: Annotated[str | None, typer.Argument(metavar="FOLDER", help="Where the trainer saves.")] = None,
     config_file: ConfigFile = None,
+    name: Name = None,
+    step: Step = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -246,7 +280,7 @@ def resume(
             raise UsageError(f"{config_file} has no source for that run; give FOLDER.")
     run, [folder] = one_run_and(config_file, flags, dest, FOLDER=folder)
     with output.progress() as progress:
-        resumed = api.resumed(folder=folder, in_place=True, progress=progress, **keywords(run))
+        resumed = api.resumed(folder=folder, in_place=True, name=name, step=step, progress=progress, **keywords(run))
     output.result(resumed)
 
 
@@ -331,7 +365,7 @@ def mark(
     config_file: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
-    """Keep a checkpoint for good, condemn it, or accept a suspect."""
+    """Keep a checkpoint for good, condemn it, accept a suspect or let a fallback go."""
     output.begin(as_json)
     run, [name, word] = one_run_and(config_file, {}, dest, NAME=name, MARK=word)
     output.result([ckptsync.mark(str(run.dest), name, word)])  # type: ignore[arg-type]
@@ -363,7 +397,7 @@ def delete(
     """Remove a finished run, or some checkpoints, and free the storage."""
     output.begin(as_json)
     from ckptsync.commands import delete as deleting
-    from ckptsync.commands.status import keeping_up_to_date
+    from ckptsync.commands.run_status import keeping_up_to_date
 
     if config_file and dest and not names_a_run(config_file, dest):
         names = [dest, *(names or ())]

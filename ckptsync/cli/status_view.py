@@ -1,37 +1,27 @@
 """`status`: is my run safe?"""
 
-import dataclasses
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from ckptsync import config
 from ckptsync.cli import columns, output
-from ckptsync.config import Settings, sweeps
-from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint, UsageError
-from ckptsync.model.destination import Destination
-from ckptsync.model.standing import ProblemKind
-from ckptsync.report import status
+from ckptsync.commands import status
+from ckptsync.config import Settings
+from ckptsync.errors import BadCheckpoint, NoCheckpoint
+from ckptsync.report import troubles
 from ckptsync.report.status import RunStatus
+from ckptsync.results import Trouble
 from ckptsync.util import text
-
-_PRIVATE = ("pid_started", "source_seen_until", "discovery", "sample_hashes", "view", "folder", "lines_note")
 
 
 def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool) -> None:
     # Someone who asks how things stand should not wait through a minute of retries.
     os.environ.setdefault("CKPTSYNC_PATIENCE", "5")
-    runs = status.read_all()
-    if wanted is None:
-        runs = list(map(_up_to_date, runs))
-    elif expect_daemon:
-        dests = [str(settings.dest) for settings in sweeps.expanded(wanted)]
-        runs = [run for dest in dests for run in _of(dest, runs) or [RunStatus(dest, process="stopped")]]
-    else:
-        runs = [run for settings in wanted for run in _with_the_hubs_word(settings.dest, runs)]
+    runs = status.statuses(wanted, expect_daemon=expect_daemon)
     if output.as_json:
-        output.result({"runs": [_plain(run) for run in runs]})
+        output.result({"runs": [status.as_json(run) for run in runs]})
     elif runs:
         print("\n\n".join("\n".join(_lines(run)) for run in runs))
     else:
@@ -39,68 +29,6 @@ def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool)
     if check and (not runs or any(run.trouble for run in runs)):
         has_nothing = all(run.mode == "hub" and not (run.checkpoints or run.waiting) for run in runs if run.trouble)
         sys.exit(NoCheckpoint.exit_code if has_nothing else BadCheckpoint.exit_code)
-
-
-def _up_to_date(run: RunStatus) -> RunStatus:
-    if run.process != "stopped" or run.trouble:
-        return run
-    from ckptsync.commands.status import with_later_saves
-
-    return with_later_saves(run)
-
-
-def _of(dest: str, runs: Sequence[RunStatus]) -> list[RunStatus]:
-    return [_up_to_date(run) for run in runs if run.dest == dest]
-
-
-def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[RunStatus]:
-    """For a parent, that of each run below it: those on the Hub, and those here that have sent nothing yet."""
-    from ckptsync.commands.status import from_hub
-    from ckptsync.restore import selection
-
-    local = _of(str(dest), here)
-    below = set() if local else {other for run in here if dest.covers(other := Destination.parse(run.dest))}
-    try:
-        on_hub = from_hub(selection.one_run(config.settings(dest=dest)))
-    except selection.IsParent as parent:
-        on_hub, below = None, below.union(parent.runs)
-    except Error as error:
-        affected = local or [run for other in below for run in _of(str(other), here)]
-        if isinstance(error, UsageError) and below:
-            on_hub = None
-        elif all(run.mode == "push" for run in affected):
-            raise
-        else:
-            return [dataclasses.replace(run, error=run.error or str(error)) for run in affected]
-    if not on_hub or (below and not on_hub[0].checkpoints):
-        return [run for other in sorted(below, key=str) for run in _with_the_hubs_word(other, here)]
-    return on_hub
-
-
-def _plain(run: RunStatus) -> dict[str, object]:
-    def first(*kinds: ProblemKind, words: str) -> str | None:
-        return next((words.format(problem) for problem in run.of_kind(*kinds)), None)
-
-    return {key: value for key, value in vars(run).items() if key not in _PRIVATE} | {
-        "safe": not run.trouble,
-        "trouble": run.trouble,
-        "error": run.error or next((p.cause for p in run.problems if run.mode == "push" and p.fails_a_push), None),
-        "problems": [
-            {"kind": p.kind, "checkpoint": p.name, "cause": p.cause, "remedy": p.remedy(run.dest)} for p in run.problems
-        ],
-        "rejected": first("rejected", words="{0.name}: {0.reason}"),
-        "suspect": first("suspect", words="{0.name}: {0.reason}"),
-        "damaged": [f"{problem.name}: {problem.reason}" for problem in run.of_kind("damaged")],
-        "not_good": first("rejected", "suspect", "marked bad", "pending", "in parts", words="{0.headline}"),
-        "not_stored": first("gone", "incomplete", "unsent", "waiting", "saved later", words="{0.headline}"),
-        "behind": run.behind,
-        "waiting_since": run.waiting_since,
-        "notes": _notes(run),
-    }
-
-
-def _notes(run: RunStatus) -> list[str]:
-    return [*filter(None, [run.lines_note]), *run.notes]
 
 
 def _lines(run: RunStatus) -> Iterator[str]:
@@ -127,11 +55,16 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
         )
     if good := run.newest_good:
         age = text.duration(time.time() - (run.newest_good_at or 0))
-        caveat = f"; {good['reason']}" if "not scanned" in (good["reason"] or "") else ""
+        caveat = f"; {good['reason']}" if re.search("not scanned|cannot resume", good["reason"] or "") else ""
         yield "newest good", f"{good['name']}, {good['status']}, saved {age} ago{caveat}"
     for problem in run.of_kind("rejected", "suspect", "damaged", "gone", "marked bad", "unverified")[:10]:
         words = ": ".join(filter(None, [problem.name, problem.reason]))
         yield problem.kind, "; ".join(filter(None, [words, problem.remedy(run.dest)]))
+    for trouble in (Trouble(**fields) for fields in run.troubles):
+        is_said = any(trouble.remedy in problem.remedy(run.dest) for problem in run.problems)
+        yield "in trouble", troubles.in_words(trouble) + f"; {trouble.remedy}" * (bool(trouble.remedy) and not is_said)
+    for fallback in run.fallbacks:
+        yield "fallback", fallback["name"] + fallback["reason"].removeprefix("fallback")
     if transfer := run.transfer:
         amount = f", {text.size(transfer['done'])} of {text.size(transfer['total'])}" if transfer["total"] else ""
         yield "now", f"{transfer['action']} {transfer['name']}{amount}"
@@ -140,7 +73,7 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
     if len(run.waiting) > 5:
         yield "waiting", f"{len(run.waiting) - 5} more"
     yield "stored", f"{text.count(run.checkpoints, 'checkpoint')}, {text.size(run.stored_bytes)}"
-    for note in _notes(run):
+    for note in run.all_notes:
         yield "note", note
     if run.error:
         yield "error", run.error

@@ -1,5 +1,7 @@
 """Results as a person reads them."""
 
+import itertools
+import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -8,10 +10,13 @@ from functools import singledispatch
 
 from ckptsync.cli import columns, output
 from ckptsync.model.verdict import PROBE_LOSS
+from ckptsync.report import troubles
 from ckptsync.results import (
     Audited,
+    Checked,
     Checkpoint,
     Deleted,
+    Difference,
     Exported,
     PackEstimate,
     Planned,
@@ -19,10 +24,14 @@ from ckptsync.results import (
     Pulled,
     Pushed,
     Resumed,
+    TensorChange,
+    Trouble,
     Verified,
 )
 from ckptsync.source import describing
 from ckptsync.util import text
+
+_MOST_TENSORS = 10
 
 
 def say(line: str) -> None:
@@ -58,6 +67,14 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
         if len(by_line) > 1:
             print("\n" * bool(number) + text.printable(f"Line {line}"))
         _table(members, repeated)
+        _troubles(max((checkpoint.troubles for checkpoint in members), key=len))
+
+
+def _troubles(found: Sequence[Trouble]) -> None:
+    for trouble in found:
+        say(f"In trouble {troubles.in_words(trouble)}.")
+        if trouble.remedy:
+            say(f"{trouble.remedy[0].upper()}{trouble.remedy[1:]}.")
 
 
 def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None:
@@ -76,14 +93,17 @@ def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None
         values = [c.metrics.get(name, "") for name in metrics]
         has_a_twin = c.name in repeated and c.path
         row = [c.path.rpartition("/")[2] if has_a_twin else c.name, "" if c.step is None else str(c.step), c.status]
-        row += ["NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else "" for value in values]
+        row += map(_figure, values)
         row += [text.size(c.bytes), *[text.size(c.stored_bytes)] * is_packed]
         if isinstance(c, Planned):
-            row += ["keep" if c.keep else "remove", "; ".join(c.reasons)]
+            row += [
+                "keep" if c.keep else "remove",
+                "; ".join(c.fallback if c.fallback and c.fallback.startswith(why) else why for why in c.reasons),
+            ]
         else:
             reason, said = c.reason and ("as above" if c.reason == said else c.reason), c.reason
             row += [_ago(c.saved_at), *[_ago(c.checked_at)] * output.shows_checks]
-            row += ["; ".join(filter(None, [c.mark and f"marked {c.mark}", reason]))]
+            row += ["; ".join(filter(None, [c.mark and f"marked {c.mark}", c.fallback, reason]))]
         rows.append(row)
     columns.show(
         ["NAME", "STEP", "STATUS", *numbers, *(["PLAN", "WHY"] if planned else ["NOTE"])], rows, ["STEP", *numbers]
@@ -205,6 +225,66 @@ def _deleted(deleted: Deleted) -> None:
         say(f"To be deleted from {what}, {text.size(deleted.stored_bytes)}.{kept}")
     else:
         say(f"Deleted {what}. {_freed(deleted.bytes_reclaimed, deleted.history_kept)}")
+
+
+@show.register
+def _checked(checked: Checked) -> None:
+    by_line = {line: [*saves] for line, saves in itertools.groupby(checked.saves, lambda save: save.line)}
+    for number, (line, saves) in enumerate(by_line.items()):
+        if len(by_line) > 1:
+            print("\n" * bool(number) + text.printable(f"Line {line}"))
+        losses = [*dict.fromkeys(name for save in saves for name in save.losses)]
+        rows = [
+            [s.name, "" if s.step is None else str(s.step), s.status]
+            + [_figure(s.losses.get(name, "")) for name in losses]
+            + ["; ".join(s.signs[:2]) + f"; and {len(s.signs) - 2} more" * (len(s.signs) > 2)]
+            for s in saves
+        ]
+        columns.show(["NAME", "STEP", "STATUS", *losses, "SIGNS"], rows, ["STEP", *losses])
+    _notes(checked.notes)
+    for trouble in checked.troubles:
+        before = f"The last good save before that is {trouble.fallback}." if trouble.fallback else "No save is good."
+        say(f"In trouble {troubles.in_words(trouble)}. {before}")
+    if not checked.troubles and all(saves[-1].status in ("intact", "verified") for saves in by_line.values()):
+        say(f"Checked {text.count(len(checked.saves), 'save')}. The newest is good, and no trouble is open.")
+
+
+@show.register
+def _difference(difference: Difference) -> None:
+    median = "" if difference.correlation is None else f", with a median correlation of {difference.correlation:.3f}"
+    say(f"From {difference.a} to {difference.b}, {text.count(len(difference.changed), 'tensor')} changed{median}.")
+    rows = [
+        [
+            c.name,
+            "" if c.correlation is None else f"{c.correlation:.3f}",
+            _change(c.size, ".3g"),
+            _change(c.zeros, ".0%"),
+            _remark(c),
+        ]
+        for c in difference.changed[:_MOST_TENSORS]
+    ]
+    if rows:
+        columns.show(["CHANGED MOST", "CORRELATION", "RMS", "ZEROS", "NOTE"], rows, ["CORRELATION", "RMS", "ZEROS"])
+    for label, names in (("New", difference.new), ("Gone", difference.gone), ("Unchanged", difference.unchanged)):
+        if names:
+            say(f"{label}: {', '.join(names[:3])}" + f" and {len(names) - 3:,} more" * (len(names) > 3) + ".")
+    for key, values in difference.config.items():
+        say(f"{key}: " + " → ".join("absent" if value is None else json.dumps(value)[:100] for value in values))
+    _notes(difference.notes)
+
+
+def _change(values: tuple[float, float], form: str) -> str:
+    return " → ".join(dict.fromkeys(format(value, form) for value in values))
+
+
+def _remark(change: TensorChange) -> str:
+    if change.shapes[0] != change.shapes[1]:
+        return f"shape {change.shapes[0]} → {change.shapes[1]}"
+    return f"largest {_change(change.largest, '.3g')}" if change.largest[1] > 3 * change.largest[0] else ""
+
+
+def _figure(value: float | str | None) -> str:
+    return "NaN" if value is None else value if isinstance(value, str) else f"{value:.4g}"
 
 
 def _in_words(estimate: PackEstimate) -> str:

@@ -16,4 +16,4 @@ def list_checkpoints(run: Run) -> list[Checkpoint]:
         error = selection.none_in(run)
         error.result = []
         raise error
-    return [rows.checkpoint(run.dest, entry, run.rules) for entry in entries]
+    return rows.checkpoints(run.dest, run.ledger, entries)

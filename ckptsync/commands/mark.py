@@ -1,22 +1,22 @@
-"""`mark`: a manual mark, which keeps a checkpoint for good or condemns it, or accepts a suspect."""
+"""`mark`: a manual mark, which keeps a checkpoint for good or condemns it, or accepts a suspect or a trouble."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Literal
 
 from ckptsync.errors import BadCheckpoint
-from ckptsync.model import health
+from ckptsync.model import health, retention
+from ckptsync.model.comparison import Summarised
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged
-from ckptsync.model.signs import Summarised
 from ckptsync.model.summary import Summary
-from ckptsync.model.verdict import Verdict, judge
 from ckptsync.report import rows
 from ckptsync.restore import selection
 from ckptsync.results import Checkpoint
-from ckptsync.run import Run
+from ckptsync.run import Run, verdicts
 from ckptsync.store.hub import Change
 
 
@@ -31,32 +31,40 @@ def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Ch
         wanted = (
             None if word == "clear" or (word, entry.mark) == ("ok", "bad") else entry.mark if word == "ok" else word
         )
-        if entry.mark != wanted or entry.fallback:
-            entry = entry.replace(mark=wanted, fallback=None, marked_at=time.time())
+        if entry.mark != wanted:
+            entry = entry.replace(mark=wanted, marked_at=time.time())
         change = Change(f"Mark {entry.folder[:80]} {word}", ledger.with_entries(entry))
-        change = _accepting(run, change, entry) if word == "ok" else change
+        change = _letting_go(_accepting(run, change, entry), entry) if word == "ok" else change
         return change if change.ledger != ledger else None
 
     ledger = run.update(edit, tidy=True)
-    return rows.checkpoint(run.dest, ledger.checkpoints[chosen.folder], ledger.rules)
+    return rows.checkpoints(run.dest, ledger, [ledger.checkpoints[chosen.folder]])[0]
 
 
 def _accepting(run: Run, change: Change, entry: Entry) -> Change:
     """Returns the change extended by a new verdict for the suspect, and for each later one that follows from it."""
     if entry.status == "rejected":
         raise BadCheckpoint(f"{entry.name} is rejected ({entry.reason}), and no suspect; `mark keep` lets you pull it.")
-    if entry.status == "pending":
+    if entry.status == "pending" and not entry.accepted:
         raise BadCheckpoint(
             f"{entry.name} is pending, and only a suspect can be accepted; run `ckptsync verify` on it."
         )
-    ledger, put = change.ledger, {}
-    for suspect in [entry, *_followers(run, ledger, entry)] if entry.suspect else ():
-        verdict = run.store.document(Verdict, suspect.verdict_path)
-        status, reason = judge(verdict.scan, verdict.forward)
-        verdict = verdict.replace(status=status, reason=reason, checked_at=suspect.next_check_time())
-        ledger = ledger.with_entries(suspect.with_verdict(verdict).replace(accepted=True))
-        put[suspect.verdict_path] = verdict.encode()
-    return Change(change.title, ledger, put)
+    for suspect in [entry, *_followers(run, change.ledger, entry)] if entry.suspect else ():
+        change = verdicts.as_good(run, change, suspect, accepted=True)
+    return change
+
+
+def _letting_go(change: Change, entry: Entry) -> Change:
+    """Closes the trouble that the checkpoint is the fallback of or, if there is none, the latest that it is in."""
+    line = [other for other in change.ledger.listed() if other.line == entry.line]
+    closed = {trouble.before for fallback, trouble in retention.fallbacks(line) if fallback.folder == entry.folder}
+    closed = {trouble.before for trouble in entry.troubles[-1:]} if entry.suspect or not closed else closed
+    now, changed = time.time(), []
+    for other in line:
+        if len(left := [trouble for trouble in other.troubles if trouble.before not in closed]) < len(other.troubles):
+            # Its loss is the usual one from now on.
+            changed.append(other.replace(troubles=left, marked_at=now, accepted=other.is_trusted))
+    return dataclasses.replace(change, ledger=change.ledger.with_entries(*changed)) if changed else change
 
 
 def _followers(run: Run, ledger: Ledger, accepted: Entry) -> list[Entry]:
@@ -69,8 +77,12 @@ def _followers(run: Run, ledger: Ledger, accepted: Entry) -> list[Entry]:
     if not (start := list(_summarised(run, [accepted]))):
         return [entry for entry in later if not entry.weights_hash and entry.names_hash == accepted.names_hash]
     points = list(_summarised(run, later))
-    assessed = zip(points, health.follow(start[0], points), strict=True)
-    return [point.entry for point, assessment in assessed if assessment.health.outcome in ("follows", "unusual")]
+    assessed = zip(
+        points,
+        health.follow(start[0]._replace(entry=accepted.replace(status="intact", accepted=True)), points),
+        strict=True,
+    )
+    return [point.entry for point, assessment in assessed if assessment.health.outcome != "ruined"]
 
 
 def _summarised(run: Run, entries: list[Entry]) -> Iterator[Summarised]:

@@ -46,7 +46,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
             )
         # Among several nodes, only the one that holds the trainer's state knows the metrics.
         if settings.metric and (run.rules.keep_best or run.rules.guard) and publisher.sees_all_files:
-            rules.check_metric(run_state.saves(), run.rules.metric)
+            rules.check_metric(run_state.saves(), run.rules.metric, run_state.situation.snapshot.log_problems.values())
         if dry_run:
             return _dry_run_result(run, _until_idle(engine))
         run_state = _send(run, engine, run_state, events)
@@ -146,7 +146,7 @@ def _dry_run_result(run: Run, run_state: RunState) -> Pushed:
         removed=[d.entry.name for d in decisions if not d.keep and not isinstance(d.entry, Unsent)],
         waiting=[Waiting(local.name, local.reason) for local in run_state.held_back],
         notes=[*run_state.notes, *filter(None, [lines.note_on(entries, run.rules)])],
-        plan=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
+        plan=[rows.planned(run.dest, decision, run.ledger) for decision in decisions],
         series=describing.series_in(run_state.situation.snapshot),
         pack_estimate=pack_estimate(
             [f for f in run_state.situation.snapshot.found.values() if f.name not in held_back]
@@ -173,7 +173,7 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
     removed = [event.entry.name for event in events if isinstance(event, Removed)]
     entries = lines.newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(
-        checkpoints=[rows.checkpoint(run.dest, entry, run.rules) for entry in entries],
+        checkpoints=rows.checkpoints(run.dest, run.ledger, entries),
         sent=_sent(events),
         removed=removed,
         waiting=waiting,

@@ -36,15 +36,18 @@ def receipt(run: Run) -> dict[str, Any]:
         "labels": ledger.labels,
         "rules": ledger.rules.as_json(),
         "attached": {name: file.as_json() for name, file in ledger.attached.items()},
-        "checkpoints": [_checkpoint(run, entry) for entry in listed],
+        "checkpoints": [
+            asdict(row) | _details(run, e)
+            for e, row in zip(listed, rows.checkpoints(run.dest, ledger, listed), strict=True)
+        ],
     }
 
 
-def _checkpoint(run: Run, entry: Entry) -> dict[str, Any]:
+def _details(run: Run, entry: Entry) -> dict[str, Any]:
     payloads = {name: payload.as_json() for name, payload in run.store.manifest(entry).payloads.items()}
     verdict = None if entry.status == "pending" else run.store.document(Verdict, entry.verdict_path)
     tensors = verdict and verdict.scan.tensors
-    return asdict(rows.checkpoint(run.dest, entry, run.rules)) | {
+    return {
         "tensors": tensors,
         "payloads": payloads,
         "verdict": verdict and verdict.as_json(),

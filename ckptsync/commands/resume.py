@@ -23,17 +23,17 @@ from ckptsync.source import takeovers
 from ckptsync.source.ready.completeness import is_same_save
 from ckptsync.store import hub
 
-_RESUMABLE = Choice(resumable=True)
 
-
-def resume(run: Run, task: Task, root: Path, *, in_place: bool) -> Resumed:
+def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) -> Resumed:
     """Raises `NoCheckpoint` if training must start from scratch."""
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file; give the folder that the trainer saves to.")
     find = _offline if hub.is_offline() else _in_place if in_place else _apart
     try:
-        resumed = find(run, task, root)
+        resumed = find(run, task, root, choice)
     except NoCheckpoint as none:
+        if choice.name or choice.step is not None:
+            raise BadCheckpoint(str(none)) from None
         if in_place:
             for path, why in LocalSaves(run, task, root).in_the_way_of_a_first_start().items():
                 _set_aside(run, [path], root, why)
@@ -55,7 +55,7 @@ def resume(run: Run, task: Task, root: Path, *, in_place: bool) -> Resumed:
     return dataclasses.replace(resumed, notes=notes)
 
 
-def _apart(run: Run, task: Task, root: Path) -> Resumed:
+def _apart(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
     """Uses a copy that is there, and otherwise pulls into a hidden folder."""
     hidden = root / ".ckptsync-resume"
 
@@ -66,18 +66,18 @@ def _apart(run: Run, task: Task, root: Path) -> Resumed:
         is_there = files_in(folder) == manifest.payloads.keys()
         if not (is_there and all(download.matches(folder / name, file) for name, file in manifest.payloads.items())):
             folder = hidden / entry.folder
-        pulled = pull.deliver(run, task, _RESUMABLE, entry, parts.files_for(manifest, run.settings.node), folder, notes)
+        pulled = pull.deliver(run, task, choice, entry, parts.files_for(manifest, run.settings.node), folder, notes)
         return Resumed(pulled.folder, entry.name, pulled.checkpoint, notes)
 
     saves = LocalSaves(run, task, root)
-    resumed = _RESUMABLE.use_first_good(run, task, use, lambda: saves.choices(with_unsent=False))
+    resumed = choice.use_first_good(run, task, use, lambda: saves.choices(with_unsent=False))
     for earlier in hidden.glob("[!.]*"):
         if str(earlier) != resumed.path:
             shutil.rmtree(earlier, ignore_errors=True)
     return resumed
 
 
-def _in_place(run: Run, task: Task, root: Path) -> Resumed:
+def _in_place(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
     """A job that was killed may have saved once more than was sent, and must not be set back."""
     saves = LocalSaves(run, task, root)
 
@@ -89,10 +89,10 @@ def _in_place(run: Run, task: Task, root: Path) -> Resumed:
     def use(entry: Entry, notes: list[str]) -> Resumed:
         if isinstance(entry, Unsent):
             return _use_local(run, saves, entry, "it is not on the Hub yet, and has had no forward pass", notes)
-        return _restore(run, task, _RESUMABLE, entry, root, notes)
+        return _restore(run, task, choice, entry, root, notes)
 
     try:
-        return _RESUMABLE.use_first_good(run, task, use, among)
+        return choice.use_first_good(run, task, use, among)
     except BadCheckpoint:
         # With nothing stored, a first save that is bad is no reason to fail.
         selection.listed(run)
@@ -178,7 +178,7 @@ def _without_optimizer(run: Run, name: str) -> str:
     return note
 
 
-def _offline(run: Run, task: Task, root: Path) -> Resumed:
+def _offline(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
     """A daemon that shares this home folder may have noted that the newest saves are not to be trusted."""
     here = (one for one in status.read_all() if one.dest == str(run.dest))
     doubtful = {
@@ -187,7 +187,8 @@ def _offline(run: Run, task: Task, root: Path) -> Resumed:
     why = "HF_HUB_OFFLINE is set, so the Hub was not asked, and this is the newest complete one here"
     saves, notes = LocalSaves(run, task, root), list[str]()
     for entry in (complete := lines.of_one_run(saves.choices(with_unsent=True))):
-        if entry.name not in doubtful and entry.saved_at <= min(doubtful.values(), default=math.inf) + 1:
+        is_meant = choice.name in (None, entry.name) and choice.step in (None, entry.step)
+        if is_meant and entry.name not in doubtful and entry.saved_at <= min(doubtful.values(), default=math.inf) + 1:
             try:
                 return _use_local(run, saves, entry, why, notes)
             except BadCheckpoint as error:

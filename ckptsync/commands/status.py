@@ -1,80 +1,83 @@
-"""`status`: how a run stands on the Hub and in its source. It only reads."""
+"""`status`: which runs are meant, and how each stands. Without a DEST it imports no client and makes no request."""
 
-import contextlib
 import dataclasses
-import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
 from ckptsync import config
-from ckptsync.errors import Error
-from ckptsync.model.ledger import Ledger
-from ckptsync.model.standing import Problem
-from ckptsync.multinode import parts
+from ckptsync.config import Settings, sweeps
+from ckptsync.errors import Error, UsageError
+from ckptsync.model.destination import Destination
+from ckptsync.model.standing import ProblemKind
 from ckptsync.report import status
 from ckptsync.report.status import RunStatus
-from ckptsync.restore import selection
-from ckptsync.results import Waiting
-from ckptsync.run import auditing
-from ckptsync.run.run import Run
-from ckptsync.source.candidate import Files
-from ckptsync.source.discover.found import Found
-from ckptsync.source.scanner import Snapshot, scan
-from ckptsync.util import state
+
+_PRIVATE = ("pid_started", "source_seen_until", "discovery", "sample_hashes", "view", "folder", "lines_note")
 
 
-def from_hub(run: Run) -> list[RunStatus]:
-    """That of each daemon here which serves the run, or else the Hub's. It looks whether the files are there too."""
-    ledger = run.refresh()
-    if not ledger.listed():
-        selection.check_is_empty(run)
-    good = [entry for entry in ledger.listed() if entry.good]
-    ledger = auditing.with_damage(ledger, auditing.find_damage(run.store, good, good[:1]))
-    here = [status.of_ledger(one, ledger, run.read_at, all_lines=True) for one in _update_all(run, ledger)]
-    if served := [one for one in here if one.mode != "push"]:
-        return list(map(with_later_saves, served))
-    pending = (entry for entry in ledger.listed() if entry.status == "pending")
-    waiting = [*parts.waiting(ledger), *(Waiting(e.name, e.reason or "its checks are not finished") for e in pending)]
-    bare = RunStatus(str(run.dest), mode="hub", process="stopped", waiting=[vars(row) for row in waiting])
-    bare.notes = [] if run.store.exists else ["it does not exist; check the spelling of DEST"]
-    on_hub = status.of_ledger(bare, ledger, run.read_at)
-    # A push adds what its source has and the Hub lacks, until something newer has been stored.
-    latest = [with_later_saves(one) for one in here if not good or good[0].found_at <= one.updated_at]
-    knowing_more = (one for one in latest if not set(one.problems) <= set(on_hub.problems))
-    return [max(knowing_more, key=lambda one: one.updated_at, default=on_hub)]
+def statuses(wanted: Sequence[Settings] | None, *, expect_daemon: bool = False) -> list[RunStatus]:
+    """With none `wanted`, those of all the runs on this machine."""
+    runs = status.read_all()
+    if wanted is None:
+        return list(map(_up_to_date, runs))
+    if expect_daemon:
+        dests = [str(settings.dest) for settings in sweeps.expanded(wanted)]
+        return [run for dest in dests for run in _of(dest, runs) or [RunStatus(dest, process="stopped")]]
+    return [run for settings in wanted for run in _with_the_hubs_word(settings.dest, runs)]
 
 
-@contextlib.contextmanager
-def keeping_up_to_date(run: Run) -> Iterator[Run]:
-    """For a command that changes the ledger, so that a bare `status` knows of that at once."""
-    try:
-        yield run
-    finally:
-        if run.read_at:
-            _update_all(run, run.ledger)
-
-
-def with_later_saves(run: RunStatus) -> RunStatus:
-    """For a push or a job that has ended: the trainer may have saved since, and nothing would send that."""
-    if run.process != "stopped" or not run.source or run.source_seen_until is None or run.host != state.host():
+def _up_to_date(run: RunStatus) -> RunStatus:
+    if run.process != "stopped" or run.trouble:
         return run
+    from ckptsync.commands.run_status import with_later_saves
+
+    return with_later_saves(run)
+
+
+def _of(dest: str, runs: Sequence[RunStatus]) -> list[RunStatus]:
+    return [_up_to_date(run) for run in runs if run.dest == dest]
+
+
+def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[RunStatus]:
+    """For a parent, that of each run below it: those on the Hub, and those here that have sent nothing yet."""
+    from ckptsync.commands.run_status import from_hub
+    from ckptsync.restore import selection
+
+    local = _of(str(dest), here)
+    below = set() if local else {other for run in here if dest.covers(other := Destination.parse(run.dest))}
     try:
-        settings = config.settings(dest=run.dest, source=run.source, **run.discovery)
-        found = scan(settings, Snapshot(Path(run.source)), time.time()).found.values()
-        later = [one for one in found if one.saved_at > run.source_seen_until and not _is_a_copy(one, run)]
-    except (Error, OSError):
-        return run
-    newest = sorted(later, key=lambda one: one.saved_at)[-1:]
-    return dataclasses.replace(run, problems=[*run.problems, *(Problem("saved later", one.name) for one in newest)])
+        on_hub = from_hub(selection.one_run(config.settings(dest=dest)))
+    except selection.IsParent as parent:
+        on_hub, below = None, below.union(parent.runs)
+    except Error as error:
+        affected = local or [run for other in below for run in _of(str(other), here)]
+        if isinstance(error, UsageError) and below:
+            on_hub = None
+        elif all(run.mode == "push" for run in affected):
+            raise
+        else:
+            return [dataclasses.replace(run, error=run.error or str(error)) for run in affected]
+    if not on_hub or (below and not on_hub[0].checkpoints):
+        return [run for other in sorted(below, key=str) for run in _with_the_hubs_word(other, here)]
+    return on_hub
 
 
-def _is_a_copy(found: Found, run: RunStatus) -> bool:
-    """Samples are too little to go by for a name that each save overwrites."""
-    return found.is_numbered and Files.of(found).sample_hash(with_names=not found.is_one_file) in run.sample_hashes
+def as_json(run: RunStatus) -> dict[str, object]:
+    def first(*kinds: ProblemKind, words: str) -> str | None:
+        return next((words.format(problem) for problem in run.of_kind(*kinds)), None)
 
-
-def _update_all(run: Run, ledger: Ledger) -> list[RunStatus]:
-    here = [status.of_ledger(one, ledger, run.read_at) for one in status.read_all() if one.dest == str(run.dest)]
-    for one in here:
-        one.save_as_update()
-    return here
+    return {key: value for key, value in vars(run).items() if key not in _PRIVATE} | {
+        "safe": not run.trouble,
+        "trouble": run.trouble,
+        "error": run.error or next((p.cause for p in run.problems if run.mode == "push" and p.fails_a_push), None),
+        "problems": [
+            {"kind": p.kind, "checkpoint": p.name, "cause": p.cause, "remedy": p.remedy(run.dest)} for p in run.problems
+        ],
+        "rejected": first("rejected", words="{0.name}: {0.reason}"),
+        "suspect": first("suspect", words="{0.name}: {0.reason}"),
+        "damaged": [f"{problem.name}: {problem.reason}" for problem in run.of_kind("damaged")],
+        "not_good": first("rejected", "suspect", "marked bad", "pending", "in parts", words="{0.headline}"),
+        "not_stored": first("gone", "incomplete", "unsent", "waiting", "saved later", words="{0.headline}"),
+        "behind": run.behind,
+        "waiting_since": run.waiting_since,
+        "notes": run.all_notes,
+    }

@@ -22,6 +22,11 @@ def settings(**given: object) -> Settings:
     return load(None, given).runs[0]
 
 
+def local_settings(**given: object) -> Settings:
+    """For a command that reads a source and has no DEST."""
+    return settings(dest="no/destination", **given)
+
+
 def load(file: Path | None, flags: Mapping[str, object], ignored: Collection[str] = ()) -> Config:
     """Reads a config file, if there is one, and lays the flags over it. Every mistake is reported at once.
 

@@ -13,10 +13,8 @@ from pydantic import SecretStr
 from ckptsync.daemon.worker import Worker
 from ckptsync.errors import NeedsPerson
 from ckptsync.model.destination import Destination
-from ckptsync.model.entry import Entry
 from ckptsync.model.record import fingerprint
 from ckptsync.model.standing import problem_of
-from ckptsync.model.verdict import Health, Verdict
 from ckptsync.report.status import RunStatus
 from ckptsync.run.events import Event, Judged, NewLine, WentBack
 from ckptsync.util import state, text
@@ -40,10 +38,8 @@ class Webhook:
                 self._post(str(dest), "went back", f"at {name}, {event.words}")
             case NewLine(entry=entry, other=other) if entry.series == other.series and not entry.order.generation:
                 self._post(str(dest), "new line", event.words(dest))
-            case Judged() if problem and problem.kind in ("rejected", "suspect", "damaged"):
-                self._post(str(dest), problem.kind, str(problem.as_error(str(dest))))
-            case Judged(entry=Entry(accepted=False), verdict=Verdict(health=Health(outcome="ruined", reason=sign))):
-                self._post(str(dest), "unusual", f"{name} counts as good under --health warn, but {sign}")
+            case Judged(alarm=str(alarm)):
+                self._post(str(dest), problem.kind if problem else "unusual", alarm)
 
     def observe(self, worker: Worker, status: RunStatus) -> None:
         """Posts what has changed since the last status. Only the main thread calls this."""

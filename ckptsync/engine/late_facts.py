@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ckptsync.config import Settings
 from ckptsync.engine.situation import Situation
@@ -10,31 +10,38 @@ from ckptsync.model import lines
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.source import attachments, metrics
+from ckptsync.source.log_owners import LogOwners
+from ckptsync.source.metrics import Moment
 from ckptsync.source.scanner import Snapshot
 
 
 def with_late_facts(ledger: Ledger, settings: Settings, situation: Situation) -> Ledger:
     renamed, metric, snapshot = with_late_names(ledger, situation), ledger.rules.metric, situation.snapshot
     ledger = ledger.with_entries(*renamed) if renamed else ledger
-    lacking = [
-        (entry, metrics.Moment.of(entry.name, entry.step, entry.metrics))
-        for entry in (_latest_stretches(ledger, snapshot) if metric and settings.attach else ())
-        if metric not in entry.metrics and entry.step is not None
-    ]
-    if not lacking:
-        return ledger
-    assert settings.source
-    attached = attachments.find(settings.source, settings.attach).files
-    snapshot = dataclasses.replace(snapshot, attached=tuple(attached.values()))
-    logs = snapshot.logs_of({entry.name for entry, _ in lacking})
-    moments = {moment for _, moment in lacking}
-    logged = {files: metrics.in_logs(files, moments, snapshot.numbers) for files in set(logs.values())}
-    scored = [
-        entry.replace(metrics=metrics.worth_storing(found | entry.metrics, metric))
-        for entry, moment in lacking
-        if metric in (found := logged[logs[entry.name]].get(moment, {}))
-    ]
-    return ledger.with_entries(*scored)
+    latest = _latest_stretches(ledger, snapshot) if metric and (settings.attach or snapshot.logs) else ()
+    scored = with_late_metrics([e for e in latest if metric not in e.metrics], metric, settings, snapshot)
+    scored = [entry for entry in scored if metric in entry.metrics]
+    return ledger.with_entries(*scored) if scored else ledger
+
+
+def with_late_metrics(
+    entries: Sequence[Entry], metric: str | None, settings: Settings, snapshot: Snapshot
+) -> list[Entry]:
+    """Returns them with what has been logged for them by now, as an evaluation that follows its save is."""
+    if not (entries and settings.source and (settings.attach or snapshot.logs)):
+        return list(entries)
+    attached = tuple(attachments.find(settings.source, settings.attach).files.values())
+    owners = LogOwners(dataclasses.replace(snapshot, attached=attached), [entry.name for entry in entries])
+    saves = {
+        e.folder: (
+            Moment.of(e.name, e.step, e.metrics),
+            metrics.needed(owners.logs_of(e.name, e.file_time), e.metrics, metric),
+        )
+        for e in entries
+        if e.step is not None
+    }
+    logged = metrics.logged_for(saves, metric, snapshot.numbers)
+    return [e.replace(metrics=metrics.worth_storing(logged.get(e.folder, {}) | e.metrics, metric)) for e in entries]
 
 
 def with_late_names(ledger: Ledger, situation: Situation) -> list[Entry]:

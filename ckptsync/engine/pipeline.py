@@ -13,7 +13,7 @@ from pathlib import Path
 from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.identity import Match
 from ckptsync.engine.jobs import Check, CheckpointJob, Outcome, Upload
-from ckptsync.engine.late_facts import with_late_facts
+from ckptsync.engine.late_facts import with_late_facts, with_late_metrics
 from ckptsync.engine.plan import Plan, Uploads, choose_by_the_rules
 from ckptsync.engine.situation import Situation
 from ckptsync.errors import BadCheckpoint, Cancelled
@@ -57,17 +57,13 @@ class Assignment:
         """All that this machine has to compare the job's checkpoint with."""
         situation = self.situation
 
-        def weights_of(entry: Entry) -> Files | None:
+        def files_of(entry: Entry) -> Files | None:
             key = situation.copies.get(entry.folder, entry.folder)
             if local := situation.local.get(key):
-                files, roles = local.files, local.candidate.roles
-            elif found := situation.snapshot.found.get(key):
-                files, roles = Files.of(found), found.roles
-            else:
-                return None
-            return files.in_its_folder().only({name for name in files.stats if roles.get(name) != "optimizer"})
+                return local.files.in_its_folder()
+            return Files.of(found).in_its_folder() if (found := situation.snapshot.found.get(key)) else None
 
-        return Backlog(self.backlog(job), weights_of)
+        return Backlog(self.backlog(job), files_of)
 
 
 class SourceChanged(Exception):
@@ -282,6 +278,7 @@ class CheckpointPipeline(Pipeline):
         assert self.entry
         local = assignment.situation.local[self.job.key]
         entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
+        [entry] = with_late_metrics([entry], self._run.rules.metric, self._run.settings, assignment.situation.snapshot)
         verdict = verdicts.verdict_on(self._run, self.task, entry, read_back, findings, assignment.at_hand(self.job))
         self.task.progress(None)
         return record_and_prune(self._run, self.task, entry, verdict, assignment.situation)
@@ -295,7 +292,7 @@ def record_and_prune(run: Run, task: Task, entry: Entry, verdict: Verdict, situa
         return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
 
     current = run.ledger.still_listed(entry)
-    if current and not pruning.prove_bases(run, task, run.ledger.with_verdict(current, verdict)):
+    if current and not pruning.prove_bases(run, task, run.ledger.with_entries(current.with_verdict(verdict))):
         return Outcome.PROGRESSED
     verdicts.record(run, entry, verdict, and_prune)
     # If it has gone, as when the repo was made again, the plan may want it sent once more.

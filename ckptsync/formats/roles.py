@@ -51,6 +51,7 @@ _LAYER_KEYS = ("weight", "bias")
 # These are looked for in a tensor's whole name.
 _ZERO_3_WEIGHTS = _any_of(r"\bfp32_flat_groups\b")
 _MOMENT = _any_of(r"\b(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)\b", r"\bopt\w*\.state\.")
+_SECOND_MOMENT = _any_of(r"\b(exp_avg_sq|square_avg|opt_state\.(.*\.)?nu)\b(?!.*(qmap|codes|absmax|\.scale$))")
 _SCORE = _any_of(
     r"(?<![a-z])(best|worst|lowest|eval|loss(es)?|metrics?|scores?|acc(uracy)?|err(or)?|ppl|epoch|step|lr)(?![a-z])"
 )
@@ -85,6 +86,11 @@ def role_of(file: str, name: str, shape: tuple[int, ...]) -> TensorRole:
 def is_moment(name: str) -> bool:
     """Whether the name by itself shows that the tensor is an optimizer's."""
     return bool(_MOMENT.search(name))
+
+
+def is_second_moment(name: str, dtype: str) -> bool:
+    """Whether it is an average of squared gradients, and not the codes or scales of a quantised one."""
+    return dtype in ("float32", "bfloat16", "float64") and bool(_SECOND_MOMENT.search(name))
 
 
 def second_guess(role: TensorRole, name: str) -> TensorRole:

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from ckptsync.model.manifest import Hash, Manifest, Order, SafePath, Save
 from ckptsync.model.record import Record, Time
-from ckptsync.model.verdict import PROBE_LOSS, Probe, Scanned, Status, Verdict
+from ckptsync.model.trouble import Trouble
+from ckptsync.model.verdict import PROBE_LOSS, Probe, Scanned, Status, Verdict, not_resumable
 
 MANIFESTS = ".ckptsync/manifests"
 
@@ -28,7 +29,7 @@ class Rules(Record):
 
     @property
     def holds(self) -> bool:
-        """Whether a sure sign of ruin makes a checkpoint suspect."""
+        """Whether a sure sign makes a checkpoint suspect."""
         return self.health in (None, "hold")
 
 
@@ -64,8 +65,8 @@ class Entry(Save):
     probe: Probe | None = None
     libraries: tuple[str, ...] = ()
     """Its manifest's, for the card."""
-    fallback: str | None = None
-    """Why it stays although later saves of its line are good."""
+    troubles: tuple[Trouble, ...] = ()
+    """Those of its line that are open as of it."""
     deleted: bool = False
     """A person removed it by name, so it is not sent again."""
     bases_read_at: Time = 0
@@ -82,13 +83,17 @@ class Entry(Save):
             verdict.health,
             verdict.scan.summary,
         )
+        reason, broken = verdict.reason or "", verdict.scan.bad_state
+        if broken and broken not in reason and verdict.status != "rejected":
+            reason = not_resumable(broken) + f"; {reason}" * bool(reason)
         return self.with_probe(verdict.forward.probe).replace(
             status=verdict.status,
             scanned=verdict.scan.extent,
             weights_hash=summary.weights_hash if summary else self.weights_hash,
             last_good=((health and health.last_good) or self.last_good) if verdict.status == "suspect" else None,
             damaged=False,
-            reason=verdict.reason or verdict.scan.bad_state,
+            reason=reason or None,
+            troubles=health.troubles if health and not self.is_trusted else self.troubles,
             has_optimizer=has_optimizer,
             resumable=has_optimizer and not verdict.scan.bad_state,
             checked_at=verdict.checked_at,
@@ -108,11 +113,11 @@ class Entry(Save):
 
     def as_tombstone(self, metric: str | None) -> Self:
         """Keeps what is needed to recognise its files, to draw the plot and to apply the guard."""
-        metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name}
+        metrics = {name: value for name, value in self.metrics.items() if name == metric or "loss" in name.lower()}
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
         needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
         needless |= {} if metric == PROBE_LOSS else {"probe": None}
-        return self.replace(removed_at=time.time(), metrics=metrics, libraries=(), **needless)
+        return self.replace(removed_at=time.time(), metrics=metrics, libraries=(), troubles=(), **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:
         """Whether the other lies between this suspect and the last good one, where its checks found none to be good."""

@@ -1,12 +1,25 @@
-"""Follows a line from checkpoint to checkpoint, and says of each whether it follows from the last good one."""
+"""Follows a line from save to save, and answers two questions of each: what must stay, and may it be resumed from?
 
+Any sign opens a trouble, which keeps the save before it. Only a sure sign makes a save suspect, and a suspect is
+cleared when training goes on from it soundly.
+"""
+
+import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ckptsync.model import losses, signs
+from ckptsync.model.comparison import Comparison, Summarised
 from ckptsync.model.entry import Entry
-from ckptsync.model.signs import Comparison, Summarised
-from ckptsync.model.summary import MAX_HISTORY, Summary
+from ckptsync.model.summary import Summary
+from ckptsync.model.trouble import Level, Sign, Trouble, at_most_two, carried_on
 from ckptsync.model.verdict import Health
+
+Setting = Literal["hold", "warn", "off"]
+COMPARISON = "comparison"
+_LOOKED_BACK = 30
+_order = operator.attrgetter("order")
 
 
 class Assessment(NamedTuple):
@@ -15,49 +28,127 @@ class Assessment(NamedTuple):
     health: Health
     summary: Summary
     """With the history that the next checkpoint is judged by, if this one is good."""
+    signs: Sequence[Sign] = ()
 
 
 def follow(
-    good: Summarised | None, later: Iterable[Summarised], *, hold: bool = True, held: Sequence[Entry] = ()
+    good: Summarised | None,
+    later: Iterable[Summarised],
+    setting: Setting = "hold",
+    *,
+    known: Sequence[Entry] = (),
+    suspect: Summarised | None = None,
 ) -> Iterator[Assessment]:
-    """Assesses each of `later` in turn, beginning from the last good checkpoint.
+    """Assesses each of `later` in turn, beginning from the last good checkpoint and the latest suspect since.
 
-    With `hold`, one that is ruined does not become the last good one. `held` has the suspects among them all.
+    `known` has the line's other saves, with or without summaries, for their steps, files and losses.
     """
-    first, fallback = good, None
-    seen = [*([good.entry.replace(status="intact")] if good else ()), *held]
+    seen = sorted(known, key=_order)
+    for point in filter(None, (good, suspect)):
+        _note(seen, point.entry)
     for point in later:
-        before = max((e for e in seen if e.order <= point.entry.order), key=lambda e: e.order, default=None)
-        comparison = good and _comparison(good, point, before or good.entry)
-        if comparison and comparison.is_same_model:
-            health, summary = _compared(comparison)
-        else:
-            health, summary = Health(outcome="not compared"), point.summary
-            # Another model under the same names must not cost the first its last checkpoint.
-            fallback = first.entry.folder if first and summary.rows and not point.entry.is_trusted else fallback
-        yield Assessment(health.replace(fallback=fallback), summary)
-        is_held = hold and health.outcome == "ruined"
-        seen.append(point.entry.replace(status="suspect" if is_held else "intact"))
-        if point.summary.rows and not is_held:
-            good = Summarised(point.entry, summary)
+        entry, summary = point
+        assessment = Assessment(Health(outcome="not compared"), summary)
+        if good:
+            assessment = _assess(_comparison(good, point, seen), suspect, setting)
+        yield assessment
+        health, summary, _ = assessment
+        if entry.is_alias:
+            continue
+        if suspect and health.clears(suspect.entry):
+            _note(seen, suspect.entry.replace(status="intact"))
+        is_held = setting == "hold" and health.outcome == "ruined"
+        _note(seen, entry := entry.replace(status="suspect" if is_held else "intact", troubles=health.troubles))
+        if is_held:
+            suspect = Summarised(entry, summary)
+        elif summary.rows or not (good and good.summary.rows):
+            good, suspect = Summarised(entry, summary), None
 
 
-def _comparison(good: Summarised, new: Summarised, before: Entry) -> Comparison:
-    """`before` is the save just before the new one, good or not."""
-    steps = None if before.step is None or new.entry.step is None else abs(new.entry.step - before.step)
-    return Comparison(good, new, steps, before.suspect or new.entry.last_good is not None)
+def without_a_comparison(found: Assessment, entry: Entry, unread: Entry) -> Assessment:
+    """Adds to what was found that the last good checkpoint could not be read, and so must stay."""
+    sign, health = Sign(f"it could not be compared with {unread.name}", Level.DOUBT, COMPARISON), found.health
+    troubles = at_most_two([*unread.troubles, *health.troubles, *carried_on((), [sign], {}, entry, unread.order)])
+    outcome = "ruined" if health.outcome == "ruined" else "unusual"
+    health = health.replace(outcome=outcome, reason=health.reason or sign.words, troubles=troubles)
+    return Assessment(health, found.summary, [*found.signs, sign])
 
 
-def _compared(comparison: Comparison) -> Assessment:
-    good, new = comparison.good, comparison.new
-    sign = None if new.entry.is_trusted else next(iter(comparison.signs()), None)
+def with_a_nodes(health: Health, of_a_node: Health) -> Health:
+    """A node's own backlog may lie between the Hub's last good checkpoint and this one."""
+    is_further = health.outcome != "ruined" or (of_a_node.last_good or ()) > (health.last_good or ())
+    if of_a_node.outcome == "ruined" and is_further:
+        earlier = [trouble for trouble in health.troubles if not trouble.is_fresh]
+        return of_a_node.replace(troubles=at_most_two([*earlier, *of_a_node.troubles]))
+    return health.replace(troubles=at_most_two([*health.troubles, *of_a_node.troubles]))
+
+
+def _note(seen: list[Entry], entry: Entry) -> None:
+    """Puts it in its place, instead of what was known of it before."""
+    seen[bisect_left(seen, entry.order, key=_order) : bisect_right(seen, entry.order, key=_order)] = [entry]
+
+
+def _comparison(good: Summarised, new: Summarised, seen: Sequence[Entry]) -> Comparison:
+    entry, at = new.entry, bisect_left(seen, new.entry.order, key=_order)
+    lately = seen[max(0, at - _LOOKED_BACK) : at]
+    before = next((e for e in reversed(lately) if e.suspect and e.order > good.entry.order), good.entry)
+    steps = None if before.step is None or entry.step is None else abs(entry.step - before.step)
+    earlier = [e for e in lately if not (e.bad or e.suspect) and e.order.step <= entry.order.step]
+    return Comparison(good, new, steps, before.suspect or entry.last_good is not None, earlier)
+
+
+def _assess(c: Comparison, suspect: Summarised | None, setting: Setting) -> Assessment:
+    good, (entry, summary) = c.good.entry, c.new
+    found = [] if entry.is_trusted or setting == "off" else signs.signs(c)
+    if summary.rows and c.good.summary.rows and not (c.is_same_model or entry.is_trusted):
+        # Another model under the same names must not cost the first its last checkpoint.
+        found = [Sign(f"it is another model than {good.name}", Level.DOUBT, COMPARISON)] * (good.line == entry.line)
+    inherited = [t for t in good.troubles if good.line == entry.line and (setting != "off" or COMPARISON in t.awaits)]
+    troubles = carried_on(inherited, found, signs.figures(c), entry, good.order)
+    level, summary = max((sign.level for sign in found), default=0), c.next_summary()
+    if suspect and good.order < suspect.entry.order < entry.order:
+        troubles = tuple(_dated_back(trouble, suspect.entry) for trouble in troubles)
+        if level == Level.SUSPECT and (onward := _onward(c, found, suspect)):
+            level, summary = Level.DOUBT, onward.next_summary()
+            troubles = (*troubles[:-1], troubles[-1].replace(cleared=(*troubles[-1].cleared[-3:], suspect.entry.order)))
+    is_compared = setting != "off" and c.is_same_model
     health = Health(
-        outcome="follows" if not sign else "ruined" if sign.sure else "unusual",
-        reason=sign and sign.words,
-        compared_with=good.entry.name,
-        last_good=good.entry.order,
+        outcome="ruined"
+        if level > Level.DOUBT
+        else "unusual"
+        if level > Level.HINT
+        else "follows"
+        if is_compared
+        else "not compared",
+        reason=found[0].words if level > Level.HINT else None,
+        compared_with=good.name,
+        last_good=good.order,
+        troubles=troubles,
     )
-    # The same weights saved twice show nothing about how the run changes.
-    is_repeat = new.entry.replaces or good.summary.weights_hash == new.summary.weights_hash
-    history = (*good.summary.history, *(() if is_repeat else [comparison.drift]))
-    return Assessment(health, new.summary.replace(history=history[-MAX_HISTORY:]))
+    return Assessment(health, summary, found)
+
+
+def _dated_back(trouble: Trouble, suspect: Entry) -> Trouble:
+    """Each suspect is compared with the same good one, and the trouble began with the first."""
+    first = next((other for other in suspect.troubles if other.before == trouble.before and not other.is_quiet), None)
+    return trouble.replace(name=first.name, step=first.step, reason=first.reason) if first else trouble
+
+
+def _onward(c: Comparison, found: Sequence[Sign], suspect: Summarised) -> Comparison | None:
+    """The new save beside the suspect before it, if that shows training to have gone on from the suspect soundly."""
+    onward = Comparison(suspect, c.new, c.steps, earlier=[suspect.entry])
+    before, after = suspect.entry, c.new.entry
+    is_later = onward.is_next_save and onward.goes_on and (after.step is None or after.step != before.step)
+    has_moved = not c.new.summary.rows or (onward.is_same_model and not onward.is_frozen)
+    if not (is_later and has_moved):
+        return None
+    if any(s.level > Level.DOUBT or (s.level, s.figure) == (Level.DOUBT, signs.MOVING) for s in signs.signs(onward)):
+        return None
+    # Two saves in a row with the same files are no pieces, whatever their loss.
+    if all(sign.figure == signs.FILES for sign in found if sign.level > Level.DOUBT):
+        return onward
+    # A log that lags gives both the same loss, which is from before the change.
+    is_news = after.probe or any(
+        after.metrics[name] != before.metrics.get(name) for name in losses.names_of(after.metrics)
+    )
+    return onward if is_news and signs.has_a_usual_loss(c) else None

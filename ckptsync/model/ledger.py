@@ -16,7 +16,6 @@ from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.manifest import Payload, SafePath
 from ckptsync.model.part import Part, Score
 from ckptsync.model.record import Damaged, Document, Record, Time
-from ckptsync.model.verdict import Verdict
 
 # With these limits each of the ledger's files stays under the 10 MB that a repo takes as a plain file.
 MAX_LISTED = 4_000
@@ -119,14 +118,6 @@ class Ledger(Document):
             del checkpoints[forgotten.folder]
         return self.replace(checkpoints=checkpoints)
 
-    def with_verdict(self, entry: Entry, verdict: Verdict) -> Self:
-        """Returns the ledger with the entry so judged, and with the fallback that the verdict calls for."""
-        judged, health = [entry.with_verdict(verdict)], verdict.health
-        if health and (earlier := self.checkpoints.get(health.fallback or "")):
-            why = f"{entry.name} is not known to follow from it"
-            judged.append(earlier.replace(fallback=why, marked_at=verdict.checked_at))
-        return self.with_entries(*judged)
-
     def without_part(self, part: Part, now: float) -> Self:
         """Returns the ledger with a tombstone in the part's place."""
         closed = [*self.closed_parts.items(), (part.id, max(now, part.stored_at))]
@@ -145,7 +136,12 @@ class Ledger(Document):
             both = (theirs, checkpoints.get(folder, theirs))
             entry = max(both, key=lambda e: (e.removed_at is not None, e.checked_at))
             marked = max(both, key=lambda e: e.marked_at)
-            checkpoints[folder] = entry.replace(mark=marked.mark, fallback=marked.fallback, marked_at=marked.marked_at)
+            letting_go = (
+                {"troubles": marked.troubles, "accepted": marked.accepted}
+                if marked.marked_at > entry.checked_at
+                else {}
+            )
+            checkpoints[folder] = entry.replace(mark=marked.mark, marked_at=marked.marked_at, **letting_go)
         closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))
         parts = sorted([*self.parts.values(), *later.parts.values()], key=lambda part: part.stored_at)
         attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)

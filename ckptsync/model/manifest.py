@@ -135,6 +135,10 @@ class Save(Record):
     """The other files in the source that held this same save, such as `last.ckpt`."""
     bytes: int
     files: int
+    file_kinds: dict[str, int] | None = None
+    """By name with `#` for each number, how many files it has of those that a trainer may need."""
+    is_finished: bool = False
+    """A marker, or the trainer's own success, shows that no more files were to come."""
     has_optimizer: bool = False
     saved_at: Time
     found_at: Time
@@ -148,6 +152,8 @@ class Save(Record):
     """A hash of the sizes, times and inodes of the trainer's markers, which may vouch for one save only."""
     metrics: dict[str, float | None] = Field(default_factory=dict)
     """`None` stands for NaN or infinity."""
+    loss_noise: float | None = None
+    """By what share the training loss differs from one row of its log to the next."""
     replaces: str | None = None
     """The folder of the same checkpoint, as it was before more files arrived."""
 

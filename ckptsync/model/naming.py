@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -254,3 +255,11 @@ def _is_measured(field: Field, *, comes_late: bool) -> bool:
     if field.word:
         return comes_late and (digits > 2 or field.before.endswith("="))
     return digits > 2 or (comes_late and (digits > 1 or len(decimal[2]) == 2))
+
+
+def spelt_as(metric: str | None, names: Collection[str]) -> str | None:
+    """Of these names, the metric's. Its letter case counts only where two of them differ in nothing else."""
+    if not metric or metric in names:
+        return metric
+    alike = {name for name in names if name.casefold() == metric.casefold()}
+    return alike.pop() if len(alike) == 1 else None

@@ -62,7 +62,7 @@ class PartManifest(Document):
     """Over all that the node sees. Whether that was enough is known only once every part is there."""
     by_loader: bool = False
     ruin: Health | None = None
-    """A sure sign that the node found beside its own earlier parts, which the Hub has not seen."""
+    """The trouble that the node found beside its own earlier parts, which the Hub has not seen."""
 
 
 class Score(Record):

@@ -1,7 +1,7 @@
 """Which checkpoints to keep, and why. Nothing here touches storage, and a rule can only protect.
 
-A newer checkpoint counts against an older one only if it continues its line, was checked as thoroughly, follows from
-it, and can be restored. The last is known from the ledger too, where a damaged checkpoint is pending again.
+A newer checkpoint counts against an older one only if it continues its line, was checked as thoroughly, shows no sign
+of trouble, and can be restored. The last is known from the ledger too, where a damaged checkpoint is pending again.
 """
 
 from collections import Counter, defaultdict
@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from ckptsync.model import lines
 from ckptsync.model.entry import Entry, Rules, Unsent
 from ckptsync.model.manifest import Save
+from ckptsync.model.trouble import Trouble
 from ckptsync.model.verdict import PROBE_LOSS
 
+FALLBACK = "fallback"
 LASTING = frozenset({"milestone", "marked keep", "all are kept"})
 """The reasons for which any number of checkpoints may be kept."""
 
@@ -35,8 +37,8 @@ class _Rule:
     applies: Callable[[Entry], bool] = lambda _: True
     rank: Callable[[Entry], float] = lambda _: 0
     kind: Callable[[Entry], Hashable] = lambda _: None
-    yields_to_suspects: bool = False
-    """A suspect takes a good one's place. Under any other rule, it is kept beside that one."""
+    most_suspects: int | None = None
+    """How many may stay beside the good ones, of those that it would protect if they were good."""
 
     def protects(self, entries: Sequence[Entry]) -> Iterator[Entry]:
         taken: Counter[Hashable] = Counter()
@@ -51,7 +53,7 @@ def _rules(rules: Rules, *, has_ended: bool = False) -> Iterator[_Rule]:
     if _keeps_all(rules):
         yield _Rule("all are kept", float("inf"))
     elif isinstance(rules.keep, int) and not has_ended:
-        yield _Rule(f"last {rules.keep}", rules.keep, yields_to_suspects=True)
+        yield _Rule(f"last {rules.keep}", rules.keep, most_suspects=1)
     yield _Rule("milestone", applies=lambda e: is_milestone(e, rules), kind=lambda e: e.step)
     if rules.keep_best:
         yield _Rule(
@@ -125,7 +127,27 @@ def _reasons(
             if entry.folder not in kept:
                 kept.add(entry.folder)
                 yield entry, _reason(rule, entry, "if good")
+    for line in lines.by_line(entries).values():
+        for entry, trouble in fallbacks(line):
+            if not (trouble.is_quiet and entry.folder in kept):
+                yield entry, f"{FALLBACK}, from before {trouble.name}: {trouble.reason}"
     yield from _evidence(entries, rules)
+
+
+def troubles_of(line: Sequence[Entry]) -> tuple[Trouble, ...]:
+    """The open troubles of a line, whose listed checkpoints are given newest first."""
+    compared = (e for e in line if not e.is_alias and not e.bad and (e.is_trusted or e.suspect) and e.checked_at)
+    return next((entry.troubles for entry in compared), ())
+
+
+def fallbacks(line: Sequence[Entry]) -> Iterator[tuple[Entry, Trouble]]:
+    """For each open trouble, the last good checkpoint before it, and any later one that may yet be found good."""
+    for trouble in troubles_of(line):
+        # A checkpoint that has grown, or was joined from parts, has another time than the one that was compared.
+        is_there = any(e.order == trouble.before for e in line) and not any(e.replaces for e in line)
+        before = (e for e in line if (e.order <= trouble.before if is_there else e.order[:2] <= trouble.before[:2]))
+        candidates = [entry for entry in before if not (entry.bad or entry.suspect or entry.is_alias)]
+        yield from ((entry, trouble) for entry in _Rule(FALLBACK).protects(candidates))
 
 
 def _other_names(entries: Sequence[Entry], kept: Mapping[str, Sequence[str]]) -> Iterator[tuple[Entry, str]]:
@@ -144,12 +166,10 @@ def _other_names(entries: Sequence[Entry], kept: Mapping[str, Sequence[str]]) ->
 
 
 def _protected(rule: _Rule, entries: Sequence[Entry]) -> Iterable[Entry]:
-    """A suspect may be the real thing, so the rule is applied as if it were good, and then as if it were not there."""
-    protected = {entry.folder: entry for entry in rule.protects(entries)}
-    suspects, others = [e for e in entries if e.suspect], [e for e in entries if not e.suspect]
-    if suspects and not rule.yields_to_suspects:
-        protected |= {entry.folder: entry for entry in rule.protects(others)}
-    return protected.values()
+    """A suspect takes no good one's place. It may be the real thing, so it stays too if the rule would keep it."""
+    others = [entry for entry in entries if not entry.suspect]
+    suspects = [entry for entry in rule.protects(entries) if entry.suspect] if len(others) < len(entries) else []
+    return [*suspects[: rule.most_suspects], *rule.protects(others)]
 
 
 def _reason(rule: _Rule, entry: Entry, condition: str) -> str:
@@ -205,8 +225,6 @@ def _evidence(entries: Sequence[Entry], rules: Rules) -> Iterator[tuple[Entry, s
     for entry in entries:
         if entry.mark == "keep":
             yield entry, "marked keep"
-        elif entry.fallback and not entry.bad:
-            yield entry, f"fallback, as {entry.fallback}"
         elif (entry.bad or entry.is_alias) and everything:
             yield entry, "all are kept"
         elif entry.mark == "bad":

@@ -21,8 +21,8 @@ ProblemKind = Literal[
 _KINDS = get_args(ProblemKind)
 _WORDS: dict[ProblemKind, tuple[str, str]] = {
     "stuck": ("{name} cannot be sent or checked", ""),
-    "rejected": ("{name} is rejected", "`ckptsync list` shows the good ones, if any"),
-    "suspect": ("{name} is suspect", "to accept it, run `ckptsync mark {dest} {quoted} ok`"),
+    "rejected": ("{name} is rejected", "{back}"),
+    "suspect": ("{name} is suspect", "{back}; {accept}"),
     "damaged": ("{name} cannot be restored", "push it again from a machine that has it, or mark it bad"),
     "gone": ("{name} is gone from the Hub", "if it is still on a disk, push it by name"),
     "marked bad": ("{name} is marked bad", "`ckptsync list` shows the good ones, if any"),
@@ -57,7 +57,7 @@ class Problem:
         return f"{self.headline}: {self.reason.rstrip('.')}" if self.reason else self.headline
 
     def remedy(self, dest: str) -> str:
-        return _WORDS[self.kind][1].format(dest=shlex.quote(dest), quoted=shlex.quote(self.name))
+        return _WORDS[self.kind][1].format(back=going_back(dest), accept=accepting(dest, self.name))
 
     @property
     def fails_a_push(self) -> bool:
@@ -79,6 +79,15 @@ class SourceView:
     unstored: tuple[Problem, ...] = ()
     """For each of its series whose newest save is not stored, why not."""
     require: str = "intact"
+
+
+def going_back(dest: str, name: str | None = None) -> str:
+    command = shlex.join(["ckptsync", "resume", dest, "FOLDER", *(["--name", name] if name else ())])
+    return f"to go back{'' if name else ' to the last good one'}, stop the job and run `{command}`"
+
+
+def accepting(dest: str, name: str, purpose: str = "to accept it") -> str:
+    return f"{purpose}, run `{shlex.join(['ckptsync', 'mark', dest, name, 'ok'])}`"
 
 
 def standing(ledger: Ledger, source: SourceView | None = None, *, all_lines: bool = False) -> list[Problem]:

@@ -4,9 +4,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from ckptsync.model.manifest import Order
+from ckptsync.model.manifest import Order, Save
 from ckptsync.model.record import Document, Record, Time
 from ckptsync.model.summary import Summary, Values
+from ckptsync.model.trouble import Trouble
 
 Status = Literal["pending", "intact", "verified", "suspect", "rejected"]
 PROBE_LOSS = "probe_loss"
@@ -139,13 +140,16 @@ class Health(Record):
     """What the comparison with the last good checkpoint found."""
 
     outcome: Literal["follows", "unusual", "ruined", "not compared"]
-    """`unusual` means a sign that healthy training can show too, and `ruined` one that it cannot."""
+    """`unusual` means a sign that only keeps a fallback, and `ruined` one that makes a suspect."""
     reason: str | None = None
     compared_with: str | None = None
     last_good: Order | None = None
     """That one's place in the run."""
-    fallback: str | None = None
-    """The folder of an earlier checkpoint that must stay, as this one could not be shown to follow from it."""
+    troubles: tuple[Trouble, ...] = ()
+    """Those of its line that are open as of it."""
+
+    def clears(self, suspect: Save) -> bool:
+        return any(suspect.order in trouble.cleared for trouble in self.troubles)
 
 
 class Verdict(Document):
@@ -162,6 +166,10 @@ class Verdict(Document):
 
     def without_summary(self) -> "Verdict":
         return self.replace(scan=self.scan.replace(summary=None))
+
+
+def not_resumable(bad_state: str) -> str:
+    return f"training cannot resume from it, as {bad_state}"
 
 
 def judge(scan: Scan, forward: Forward, diverged: str | None = None) -> tuple[Status, str | None]:
@@ -181,5 +189,18 @@ def judge(scan: Scan, forward: Forward, diverged: str | None = None) -> tuple[St
     if forward.outcome == "passed":
         return "verified", None
     if scan.unread:
-        return "intact", f"partly not scanned: {scan.unread_why or scan.unread[0]}; {forward.reason}"
+        return "intact", "; ".join(
+            filter(None, [f"partly not scanned: {scan.unread_why or scan.unread[0]}", forward.reason])
+        )
     return "intact", forward.reason
+
+
+def with_health(
+    status: Status, reason: str | None, health: Health | None, *, is_held: bool
+) -> tuple[Status, str | None]:
+    """What `judge` has returned, once the comparison with the last good checkpoint counts too."""
+    if not health or status not in ("intact", "verified"):
+        return status, reason
+    if is_held:
+        return "suspect", health.reason or "it did not follow from the last good checkpoint"
+    return status, "; ".join(filter(None, [health.reason and f"warning: {health.reason}", reason])) or None

@@ -100,9 +100,10 @@ def _join(
         manifest = manifest.replace(parts=tuple(part.held for part in manifests))
         change = upload.listing(run, ledger, manifest, contents, segment)
         entry = change.ledger.checkpoints[manifest.folder]
-        put = {**change.put, **verdicts.files_of(entry, verdict)}
         entry = entry.replace(checked_with=options if forward and not forward.retry else None)
-        return Change(change.title, change.ledger.with_verdict(entry, verdict), put, removal.remove)
+        return verdicts.with_verdict(
+            run, Change(change.title, change.ledger, change.put, removal.remove), entry, verdict
+        )
 
     run.update(edit)
 
@@ -120,7 +121,8 @@ def _verdict(
     scores = run.ledger.scores.items()
     scored = [entry.replace(name=n, folder=fingerprint(n), order=s.order, metrics=s.metrics) for n, s in scores]
     # The one that goes furthest back names the last checkpoint whose parts were all good.
-    ruin = min((m.ruin for m in manifests if m.ruin), key=lambda health: health.last_good or (), default=None)
+    found = [manifest.ruin for manifest in manifests if manifest.ruin]
+    ruin = min(found, key=lambda health: (health.outcome != "ruined", health.last_good or ()), default=None)
     return verdicts.verdict_on(run, task, entry, read_back, findings, Backlog(scored), ruin)
 
 

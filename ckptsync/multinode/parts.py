@@ -184,6 +184,7 @@ def combined(parts: Sequence[Part]) -> Save:
     lead = max(parts, key=lambda part: (known_step(part) is not None, len(part.metrics), -part.node))
     return Save(**lead.save_fields()).replace(
         has_optimizer=any(part.has_optimizer for part in parts),
+        file_kinds=dict(sorted(kind for part in parts for kind in (part.file_kinds or {}).items())) or None,
         **{key: tuple(dict.fromkeys(one for part in parts for one in getattr(part, key))) for key in _OF_EACH_NODE},
     )
 

@@ -137,11 +137,11 @@ class PartPipeline(Pipeline):
         # Another node's verdict may have made them suspects, which says nothing about this node's files.
         backlog = Backlog([entry.replace(status="pending") for entry in unsent], self._like_ours)
         health = Predecessors(self._run, self.task, self.job.entry, (), backlog).assess(summary).health
-        return health if health.outcome == "ruined" else None
+        return health if health.troubles else None
 
     def _like_ours(self, entry: Entry) -> Files | None:
         """Of an earlier checkpoint, a node that sends a share compares the same share."""
-        files = self._at_hand.weights_of(entry)
+        files = self._at_hand.files_of(entry)
         return files if self._part.sent_all or not files else files.only(self._subject.scanned)
 
     def _replaces(self, old: Part) -> bool:

@@ -12,6 +12,7 @@ from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import UNPACK_SCRIPT, Ledger
 from ckptsync.model.verdict import PROBE_LOSS
+from ckptsync.report import troubles
 from ckptsync.util import text
 
 _PLOT = ".ckptsync/plot.svg"
@@ -29,6 +30,10 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     if plot and metric:
         lines += [f"![{_text(metric)} by step](./{_PLOT})", ""]
     lines += _table(listed[:_ROWS], metric)
+    for *_, trouble in troubles.of_ledger(str(dest), ledger):
+        lines += ["", f"In trouble {_text(troubles.in_words(trouble))}."]
+    for folder, note in troubles.fallback_notes(str(dest), ledger).items():
+        lines += ["", f"{_text(folder)} is kept as a {_text(note.replace('`', ''))}."]
     if len(listed) > _ROWS:
         lines += ["", f"`ckptsync list` shows the {len(listed) - _ROWS:,} older ones too."]
     lines += [

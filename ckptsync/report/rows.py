@@ -1,11 +1,16 @@
 """The ledger's entries as the API's results."""
 
+import dataclasses
+from collections.abc import Iterable
+
 from ckptsync.model import lines
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry, Rules, Unsent
+from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import iso
 from ckptsync.model.retention import Decision
-from ckptsync.model.standing import problem_of
+from ckptsync.model.standing import accepting, problem_of
+from ckptsync.report import troubles
 from ckptsync.results import Checkpoint, Planned
 
 
@@ -31,12 +36,28 @@ def checkpoint(dest: Destination, entry: Entry, rules: Rules) -> Checkpoint:
     )
 
 
+def checkpoints(dest: Destination, ledger: Ledger, entries: Iterable[Entry]) -> list[Checkpoint]:
+    """With what only the whole ledger shows: which are fallbacks, and which were saved in a time of trouble."""
+    notes, found = troubles.fallback_notes(str(dest), ledger), list(troubles.of_ledger(str(dest), ledger))
+
+    def row(entry: Entry) -> Checkpoint:
+        begun = [t for line, onset, t in found if line == entry.line and entry.order > (onset.before or ())]
+        return dataclasses.replace(
+            checkpoint(dest, entry, ledger.rules), fallback=notes.get(entry.folder), troubles=begun
+        )
+
+    return list(map(row, entries))
+
+
 def reason(dest: Destination, entry: Entry) -> str | None:
     """With the remedy, where only a person can get it further."""
+    if entry.suspect:
+        return f"{entry.reason}; {accepting(str(dest), entry.name)}"
     problem = problem_of(entry)
-    needs_a_person = problem and problem.kind in ("suspect", "damaged")
-    return f"{entry.reason}; {problem.remedy(str(dest))}" if problem and needs_a_person else entry.reason
+    return f"{entry.reason}; {problem.remedy(str(dest))}" if problem and problem.kind == "damaged" else entry.reason
 
 
-def planned(dest: Destination, decision: Decision, rules: Rules) -> Planned:
-    return Planned(**vars(checkpoint(dest, decision.entry, rules)), keep=decision.keep, reasons=list(decision.reasons))
+def planned(dest: Destination, decision: Decision, ledger: Ledger) -> Planned:
+    fields = vars(checkpoint(dest, decision.entry, ledger.rules))
+    fields |= {"fallback": troubles.fallback_note(str(dest), decision, ledger)}
+    return Planned(**fields, keep=decision.keep, reasons=list(decision.reasons))

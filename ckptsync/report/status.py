@@ -15,14 +15,14 @@ from ckptsync.model import lines, packs
 from ckptsync.model.destination import Destination
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.standing import Problem, ProblemKind, SourceView, standing
-from ckptsync.report import rows
+from ckptsync.report import rows, troubles
 from ckptsync.util import state, text
 
 HEARTBEAT = 30
 _FORGOTTEN_AFTER = 7 * 86400
 _OWN, _UPDATE = "status.json", "update.json"
 _FROM_THE_LEDGER = (
-    *("problems", "newest_good", "newest_good_at", "suspects", "read_at", "lines_note"),
+    *("problems", "newest_good", "newest_good_at", "suspects", "read_at", "lines_note", "troubles", "fallbacks"),
     *("checkpoints", "stored_bytes", "sample_hashes"),
 )
 
@@ -51,6 +51,9 @@ class RunStatus:
     newest_good: dict[str, Any] | None = None
     newest_good_at: float | None = None
     suspects: int = 0
+    troubles: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each open `Trouble`."""
+    fallbacks: list[dict[str, str]] = field(default_factory=list)
     source_seen_until: float | None = None
     """When the newest checkpoint that was seen in the source was saved, by the clock of its disk."""
     discovery: dict[str, Any] = field(default_factory=dict)
@@ -76,6 +79,10 @@ class RunStatus:
 
     def of_kind(self, *kinds: ProblemKind) -> list[Problem]:
         return [problem for problem in self.problems if problem.kind in kinds]
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*filter(None, [self.lines_note]), *self.notes]
 
     @property
     def waiting_since(self) -> float | None:
@@ -157,12 +164,17 @@ def of_ledger(status: RunStatus, ledger: Ledger, read_at: float, *, all_lines: b
     own_lines = view.lines if view and not all_lines else ()
     ours = [entry for entry in listed if entry.good and (not own_lines or entry.line in own_lines)]
     good = next(iter(lines.of_one_run(ours)), None)
+    notes = troubles.fallback_notes(status.dest, ledger)
     return dataclasses.replace(
         status,
         problems=standing(ledger, view, all_lines=all_lines),
         newest_good=asdict(rows.checkpoint(dest, good, ledger.rules)) if good else None,
         newest_good_at=good.saved_at if good else None,
         suspects=sum(entry.suspect for entry in listed),
+        troubles=[
+            asdict(t) for line, _, t in troubles.of_ledger(status.dest, ledger) if not own_lines or line in own_lines
+        ],
+        fallbacks=[{"name": ledger.checkpoints[folder].name, "reason": note} for folder, note in notes.items()],
         sample_hashes=[entry.sample_hash for entry in listed[:200]],
         read_at=read_at,
         lines_note=lines.note_on(listed, ledger.rules),

@@ -13,6 +13,7 @@ from ckptsync.engine.plan import copied
 from ckptsync.errors import BadCheckpoint, Error
 from ckptsync.model import placing
 from ckptsync.model.entry import Entry, Unsent
+from ckptsync.model.health import COMPARISON
 from ckptsync.restore import placement
 from ckptsync.run.comparing import NO_BACKLOG, Predecessors
 from ckptsync.run.run import Run, Task
@@ -88,7 +89,8 @@ class LocalSaves:
         if (damage := scanned.reason if scanned.outcome == "failed" else scanned.bad_state) or not scanned.summary:
             return damage
         health = Predecessors(run, self._task, entry, run.ledger.listed(), NO_BACKLOG).assess(scanned.summary).health
-        return health.reason if health.fallback or (health.outcome == "ruined" and run.rules.holds) else None
+        is_unproved = any(trouble.is_fresh and COMPARISON in trouble.awaits for trouble in health.troubles)
+        return health.reason if is_unproved or (health.outcome == "ruined" and run.rules.holds) else None
 
     def is_complete(self, folder: Path) -> bool:
         return any(path_of(found).is_relative_to(folder) and not self._lack(found) for found in self.found.values())

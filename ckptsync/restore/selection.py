@@ -215,7 +215,7 @@ class Choice:
 
     def _in_question(self, run: Run, among: Callable[[], list[Entry]] | None) -> list[Entry]:
         """Good or not, in order of preference. Training never goes on from another experiment than the latest."""
-        entries, step = (among and among()) or named(run, self.name), self.step
+        entries, step = (among and self.name is None and among()) or named(run, self.name), self.step
         if self.name is None and step is None and not self.best:
             usable = {entry.line for entry in entries if self.resumable or not entry.bad}
             entries = [entry for entry in entries if entry.line in usable] or entries
@@ -223,7 +223,7 @@ class Choice:
         if step is not None and not (entries := [entry for entry in entries if entry.step == step]):
             raise BadCheckpoint(f"{run.dest} has no checkpoint of step {step}; `ckptsync list` shows what it has.")
         if self.best:
-            ranking = rules.with_flags(run.rules, run.settings)
+            ranking = rules.with_flags(run.ledger, run.settings)
             rules.check_metric(entries, ranking.metric)
             if not (ranking.metric and ranking.mode):
                 raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
@@ -242,5 +242,5 @@ class Choice:
         if entry.status == "intact" and run.settings.require == "verified":
             return f"{entry.name} is only intact"
         if entry.good and self.resumable and entry.has_optimizer and not entry.resumable:
-            return f"Training cannot resume from {entry.name} ({entry.reason})"
+            return f"{entry.name} is not resumable ({entry.reason})"
         return None

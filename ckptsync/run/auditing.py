@@ -17,6 +17,8 @@ from ckptsync.run.run import Run
 from ckptsync.store.hub import Change, Store
 from ckptsync.store.hub.store import Stored
 
+_BAD_MANIFEST = "its manifest is damaged"
+
 
 def find_damage(store: Store, entries: Collection[Entry], closely: Collection[Entry]) -> dict[str, str]:
     """By folder, what is wrong. Raises `NewerFormat`.
@@ -43,7 +45,7 @@ def find_damage(store: Store, entries: Collection[Entry], closely: Collection[En
         try:
             payloads = store.manifest(entry, afresh=not has_its_manifest).payloads
         except Damaged:
-            damage[entry.folder] = "its manifest is damaged"
+            damage[entry.folder] = _BAD_MANIFEST
             continue
         if bad := _first_bad(entry, payloads, lambda path, p: not (path in listing and listing[path].is_copy_of(p))):
             damage[entry.folder] = bad.reason
@@ -72,16 +74,17 @@ def with_damage(ledger: Ledger, damage: Mapping[str, str]) -> Ledger:
     return ledger.with_entries(*(entry.as_damaged(damage[entry.folder]) for entry in judged))
 
 
-def record_bad_copy(run: Run, entry: Entry, bad: BadCopy) -> None:
+def record_bad_copy(run: Run, entry: Entry, bad: Damaged) -> None:
     """Also records each checkpoint that needs the same bytes, as its own file or as a base."""
     listed = run.ledger.listed()
-    sharing = _sharing(run.store, listed, bad.sha256) if bad.sha256 else find_damage(run.store, listed, ())
-    damage = sharing | {entry.folder: bad.reason}
+    sha256, reason = (bad.sha256, bad.reason) if isinstance(bad, BadCopy) else (None, _BAD_MANIFEST)
+    sharing = _sharing(run.store, listed, sha256) if sha256 else find_damage(run.store, listed, ())
+    damage = sharing | {entry.folder: reason}
 
     def edit(ledger: Ledger) -> Change | None:
         changed = with_damage(ledger, damage)
         if (current := changed.still_listed(entry)) and not (current.bad or current.damaged):
-            changed = changed.with_entries(current.as_damaged(bad.reason))
+            changed = changed.with_entries(current.as_damaged(reason))
         verdicts = [e.verdict_path for e in changed.listed() if e != ledger.checkpoints[e.folder]]
         return (
             Change(f"Mark {entry.folder[:80]} pending", changed, remove=dict.fromkeys(verdicts)) if verdicts else None

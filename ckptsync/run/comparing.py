@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 
 from ckptsync.checks.scan import scan
+from ckptsync.errors import NeedsPerson
 from ckptsync.model import health, lines, retention
+from ckptsync.model.comparison import Summarised
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.health import Assessment
 from ckptsync.model.manifest import MAY_BE_WEIGHTS, Order
-from ckptsync.model.record import Damaged, fingerprint
-from ckptsync.model.signs import Summarised
+from ckptsync.model.record import FORMAT, Damaged, fingerprint
 from ckptsync.model.summary import Summary
-from ckptsync.model.verdict import Health
-from ckptsync.run import download
+from ckptsync.run import auditing, download
 from ckptsync.run.run import Run, Task
 from ckptsync.source.candidate import Files
 from ckptsync.util import scratch, state
@@ -33,8 +33,8 @@ class Backlog:
     """What this machine has of a run's other checkpoints."""
 
     unsent: Sequence[Entry] = ()
-    weights_of: Callable[[Entry], Files | None] = lambda _: None
-    """The local files that may hold a checkpoint's weights, for a stored one too."""
+    files_of: Callable[[Entry], Files | None] = lambda _: None
+    """A checkpoint's local files, for a stored one too."""
 
 
 NO_BACKLOG = Backlog()
@@ -61,35 +61,25 @@ class Predecessors:
 
     def assess(self, summary: Summary) -> Assessment:
         """Compares the checkpoint with the last good one, which may itself have to be found first."""
-        health, summary = self._assess(summary)
-        fallback = self._run.ledger.checkpoints.get(health.fallback or "")
-        if not fallback or fallback.line != self._own.line:
-            return Assessment(health.replace(fallback=None), summary)
-        reason = f"it could not be compared with {fallback.name}, which is kept for that"
-        is_news = health.outcome in ("follows", "not compared")
-        return Assessment(health.replace(outcome="unusual", reason=reason) if is_news else health, summary)
-
-    def _assess(self, summary: Summary) -> Assessment:
         entry, new = self._entry, Summarised(self._entry, summary)
-        trusted = [e for e in reversed(self._earlier) if e.is_trusted]
-        is_usual = not summary.garbled or any(e.names_hash == entry.names_hash and not e.was_scanned for e in trusted)
-        if not summary.rows and is_usual:
-            return Assessment(Health(outcome="not compared"), summary)
         # What format 1 could not scan may be in a format that is scanned now.
-        anchor = next((e for e in trusted if e.scanned != "none"), None) or self._next_good_instead()
-        good = next(self._summarised(filter(None, [anchor])), None)
-        if summary.rows and anchor and not good and not entry.is_trusted:
-            if not (ledger := self._run.refresh()).still_listed(anchor):
-                # Another writer has just pruned it, and has put a later one in its place.
-                return Predecessors(self._run, self._task, self._own, ledger.listed(), self._backlog)._assess(summary)
-            return Assessment(Health(outcome="not compared", fallback=anchor.folder), summary)
-        if self._rules.health == "off":
-            *_, last = health.follow(good, [new])
-            return last._replace(health=Health(outcome="not compared", fallback=last.health.fallback))
-        since = [e for e in self._earlier if not anchor or e.order > anchor.order]
+        trusted = [e for e in reversed(self._earlier) if e.is_trusted and (e.scanned != "none" or not summary.rows)]
+        anchors = trusted[:_MOST_DOWNLOADS] or [*filter(None, [self._next_good_instead()])]
+        good = next(self._summarised(anchors), None)
+        unread = anchors[0] if anchors and not (good and good.entry.folder == anchors[0].folder) else None
+        if unread and not (ledger := self._run.refresh()).still_listed(unread):
+            # Another writer has just pruned it, and has put a later one in its place.
+            return Predecessors(self._run, self._task, self._own, ledger.listed(), self._backlog).assess(summary)
+        since = [e for e in self._earlier if not anchors or e.order > anchors[0].order]
         held = [e for e in since if e.suspect]
         unjudged = [e for e in since if e.status == "pending" and not any(s.was_compared_across(e) for s in held)]
-        return self._follow(good and self._with_history(good), self._scannable(unjudged), new, held)
+        suspect = next(self._summarised([e for e in held if e.checked_at][-1:]), None)
+        unjudged = [] if self._rules.health == "off" else self._scannable(unjudged)
+        found = self._follow(good and self._with_history(good), unjudged, new, suspect)
+        if self._own.line != entry.line or (good and good.entry.line != entry.line):
+            # It was set beside another line's checkpoint, which is not this line's to keep.
+            return found._replace(health=found.health.replace(troubles=()))
+        return health.without_a_comparison(found, entry, unread) if unread and not entry.is_trusted else found
 
     def _next_good_instead(self) -> Entry | None:
         """The newest is judged first, and its prune may have removed all the good ones before this one."""
@@ -110,31 +100,33 @@ class Predecessors:
         if point.summary.history:
             return point
         before = [e for e in self._earlier if e.order < point.entry.order and not e.suspect]
-        at_hand = itertools.islice((e for e in reversed(before) if e.weights_hash or self._backlog.weights_of(e)), 2)
+        at_hand = itertools.islice((e for e in reversed(before) if e.weights_hash or self._backlog.files_of(e)), 2)
         *_, last = health.follow(None, [*self._summarised([*at_hand][::-1]), point])
         return point._replace(summary=last.summary)
 
     def _follow(
-        self, good: Summarised | None, unjudged: Sequence[Entry], new: Summarised, held: Sequence[Entry]
+        self, good: Summarised | None, unjudged: Sequence[Entry], new: Summarised, suspect: Summarised | None
     ) -> Assessment:
-        """Of a long backlog it scans the newest and as many of the rest, and then closes in on the last good one."""
+        """Of a long backlog it scans the newest and as many of the rest, and then closes in on each trouble's start."""
         half = max(_FEWEST_SAVES, min(_MOST_SAVES, _MOST_BYTES // max(1, self._entry.bytes))) // 2
         older = unjudged[:-half]
         chosen = {entry.folder for entry in (*older[:: max(1, -(-len(older) // half))], *unjudged[-half:])}
+        removed = (e for e in self._run.ledger.checkpoints.values() if e.removed_at and e.line == self._entry.line)
+        known = [*(entry for entry in removed if not entry.is_alias), *self._earlier]
         while True:
             later = [*self._summarised(entry for entry in unjudged if entry.folder in chosen), new]
-            *_, last = health.follow(good, later, hold=self._rules.holds, held=held)
-            if last.health.outcome != "ruined" or not (last_good := last.health.last_good):
-                return last
-            after = (entry for entry in unjudged if entry.order > last_good)
-            if not (skipped := list(itertools.takewhile(lambda entry: entry.folder not in chosen, after))):
+            *_, last = health.follow(good, later, self._rules.health or "hold", known=known, suspect=suspect)
+            befores = [trouble.before for trouble in last.health.troubles if not trouble.is_quiet]
+            afters = ([entry for entry in unjudged if entry.order > before] for before in befores)
+            gaps = (list(itertools.takewhile(lambda entry: entry.folder not in chosen, after)) for after in afters)
+            if not (skipped := next(filter(None, gaps), None)):
                 return last
             chosen.add(skipped[len(skipped) // 2].folder)
 
     def _scannable(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those that are on this disk, and the newest few that a node which died has left on the Hub."""
         entries = [e for e in entries if not (self._rules.guard and retention.diverged(e, self._others, self._rules))]
-        far = [e.folder for e in entries if not (isinstance(e, Unsent) or self._backlog.weights_of(e))]
+        far = [e.folder for e in entries if not (isinstance(e, Unsent) or self._backlog.files_of(e))]
         too_far = set(far[:-_MOST_DOWNLOADS])
         return [entry for entry in entries if entry.folder not in too_far]
 
@@ -152,10 +144,10 @@ class Predecessors:
         return None
 
     def _of_local_files(self, entry: Entry) -> Summary | None:
-        if not (files := self._backlog.weights_of(entry)):
+        if not (files := self._backlog.files_of(entry)):
             return None
         # The verdicts on a backlog each go through the same checkpoints.
-        cached = state.home() / "summaries" / f"{fingerprint([str(files.folder), dict(files.stats)])}.json"
+        cached = state.home() / "summaries" / f"{fingerprint([str(files.folder), dict(files.stats), FORMAT])}.json"
         with contextlib.suppress(ValueError):
             if fields := state.load(cached):
                 return Summary.model_validate(fields)
@@ -169,19 +161,24 @@ class Predecessors:
 
     def _fetched(self, entry: Entry) -> Summary | None:
         """The last resort for a stored checkpoint with no summary: one that is pending, or is of format 1."""
-        if isinstance(entry, Unsent):
+        if isinstance(entry, Unsent) or entry.damaged:
             return None
-        with contextlib.suppress(Damaged), scratch.download_folder(state.home()) as folder:
-            weights = self._run.store.manifest(entry).files_with(*MAY_BE_WEIGHTS, "state", None)
-            if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
-                download.fetch(self._run, self._task, entry, weights, folder)
-                return self._scan(entry, folder, list(weights))
+        if entry.scanned == "none" and entry.checked_at:
+            return Summary()
+        try:
+            with scratch.download_folder(state.home()) as folder:
+                weights = self._run.store.manifest(entry).files_with(*MAY_BE_WEIGHTS, "state", None)
+                if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
+                    download.fetch(self._run, self._task, entry, weights, folder)
+                    return self._scan(entry, folder, list(weights))
+        except Damaged as damage:
+            with contextlib.suppress(NeedsPerson):
+                auditing.record_bad_copy(self._run, entry, damage)
         return None
 
     def _scan(self, entry: Entry, folder: Path, files: Sequence[str]) -> Summary | None:
         self._task.begin("checking", entry.name)
-        summary = scan(folder, files, self._task.cancel, python=self._run.settings.check_python).summary
-        return summary if summary and summary.rows else None
+        return scan(folder, files, self._task.cancel, python=self._run.settings.check_python).summary
 
 
 def _beside_its_run(entry: Entry, others: Sequence[Entry]) -> Entry:

@@ -14,8 +14,9 @@ from ckptsync.model import lines
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry, Rules
 from ckptsync.model.ledger import Ledger
+from ckptsync.model.standing import problem_of
 from ckptsync.model.verdict import Verdict
-from ckptsync.report import rows
+from ckptsync.report import rows, troubles
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Judged(Event):
     """`None` if a bad copy made it pending again."""
     is_newly_good: bool = False
     """It has never been good before."""
+    alarm: str | None = None
+    """What has gone wrong and what to do about it, unless the saves next to it have shown that already."""
 
 
 class Removed(Event):
@@ -82,16 +85,16 @@ class Changed(Event):
     """A checkpoint's local files changed under its job."""
 
 
-def between(before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:
+def between(dest: str, before: Ledger, after: Ledger, ours: Mapping[str, Verdict | None]) -> list[Event]:
     """What happened to the folders in `ours`, which has the verdict that was written for each, if any.
 
     Other writers announce their own changes. Verdicts come last, since one ends a checkpoint's story.
     """
-    events = [event for folder, verdict in ours.items() for event in _changes(before, after, folder, verdict)]
+    events = [event for folder, verdict in ours.items() for event in _changes(dest, before, after, folder, verdict)]
     return sorted(events, key=lambda event: (Published, WentBack, NewLine, Removed, Judged).index(type(event)))
 
 
-def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None) -> Iterator[Event]:
+def _changes(dest: str, before: Ledger, after: Ledger, folder: str, verdict: Verdict | None) -> Iterator[Event]:
     old, new = before.checkpoints.get(folder), after.checkpoints.get(folder)
     if not new:
         return
@@ -102,7 +105,37 @@ def _changes(before: Ledger, after: Ledger, folder: str, verdict: Verdict | None
     if new.removed_at and not (old and old.removed_at):
         yield Removed(new)
     if new.checked_at != (old.checked_at if old else 0):
-        yield Judged(new, verdict, new.good and not (new.removed_at or (old and old.is_trusted)))
+        is_newly_good = new.good and not (new.removed_at or (old and old.is_trusted))
+        yield Judged(new, verdict, is_newly_good, _alarm(dest, before, after, new))
+
+
+def _alarm(dest: str, before: Ledger, after: Ledger, new: Entry) -> str | None:
+    """One trouble raises one alarm, and one more if it was a doubt and now leaves the line without good saves."""
+    problem, loud = problem_of(new), [trouble for trouble in new.troubles if not trouble.is_quiet]
+    if new.damaged or not (new.status in ("suspect", "rejected") or (new.good and loud)):
+        return str(problem.as_error(dest)) if problem and new.damaged else None
+    near = _neighbours(before, new)
+    if problem:
+        return None if any(e.status in ("suspect", "rejected") for e in near) else str(problem.as_error(dest))
+    known = [trouble for entry in near for trouble in entry.troubles if not trouble.is_quiet]
+    if any(t.is_fresh for t in known) or {t.before for t in loud} <= {t.before for t in known}:
+        return None
+    found = [
+        t for line, onset, t in troubles.of_ledger(dest, after) if (line, onset.before) == (new.line, loud[-1].before)
+    ]
+    return next(
+        (f"in trouble {troubles.in_words(t)}; {t.fallback} is kept; {t.remedy}" for t in found if t.fallback), None
+    )
+
+
+def _neighbours(ledger: Ledger, new: Entry) -> list[Entry]:
+    """What was known of it before, the judged saves on either side, and the newest of its run's other names."""
+    judged = [e for e in ledger.checkpoints.values() if e.checked_at and e.status != "pending" and e.mark != "bad"]
+    by_line = lines.by_line(e for e in judged if e.line != new.line or e.order.generation == new.order.generation)
+    own = by_line.pop(new.line, [])
+    later, earlier = [e for e in own if e.order > new.order], [e for e in own if e.order < new.order]
+    others = (line[0] for line in by_line.values() if lines.are_one_run(line[0], new))
+    return [*(e for e in own if e.folder == new.folder), *later[-1:], *earlier[:1], *others]
 
 
 def _went_back(ledger: Ledger, new: Entry) -> Iterator[WentBack]:
@@ -136,9 +169,9 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
             log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
         case Changed():
             log.warning("changed while it was being sent", checkpoint=entry.name)
-        case Judged(verdict=verdict):
-            if entry.good and verdict and verdict.health and verdict.health.reason and not entry.accepted:
-                log.warning("unusual", checkpoint=entry.name, reason=verdict.health.reason)
+        case Judged(verdict=verdict, alarm=alarm):
+            if entry.good and alarm:
+                log.warning("unusual", checkpoint=entry.name, reason=alarm)
             write = (
                 log.info
                 if entry.good

@@ -201,7 +201,7 @@ def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Prune
     decisions = [latest[entry.folder] for entry in lines.newest_first(decision.entry for decision in latest.values())]
     doomed = [decision.entry for decision in decisions if not decision.keep]
     return Pruned(
-        checkpoints=[rows.planned(run.dest, decision, run.rules) for decision in decisions],
+        checkpoints=[rows.planned(run.dest, decision, run.ledger) for decision in decisions],
         dry_run=dry_run,
         paths_removed=sum(entry.files for entry in doomed),
         bytes_removed=sum(entry.stored_bytes for entry in doomed),

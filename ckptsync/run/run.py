@@ -144,7 +144,7 @@ class Run:
 
     def _see(self, ledger: Ledger) -> None:
         """Takes a ledger that was read or written, and turns what is new in it into events."""
-        news = events.between(self._ledger, ledger := upgraded(ledger), self._edited)
+        news = events.between(str(self.dest), self._ledger, ledger := upgraded(ledger), self._edited)
         self._ledger, self.read_at = ledger, time.time()
         for event in news:
             history_kept = self.store.why_history_stays(self.rules) if isinstance(event, Removed) else None
@@ -163,7 +163,7 @@ class Run:
     def _with_flags(self, ledger: Ledger) -> Ledger:
         if not self._sets_rules or (self._flags_are_stored and ledger.rules.changed_at):
             return ledger
-        changed, labels = rules.with_flags(ledger.rules, self.settings), ledger.labels | self.settings.label
+        changed, labels = rules.with_flags(ledger, self.settings), ledger.labels | self.settings.label
         if (changed, labels) == (ledger.rules, ledger.labels):
             return ledger
         return ledger.replace(rules=changed.replace(changed_at=time.time()), labels=labels)

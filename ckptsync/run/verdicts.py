@@ -13,10 +13,11 @@ from ckptsync.checks.forward import Options, forward
 from ckptsync.checks.scan import scan
 from ckptsync.config import Settings, values
 from ckptsync.errors import Cancelled
+from ckptsync.model import health
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged, fingerprint
-from ckptsync.model.verdict import Forward, Health, ReadBack, Scan, Status, Verdict, judge
+from ckptsync.model.verdict import Forward, Health, ReadBack, Scan, Verdict, judge, with_health
 from ckptsync.run import auditing, download
 from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run, Task
@@ -137,20 +138,18 @@ def verdict_on(
     found_by_a_node: Health | None = None,
 ) -> Verdict:
     """Judges a checkpoint by itself, and then beside those before it, whether they are stored or in the `backlog`."""
-    scan, forward, health = findings.scan, findings.forward or _NO_PASS, None
+    scan, forward, found = findings.scan, findings.forward or _NO_PASS, None
     entry = entry.with_probe(forward.probe)
+    if any(other.troubles for other in run.ledger.listed()):
+        # A person may have accepted them while the checks ran.
+        run.refresh()
     before = Predecessors(run, task, entry, run.ledger.listed(), backlog)
     status, reason = judge(scan, forward, before.diverged())
     if scan.summary:
-        health, summary = before.assess(scan.summary)
-        scan = scan.replace(summary=summary if summary.rows else None)
-        # A node's own backlog may lie between the Hub's last good checkpoint and this one.
-        if found_by_a_node and (
-            health.outcome != "ruined" or (found_by_a_node.last_good or ()) > (health.last_good or ())
-        ):
-            health = found_by_a_node
-        if status in ("intact", "verified"):
-            status, reason = _with_health(run, entry, status, reason, health)
+        found, summary, _ = before.assess(scan.summary)
+        found = health.with_a_nodes(found, found_by_a_node) if found_by_a_node else found
+        scan = scan.replace(summary=summary)
+        status, reason = with_health(status, reason, found, is_held=_is_held(run, entry, found))
     return Verdict(
         digest=entry.digest,
         status=status,
@@ -159,7 +158,7 @@ def verdict_on(
         read_back=read_back,
         scan=scan,
         forward=forward,
-        health=health,
+        health=found,
     )
 
 
@@ -173,11 +172,32 @@ def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, backlog
     return verdict_on(run, task, entry, ReadBack(method="full", bytes=entry.stored_bytes), findings, backlog)
 
 
-def files_of(entry: Entry, verdict: Verdict) -> dict[str, bytes]:
-    """What is stored for a verdict. A summary that is there stays, since it may have more history."""
-    summary = None if entry.weights_hash and entry.is_trusted else verdict.scan.summary
+def with_verdict(run: Run, change: Change, entry: Entry, verdict: Verdict) -> Change:
+    """Returns the change extended by the verdict, and by new ones for the suspects that it clears."""
     files = {entry.verdict_path: verdict.without_summary().encode()}
-    return files | ({entry.summary_path: summary.encode()} if summary else {})
+    # A summary that is there stays, since it may have more history.
+    if verdict.scan.summary and not (entry.weights_hash and entry.is_trusted):
+        files[entry.summary_path] = verdict.scan.summary.encode()
+    change = dataclasses.replace(
+        change, ledger=change.ledger.with_entries(entry.with_verdict(verdict)), put={**change.put, **files}
+    )
+    found = verdict.health if verdict.status in ("intact", "verified") else None
+    for suspect in change.ledger.listed() if found and found.troubles else ():
+        if found and suspect.suspect and suspect.line == entry.line and found.clears(suspect):
+            with contextlib.suppress(Damaged):
+                change = as_good(run, change, suspect)
+    return change
+
+
+def as_good(run: Run, change: Change, suspect: Entry, *, accepted: bool = False) -> Change:
+    """Returns the change extended by the verdict that a suspect's own checks give it."""
+    verdict = run.store.document(Verdict, suspect.verdict_path)
+    status, reason = with_health(
+        *judge(verdict.scan, verdict.forward), None if accepted else verdict.health, is_held=False
+    )
+    verdict = verdict.replace(status=status, reason=reason, checked_at=suspect.next_check_time())
+    ledger = change.ledger.with_entries(suspect.with_verdict(verdict).replace(accepted=accepted))
+    return dataclasses.replace(change, ledger=ledger, put={**change.put, suspect.verdict_path: verdict.encode()})
 
 
 def record(
@@ -197,19 +217,19 @@ def record(
             return None
         scored = current.replace(checked_with=checked_with, metrics=entry.metrics | current.metrics)
         title = f"Mark {entry.folder[:80]} {verdict.status}"
-        return extend(Change(title, ledger.with_verdict(scored, verdict), files_of(current, verdict)))
+        return extend(with_verdict(run, Change(title, ledger), scored, verdict))
 
     return run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
 
 
-def _with_health(
-    run: Run, entry: Entry, status: Status, reason: str | None, health: Health
-) -> tuple[Status, str | None]:
+def _is_held(run: Run, entry: Entry, found: Health) -> bool:
     # A comparison that is less sure than the first was does not clear a suspect.
-    stays_suspect = health.outcome != "follows" and entry.last_good is not None and not entry.accepted
-    if run.rules.holds and (health.outcome == "ruined" or stays_suspect):
-        return "suspect", health.reason or "it did not follow from the last good checkpoint"
-    return status, "; ".join(filter(None, [health.reason and f"warning: {health.reason}", reason])) or None
+    stays_suspect = found.outcome != "follows" and entry.last_good is not None and not entry.accepted
+    if not (run.rules.holds and (found.outcome == "ruined" or stays_suspect)):
+        return False
+    # In a backlog, the save that went on from it was judged first.
+    later = (other for other in run.ledger.listed() if other.good and other.line == entry.line)
+    return not any(entry.order in trouble.cleared for other in later for trouble in other.troubles)
 
 
 def _is_no_news(verdict: Verdict, current: Entry, checked_with: str | None) -> bool:

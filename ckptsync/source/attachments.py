@@ -3,15 +3,12 @@
 import contextlib
 import glob
 import os
-import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync.model.destination import storable
 from ckptsync.source.discover import model_files
-
-_SETTING = re.compile(r"(?<![a-z])(?!step|epoch|iter|checkpoint|ckpt)[a-z]+[-_=]?\d+(?:\.\d+)?(?:e-?\d+)?")
 
 
 class Attached(NamedTuple):
@@ -61,17 +58,6 @@ def _matches(folder: Path, segments: Sequence[str]) -> Iterator[Path]:
         with contextlib.suppress(ValueError):
             for name in glob.iglob(segments[0], root_dir=folder):  # noqa: PTH207 (it may be `/` or `..`)
                 yield from _matches(folder / name, segments[1:])
-
-
-def nearest(log: Path, root: Path, checkpoints: Collection[str]) -> set[str]:
-    """The checkpoints that share the most folders with a log, and then the most settings, such as `seed2`."""
-    settings, folder = set(_SETTING.findall(log.stem)), log.parent
-    shared = {
-        name: (len(os.path.commonpath([folder, f"{root}/{name}"])), len(settings.intersection(_SETTING.findall(name))))
-        for name in checkpoints
-    }
-    most = max(shared.values(), default=None)
-    return {name for name, count in shared.items() if count == most}
 
 
 def snapshot(log: Path, copy: Path) -> None:

@@ -15,6 +15,7 @@ from ckptsync.source import metrics, times
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.discover import names
 from ckptsync.source.discover.found import Found
+from ckptsync.source.log_owners import LogOwners
 from ckptsync.source.scanner import Snapshot
 from ckptsync.util import text
 
@@ -30,6 +31,7 @@ def candidate_of(found: Found, snapshot: Snapshot) -> Candidate:
         sites=snapshot.sites,
         bytes=files.bytes,
         files=len(files.stats),
+        file_kinds=found.file_kinds,
         has_optimizer=found.has_optimizer,
         saved_at=min(found.saved_at, now),
         found_at=now,
@@ -52,8 +54,14 @@ def describe(
     candidates: Sequence[Candidate], snapshot: Snapshot, metric: str | None, *, named: bool, is_part: bool
 ) -> dict[str, Save]:
     """Returns a full `Save` for each that can be read, by stat hash."""
-    logs = snapshot.logs_of({candidate.name for candidate in candidates})
-    stated = metrics.of(candidates, logs, metric, snapshot.numbers, alone=len(snapshot.found) == 1)
+    owners = LogOwners(snapshot, [candidate.name for candidate in candidates])
+    stated = metrics.of(
+        candidates,
+        lambda c: owners.logs_of(c.name, c.save.file_time),
+        metric,
+        snapshot.numbers,
+        alone=len(snapshot.found) == 1,
+    )
     now, saves = snapshot.taken_at, {}
     horizon = max((f.changed_at for f in snapshot.found.values() if f.changed_at < now + times.MOST_SKEW), default=0)
     for candidate in candidates:
@@ -61,7 +69,7 @@ def describe(
             sample_hash = candidate.files.sample_hash(with_names=not candidate.one_file)
         except OSError:
             continue
-        save, (step, counts, scores, run_id) = candidate.save, stated[candidate.stat_hash]
+        save, (step, counts, scores, run_id, loss_noise) = candidate.save, stated[candidate.stat_hash]
         # The disk's clock may be behind ours. One checkpoint or one node's part shows too little to go by it.
         seen_until = horizon if horizon > (save.found_at if named or is_part else 0) else None
         # What a person pushes by name is the newest, however old its files are.
@@ -72,6 +80,7 @@ def describe(
             step=step,
             counts=counts,
             metrics=scores,
+            loss_noise=loss_noise,
             series=series_in_source(found, snapshot, step, scores.get("epoch")) if found else save.series,
             run_id=None if is_part else run_id,
             tag=naming.tag_of(save.name, step),
@@ -110,7 +119,7 @@ def _file_types(paths: Collection[str]) -> str:
 def series_in(snapshot: Snapshot) -> list[Series]:
     by_series = defaultdict(list)
     for found in sorted(snapshot.found.values(), key=lambda found: (found.saved_at, found.number or ())):
-        step, _, scores, _ = metrics.inside(candidate_of(found, snapshot), None)
+        step, _, scores, *_ = metrics.inside(candidate_of(found, snapshot), None)
         by_series[series_in_source(found, snapshot, step, scores.get("epoch"))].append((found, step))
     return [_series(*zip(*members, strict=True)) for _, members in sorted(by_series.items())]
 

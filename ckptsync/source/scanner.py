@@ -1,7 +1,7 @@
 """Looks at a source, and returns what is there as a snapshot."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -30,8 +30,10 @@ class Snapshot:
     """For each, when the unbroken run of writes that made it began."""
     attached: tuple[Path, ...] = ()
     notes: frozenset[str] = frozenset()
-    unread_logs: frozenset[str] = frozenset()
-    """The attached logs from which no metric can be read."""
+    logs: Sequence[str] = ()
+    """The paths of all that may be logs in it, attached or not."""
+    log_problems: Mapping[str, str] = field(default_factory=dict)
+    """By name, a note on each attached log that cannot be read in full."""
     root_is_file: bool = False
     sources: tuple[str, ...] = ()
     sites: tuple[str, ...] = ()
@@ -59,12 +61,6 @@ class Snapshot:
         """Those in its checkpoints' names."""
         return {found.number.value for found in self.found.values() if found.number}
 
-    def logs_of(self, checkpoints: Collection[str]) -> dict[str, tuple[Path, ...]]:
-        """The attached files of each of these names. Where runs are nested, a log belongs to the nearest."""
-        everyone = {*checkpoints, *(found.name for found in self.found.values())}
-        near = {log: attachments.nearest(log, self.root, everyone) for log in self.attached if checkpoints}
-        return {name: tuple(log for log in self.attached if name in near[log]) for name in checkpoints}
-
 
 def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
     """Lists the source. For the first look, `previous` is an empty snapshot."""
@@ -86,9 +82,9 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
     # Before the first save a log may well be missing, or have no row yet.
     if not found:
         notes = []
-    to_look_at = attached_files.keys() & previous.unread_logs if is_same or not found else attached_files
-    unread_logs = frozenset(name for name in to_look_at if metrics.has_no_rows(attached_files[name]))
-    notes += [f"{name} has no row with a step or an epoch, so no metric is read from it" for name in unread_logs]
+    to_look_at = attached_files.keys() & previous.log_problems.keys() if is_same or not found else attached_files
+    log_problems = {name: f"{name} {why}" for name in to_look_at if (why := metrics.problem_in(attached_files[name]))}
+    notes += log_problems.values()
     changed_at = {key: previous.changed_at.get(key, first_seen(one)) for key, one in found.items()}
     snapshot = Snapshot(
         root=settings.source.resolve(),
@@ -98,7 +94,8 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         bursts=previous.bursts if is_same else MappingProxyType(times.bursts(found.values())),
         attached=attached,
         notes=frozenset({*discovery.notes, *notes}),
-        unread_logs=unread_logs,
+        logs=discovery.logs,
+        log_problems=log_problems,
         root_is_file=settings.source.is_file(),
         known=discovery.known,
     )

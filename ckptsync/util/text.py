@@ -23,7 +23,7 @@ def count(number: int, noun: str) -> str:
 
 
 def looks_like_a_metric(name: str) -> bool:
-    return bool(re.search(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d", name))
+    return bool(re.search(r"loss|acc|score|ppl|perplex|f1|bleu|reward|error|metric|eval|val|top\d", name, re.I))
 
 
 def printable(text: str) -> str:

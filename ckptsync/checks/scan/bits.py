@@ -6,6 +6,7 @@ integer in a stretch of elements tells whether it holds NaN or infinity, is all 
 
 import base64
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,6 +50,8 @@ def examine(read: Read, tensor: Tensor, *, measure: bool) -> Measured:
             survey.sample(words, done // kind.size)
         if tensor.has_gaps:
             words = words[_in_view(tensor, done, len(data), kind)]
+        if survey:
+            survey.add_up(words)
         magnitudes = np.bitwise_and(words, kind.magnitude, out=np.frombuffer(_SCRATCH, words.dtype, len(words)))
         largest = survey.largest(magnitudes) if survey else int(magnitudes.max(initial=0))
         peak = max(peak, kind.nan if kind.nan_is_negative_zero and (words == kind.nan).any() else largest)
@@ -72,11 +75,20 @@ class _Survey:
         self._order = np.argsort(places, kind="stable")
         self._places = places[self._order]
         self._sampled = np.zeros(len(places), np.uint64)
-        self._taken = 0
+        self._taken, self._checksum, self._has_negatives = 0, 0, False
 
     def sample(self, words: NDArray[Any], start: int) -> None:
         first, self._taken = self._taken, int(self._places.searchsorted(start + len(words)))
         self._sampled[self._order[first : self._taken]] = words[self._places[first : self._taken] - start]
+
+    def add_up(self, words: NDArray[Any]) -> None:
+        """A sum is many times quicker than a hash, and is enough to show that training has changed something."""
+        data = words.view(np.uint8)
+        whole = len(data) // 8 * 8
+        total = np.add.reduce(data[:whole].view("<u8"))
+        self._checksum = zlib.crc32(total.tobytes() + data[whole:].tobytes(), self._checksum)
+        # Minus zero is the sign bit alone.
+        self._has_negatives = self._has_negatives or int(words.max(initial=0)) > self._kind.magnitude + 1
 
     def largest(self, magnitudes: NDArray[Any]) -> int:
         """Also counts the elements in stretches that are zero or faded."""
@@ -101,6 +113,8 @@ class _Survey:
             zeros=self._zeros,
             faded=self._faded,
             samples=_stored(sampled[:: -(-len(sampled) // _STORED)]),
+            checksum=self._checksum or 1,
+            has_negatives=self._has_negatives,
         )
 
 

@@ -1,62 +1,25 @@
 """Turns what was found in each tensor into the scan's outcome and its summary."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from ckptsync.checks.scan.floats import FLOATS, Found
+from ckptsync.checks.scan.floats import FLOATS
+from ckptsync.checks.scan.scanned import WORDS, ScannedTensor, broken_moments, figures_of_moments, storable
 from ckptsync.formats import dcp, json_file
 from ckptsync.formats.file import File, Torn, Unsupported
 from ckptsync.formats.roles import MODEL_ROLES, TensorRole, role_of, second_guess, weights_likeness
-from ckptsync.model.summary import Kind, Row, Summary, Values, summarise
+from ckptsync.model.comparison import OPTIMIZER_STEP
+from ckptsync.model.summary import Row, Summary, Values, by_pattern, summarise
 from ckptsync.model.verdict import FileCounts, Piece, Scan, Unnamed
 
-_WORDS = {"nan": "NaN", "inf": "infinity"}
 _WHOLE_MODEL = re.compile(r"(.*/)?(diffusion_)?(pytorch_)?model\.(safetensors|bin)")
 _MODEL_OR_ADAPTER = re.compile(rf"{_WHOLE_MODEL.pattern}|(.*/)?adapter_model\.(safetensors|bin)")
 _SHARDED_STATE = ("_states.pt", dcp.SHARD_SUFFIX)
 """DeepSpeed and FSDP keep the weights here, and may leave only placeholders in the model's own file."""
 _MOST_PIECES = 4_000
 """Of a node's DCP pieces, how many go into its part for the summary."""
-
-
-class ScannedTensor(NamedTuple):
-    """A tensor, or one shard's piece of it."""
-
-    file: str
-    name: str
-    role: TensorRole
-    dtype: str
-    shape: tuple[int, ...]
-    found: Found
-    values: Values
-    may_be_data: bool = False
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def telling(self) -> bool:
-        """It can show whether the model is all zeros. Counters, masks and lone scalars cannot."""
-        return self.dtype in FLOATS and self.elements > 1 and self.found != "mask"
-
-    @property
-    def damage(self) -> str | None:
-        if self.found == "nan" or (self.found == "inf" and self.role is not TensorRole.BOUND):
-            return _storable(f"tensor {self.name or '(unnamed)'} in {self.file} holds {_WORDS[self.found]}")
-        return None
-
-    @property
-    def row(self) -> Row:
-        kind: Kind = "other"
-        if self.telling and self.role is TensorRole.WEIGHT:
-            kind = "matrix" if sum(count > 1 for count in self.shape) > 1 else "vector"
-        values = self.values._replace(samples="") if kind == "other" else self.values
-        return Row.of(_storable(self.name), kind, _storable(self.dtype), self.shape, values)
 
 
 class Tally:
@@ -71,6 +34,9 @@ class Tally:
         self.garbled: list[str] = []
         self.without_tensors: list[str] = []
         self.has_optimizer = False
+        self.figures: dict[str, float] = {}
+        self.counted: set[str] = set()
+        """The kinds of file that have been searched for counters."""
         self.counts: dict[str, FileCounts] = {}
         """What other nodes found."""
         self._named_pieces: list[ScannedTensor] = []
@@ -126,7 +92,9 @@ class Tally:
             unnamed=tuple(self.unnamed),
             pieces=tuple(self.pieces[:_MOST_PIECES]),
             files=self._by_file(entries),
-            summary=summarise(_rows(entries), garbled=map(_storable, self.garbled)),
+            summary=summarise(
+                _rows(entries), facts=Summary(garbled=tuple(map(storable, self.garbled)), figures=self.figures)
+            ),
         )
 
     def as_checkpoint(self, parts: Sequence[Scan] = ()) -> Scan:
@@ -137,7 +105,7 @@ class Tally:
         for mark in self.unnamed:
             if mark.found != "zero" and (mark.file, mark.offset) not in self._named:
                 # It may be in the weights or be harmless, so the checkpoint is neither rejected nor vouched for.
-                doubt = _storable(f"a tensor in {mark.file} that no metadata names holds {_WORDS[mark.found]}")
+                doubt = storable(f"a tensor in {mark.file} that no metadata names holds {WORDS[mark.found]}")
                 scan = _combine([scan, Scan(outcome="passed", bad_state=doubt, unread=(mark.file,), unread_why=doubt)])
         if scan.outcome != "passed":
             return scan
@@ -148,9 +116,7 @@ class Tally:
             return scan.replace(outcome="failed", reason=hollow)
         for file in sorted({entry.file for entry in entries if _WHOLE_MODEL.fullmatch(entry.file)}):
             if _all_zero(entry for entry in entries if entry.file == file):
-                return scan.replace(
-                    outcome="failed", reason=_storable(f"all weights in {file} are zero"), all_zero=True
-                )
+                return scan.replace(outcome="failed", reason=storable(f"all weights in {file} are zero"), all_zero=True)
         if scan.all_zero:
             return scan.replace(outcome="failed", reason="all weights are zero")
         return self._summarised(scan.replace(hollow=hollow), entries, parts, files)
@@ -165,7 +131,7 @@ class Tally:
             empty = [name for name, file in files.items() if not file.elements and not name.endswith(_SHARDED_STATE)]
             empty = [name for name in empty if files[name].weights or name.endswith(".safetensors")]
             if empty and not scan.unread:
-                return scan.replace(outcome="failed", reason=_storable(f"{empty[0]} holds no weights"))
+                return scan.replace(outcome="failed", reason=storable(f"{empty[0]} holds no weights"))
             scan = scan.replace(
                 outcome="unread", reason=scan.unread_why or "none of its files holds weights in a known format"
             )
@@ -173,12 +139,19 @@ class Tally:
         if not all(part.summary for part in parts):
             return scan
         elements = [
-            (_storable(name), file.elements)
+            (storable(name), file.elements)
             for name, file in files.items()
             if file.elements and not name.endswith(dcp.SHARD_SUFFIX)
         ]
         summaries: list[Summary] = [part.summary for part in parts if part.summary]
-        return scan.replace(summary=summarise(_rows(entries), summaries, elements, map(_storable, garbled)))
+        facts = Summary(
+            files=by_pattern(elements),
+            garbled=tuple(map(storable, garbled)),
+            figures=self.figures | figures_of_moments(entries),
+            bad_state=scan.bad_state,
+            is_partial=bool(scan.unread),
+        )
+        return scan.replace(summary=summarise(_rows(entries), summaries, facts))
 
     def _by_file(self, entries: Sequence[ScannedTensor]) -> dict[str, FileCounts]:
         by_file: dict[str, list[ScannedTensor]] = {name: [] for name in self.without_tensors}
@@ -188,7 +161,8 @@ class Tally:
 
     def _judge(self, entries: list[ScannedTensor]) -> Scan:
         weights = [entry for entry in entries if entry.role in MODEL_ROLES]
-        reason = _first_damage(weights) or (self._broken_index and _storable(self._broken_index))
+        state = [entry for entry in entries if entry.role in (TensorRole.OPTIMIZER, TensorRole.AVERAGE)]
+        reason = _first_damage(weights) or (self._broken_index and storable(self._broken_index))
         return Scan(
             outcome="failed" if reason else "passed",
             reason=reason,
@@ -196,11 +170,9 @@ class Tally:
             weights=_count(weights),
             all_zero=_all_zero(weights),
             has_optimizer=self.has_optimizer or any(entry.role is TensorRole.OPTIMIZER for entry in entries),
-            bad_state=_first_damage(
-                [entry for entry in entries if entry.role in (TensorRole.OPTIMIZER, TensorRole.AVERAGE)]
-            ),
+            bad_state=_first_damage(state) or broken_moments(entries, self.figures.get(OPTIMIZER_STEP, 0)),
             unread=tuple(self.unread),
-            unread_why=next((_storable(f"{name} was not read, as {why}") for name, why in self.unread.items()), None),
+            unread_why=next((storable(f"{name} was not read, as {why}") for name, why in self.unread.items()), None),
         )
 
 
@@ -230,8 +202,8 @@ def is_needed_for_merge(path: str) -> bool:
 
 def unreadable(name: str, error: Torn | OSError) -> Scan:
     if isinstance(error, Torn):
-        return Scan(outcome="failed", reason=_storable(f"{name} {error}"))
-    return Scan(outcome="skipped", reason=_storable(f"the tensor scan could not read {name}: {error.strerror}"))
+        return Scan(outcome="failed", reason=storable(f"{name} {error}"))
+    return Scan(outcome="skipped", reason=storable(f"the tensor scan could not read {name}: {error.strerror}"))
 
 
 def _with_final_roles(entries: list[ScannedTensor], unread: Iterable[str], *, has_weights: bool) -> list[ScannedTensor]:
@@ -259,8 +231,12 @@ def _with_final_roles(entries: list[ScannedTensor], unread: Iterable[str], *, ha
     return [entry._replace(role=second_guess(entry.role, entry.name)) for entry in entries]
 
 
-def _rows(entries: Iterable[ScannedTensor]) -> Iterator[Row]:
-    return (entry.row for entry in entries if entry.role in MODEL_ROLES and entry.elements)
+def _rows(entries: Sequence[ScannedTensor]) -> Iterator[Row]:
+    rows = [entry.row for entry in entries if entry.role in (*MODEL_ROLES, TensorRole.AVERAGE) and entry.elements]
+    trained = {entry.shape for entry in entries if entry.role is TensorRole.OPTIMIZER and len(entry.shape) > 1}
+    # A sharded or factored optimizer's shapes say nothing.
+    is_telling = trained and trained <= {row.shape for row in rows}
+    return (row._replace(has_no_state=bool(is_telling) and row.shape not in trained) for row in rows)
 
 
 def _file_counts(name: str, entries: Sequence[ScannedTensor]) -> FileCounts:
@@ -270,9 +246,9 @@ def _file_counts(name: str, entries: Sequence[ScannedTensor]) -> FileCounts:
     if _MODEL_OR_ADAPTER.fullmatch(name) or re.search(r"-\d+-of-\d+\.(safetensors|bin)$", name):
         empty = [e.name for e in weights if e.shape == (0,) and e.dtype in FLOATS and e.name.endswith("weight")]
         if empty:
-            hollow = _storable(f"tensor {empty[0]} in {name} has length zero")
+            hollow = storable(f"tensor {empty[0]} in {name} has length zero")
         elif not entries and _MODEL_OR_ADAPTER.fullmatch(name):
-            hollow = _storable(f"{name} holds no tensors")
+            hollow = storable(f"{name} holds no tensors")
     return FileCounts(
         tensors=len(entries),
         weights=len(weights),
@@ -325,9 +301,3 @@ def _count(entries: list[ScannedTensor]) -> int:
     """The pieces of a DCP tensor count once."""
     pieces = [entry for entry in entries if entry.file.endswith(dcp.SHARD_SUFFIX)]
     return len(entries) - len(pieces) + len({(piece.file.rpartition("/")[0], piece.name) for piece in pieces})
-
-
-def _storable(text: str) -> str:
-    """A name inside a file may hold control characters or half of a surrogate pair."""
-    text = text[:1000]
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

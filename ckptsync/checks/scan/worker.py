@@ -10,13 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
 
-from ckptsync.checks.scan import bits, containers
+from ckptsync.checks.scan import bits, containers, figures
 from ckptsync.checks.scan.containers import FoundTensor, Unreadable
 from ckptsync.checks.scan.floats import FLOATS
-from ckptsync.checks.scan.tally import ScannedTensor, Tally, unreadable
+from ckptsync.checks.scan.scanned import ScannedTensor
+from ckptsync.checks.scan.tally import Tally, unreadable
 from ckptsync.formats import contents, dcp
 from ckptsync.formats.file import File, Tensor, Torn, Unsupported
-from ckptsync.formats.roles import MODEL_ROLES, role_of, second_guess, weights_likeness
+from ckptsync.formats.roles import MODEL_ROLES, is_second_moment, role_of, second_guess, weights_likeness
+from ckptsync.model.summary import file_pattern
 from ckptsync.model.verdict import Piece, Scan, Unnamed
 from ckptsync.util.children import leave_sigterm_to_the_parent
 
@@ -78,11 +80,17 @@ def _scan_file(file: File, name: str, tally: Tally, python: str) -> None:
     elif name.endswith(".index.json"):
         tally.check_index(file, name)
     else:
+        # Where a pipeline has several configs or tokenizers, the last in order stands for them.
+        tally.figures |= figures.settings(file)
         if not _scan_tensors(containers.in_file(file, name, python), tally):
             tally.without_tensors.append(name)
-        # SGD without momentum has no tensors to be known by.
-        if not tally.has_optimizer:
-            tally.has_optimizer = any("param_groups." in key for key in contents.values(file.path))
+        # A pickle takes long to read, and the ranks' files all have the same counters.
+        if not tally.has_optimizer or file_pattern(name) not in tally.counted:
+            values = contents.values(file.path)
+            tally.counted.add(file_pattern(name))
+            tally.figures = figures.counters(values) | tally.figures
+            # SGD without momentum has no tensors to be known by.
+            tally.has_optimizer |= any("param_groups." in key for key in values)
 
 
 def _scan_tensors(found: Iterable[FoundTensor], tally: Tally) -> int:
@@ -91,7 +99,7 @@ def _scan_tensors(found: Iterable[FoundTensor], tally: Tally) -> int:
     count = 0
     for file, tensor, read, may_be_data in found:
         role = role_of(file, tensor.name, tensor.shape)
-        measure = second_guess(role, tensor.name) in MODEL_ROLES
+        measure = second_guess(role, tensor.name) in MODEL_ROLES or is_second_moment(tensor.name, tensor.dtype)
         # Tied weights are the same bytes under two names. Those in a stream have no place, and are each read.
         place = file, tensor._replace(name="") if tensor.start else tensor, measure
         if place not in measured or not tensor.start:

@@ -31,6 +31,7 @@ class Discovery(NamedTuple):
     notes: set[str]
     """What was passed over, and why."""
     known: Known
+    logs: list[str]
 
 
 def discover(settings: Settings, attached: Collection[Path], known: Known) -> Discovery:
@@ -45,7 +46,7 @@ def discover(settings: Settings, attached: Collection[Path], known: Known) -> Di
     for found in checkpoints:
         if not all(map(storable, found.name.split("/"))):
             found.problem = "the Hub cannot store its name; rename it, or --exclude it"
-    return Discovery(checkpoints, listing.notes, kinds.known)
+    return Discovery(checkpoints, listing.notes, kinds.known, listing.logs)
 
 
 def _in_folder(listing: Listing, gatherer: Gatherer, kinds: Kinds, chosen: Sequence[str]) -> list[Found]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ckptsync.source.discover.kinds import NOTHING, Content, Kind
 from ckptsync.source.discover.series import NOWHERE, Number, Place
 
 ALL_HERE: Mapping[str, Path] = {}
+_MOST_KINDS = 40
 
 
 class FileStat(NamedTuple):
@@ -92,6 +94,17 @@ class Found:
     def lacks_usual_files(self) -> bool:
         usual = self.sibling.files if self.sibling else ()
         return bool(Counter(map(names.pattern, usual)) - Counter(map(names.pattern, self.files)))
+
+    @property
+    def file_kinds(self) -> dict[str, int]:
+        """As in `Save`. Whether they are sent plays no part."""
+        kinds = Counter[str]()
+        for path in (*self.own_files, *filter(self.role_of, self.excluded)):
+            if not names.is_occasional(path):
+                kind = "/".join(re.sub(r"[0-9a-f]{8,}|\d+", "#", path).split("/")[:2])[-100:]
+                # The number of a format's pieces changes by itself, and its own metadata says whether any is missing.
+                kinds[kind] = 1 if "/" in path or names.is_piece_of_a_format(path) else kinds[kind] + 1
+        return dict(sorted(kinds.items())[:_MOST_KINDS])
 
     def path(self, name: str) -> Path:
         return self.elsewhere.get(name) or self.base / name

@@ -52,6 +52,8 @@ class Listing:
         self.blobs = next((p.with_name("blobs") for p in root.parents[:3] if p.name == "snapshots"), None)
         """If the source is in a Hub cache, the folder that its files link to."""
         self.notes: set[str] = set()
+        self.logs: list[str] = []
+        """The paths of the files that are named as if they had metrics."""
 
     def read(self, path: Path, depth: int = 0) -> Folder:
         folder = Folder(path)
@@ -75,6 +77,7 @@ class Listing:
                 continue
             if entry.is_file(follow_symlinks=False) or (entry.is_symlink() and self._leads_to_own_file(entry)):
                 folder.files[entry.name] = entry
+                self.logs += [entry.path] * names.may_have_metrics(entry.name)
             elif entry.is_dir(follow_symlinks=False) and not self.is_excluded(self.relative(entry.path)):
                 folder.folders[entry.name] = self.read(Path(entry.path), depth + 1)
             else:

@@ -106,6 +106,23 @@ def is_log(name: str) -> bool:
     return bool(re.fullmatch(rf".*\.(log|out|err|jsonl)|std(out|err)(\.txt)?|events\.out\.tfevents.*|{tables}", name))
 
 
+@functools.lru_cache(maxsize=4096)
+def may_have_metrics(name: str) -> bool:
+    """Whether it is a log, a table, or JSON that is named as a log is."""
+    return is_log(name) or bool(
+        re.fullmatch(r"(?i).*\.[ct]sv|.*\.tfevents\..*|(.*[-_.])?(log|scalars|history)\.json", name)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def is_occasional(path: str) -> bool:
+    """Whether a trainer may write such a file with some saves only, and resumes as well without it."""
+    words = r"eval|result|metric|sample(?!r)|pred|best|report|score|\.index\.json$|(^|/)\."
+    return bool(re.search(rf"{words}|\.(md|log|html|png|jpe?g|gif|webp|svg|pdf|wav|mp[34])$", path, re.I)) or is_log(
+        path
+    )
+
+
 def is_log_folder(name: str) -> bool:
     """It grows all through a run. Checkpoints may lie in it all the same."""
     return is_side_folder(name) or bool(re.fullmatch(r"runs|(\w+_)?logs?|tensorboard|tb", name))

@@ -115,7 +115,8 @@ class Readiness:
         # With no marker, a file that goes during the quiet time may be the trainer's scratch file.
         if evidence.marked or now >= changed_at + quiet:
             self._last_complete[found.name] = found.own_files
-        save = candidate.save.replace(marker_hash=evidence.marker_hash)
+        is_finished = bool(evidence.vouches) or training is Training.SUCCEEDED
+        save = candidate.save.replace(marker_hash=evidence.marker_hash, is_finished=is_finished)
         candidate = dataclasses.replace(candidate, save=save, marked=evidence.marked, part=part)
         return Complete(candidate, quiet, changed_at + quiet, found.notes)
 

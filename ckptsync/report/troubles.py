@@ -1,0 +1,88 @@
+"""Since when a line has been in trouble, and what the user can do about it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckptsync.model import lines, retention
+from ckptsync.model.entry import Entry
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Order
+from ckptsync.model.standing import accepting, going_back
+from ckptsync.results import Trouble
+
+
+class Onset(NamedTuple):
+    """Where an open trouble began."""
+
+    before: Order | None
+    name: str
+    step: int | None
+    reason: str
+    fallback: Entry | None
+    is_held: bool
+    """No good save has come since."""
+
+    def as_trouble(self, remedy: str = "") -> Trouble:
+        return Trouble(self.step, self.name, self.reason, self.fallback.name if self.fallback else None, remedy)
+
+
+def onsets(line: Sequence[Entry]) -> list[Onset]:
+    """For a line's entries, newest first. Its tombstones count, since removing a bad save does not undo it."""
+    listed = [entry for entry in line if not entry.removed_at]
+    fallbacks = {trouble.before: entry for entry, trouble in retention.fallbacks(listed)}
+    good = next((entry for entry in listed if entry.good and not entry.is_alias), None)
+    found = [
+        Onset(t.before, t.name, t.step, t.reason, fallbacks.get(t.before), not good or good.order <= t.before)
+        for t in retention.troubles_of(listed)
+        if not t.is_quiet
+    ]
+    since = (
+        e
+        for e in reversed(line)
+        if (not good or e.order > good.order) and not (e.is_alias or e.deleted or e.mark == "bad")
+    )
+    first = next((entry for entry in since if entry.status in ("suspect", "rejected")), None)
+    if first and not any(onset.is_held and (onset.step or 0) <= (first.step or 0) for onset in found):
+        found = [onset for onset in found if not onset.is_held]
+        found.append(
+            Onset(good.order if good else None, first.name, first.step, first.reason or "", good, is_held=True)
+        )
+    return found
+
+
+def of_ledger(dest: str, ledger: Ledger) -> Iterator[tuple[str, Onset, Trouble]]:
+    """Each open trouble, with its line."""
+    troubled = {entry.line for entry in ledger.listed() if entry.troubles or entry.status in ("suspect", "rejected")}
+    for name, line in lines.by_line(e for e in ledger.checkpoints.values() if e.line in troubled).items():
+        for onset in onsets(line):
+            fallback = _unique_name(onset.fallback, ledger) if onset.fallback else None
+            ways = (
+                [going_back(dest)] if onset.is_held else [going_back(dest, fallback), accepting(dest, fallback or "")]
+            )
+            yield name, onset, onset.as_trouble("; ".join(ways) if fallback else "")
+
+
+def fallback_notes(dest: str, ledger: Ledger) -> dict[str, str]:
+    """By folder, why each fallback is kept and how to let it go."""
+    if not any(entry.troubles for entry in ledger.listed()):
+        return {}
+    decisions = retention.plan(ledger.listed(), ledger.rules)
+    return {d.entry.folder: note for d in decisions if (note := fallback_note(dest, d, ledger))}
+
+
+def fallback_note(dest: str, decision: retention.Decision, ledger: Ledger) -> str | None:
+    if not (reason := next((reason for reason in decision.reasons if reason.startswith(retention.FALLBACK)), None)):
+        return None
+    return f"{reason}; {accepting(dest, _unique_name(decision.entry, ledger), 'to let it go')}"
+
+
+def in_words(trouble: Trouble) -> str:
+    since = trouble.since if trouble.since_step is None else f"step {trouble.since_step} ({trouble.since})"
+    return f"since {since}: {trouble.reason}"
+
+
+def _unique_name(entry: Entry, ledger: Ledger) -> str:
+    """A name that each save overwrites does not say which is meant."""
+    return (
+        entry.folder if sum(other.name == entry.name for other in ledger.listed()) > 1 and entry.digest else entry.name
+    )
