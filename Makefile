@@ -8,7 +8,8 @@ LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e
   tests/integration/source/test_layouts.py tests/integration/hub/test_live_hub.py tests/e2e/test_sweeps.py \
   tests/integration/testing tests/integration/run/test_packing.py \
   $(addprefix tests/integration/commands/test_,finishing.py resume.py) tests/e2e/test_on_good.py \
-  tests/e2e/test_resuming.py tests/e2e/test_lanes.py
+  tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
+  $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
 
 REAL := tests/real
 OLD := transformers==4.57.1 huggingface_hub==0.36.0 hf-xet==1.6.0 peft==0.17.1 tokenizers==0.22.1 requests urllib3 \
@@ -63,6 +64,7 @@ soak: .venv/.made
 	$(BIN)/python -m benchmarks.soak --pack --bucket
 
 calibrate: .venv/.made
+	$(BIN)/python -m benchmarks.calibration
 	$(BIN)/python -m benchmarks.health
 
 # pip installs torch, so that its own settings choose the build; uv is much quicker for the rest. The tests start

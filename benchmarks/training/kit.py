@@ -1,7 +1,7 @@
 """The data, models and ways of saving that the cases share.
 
 A case is a generator function. It writes one save at a time into a run folder, and yields that save's step. A ruined
-one has `last_healthy`: the step of the last healthy save before its fault, if there is one. CASES_SEED chooses the seed.
+one has `last_healthy`: the step of the last healthy save before its fault, if there is one. CASES_SEED is the seed.
 """
 
 import functools

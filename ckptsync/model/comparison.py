@@ -31,7 +31,7 @@ FARTHEST = 10
 OPTIMIZER_STEP = "optimizer step"
 
 _FEWEST_SAMPLES, _FEWEST_ZEROS = 64, 256
-_SMALL_PEAK, _SMALL_RMS = 0.1, 0.005
+_SMALL_PEAK, SMALL_RMS = 0.1, 0.005
 """Growth is counted from here at least, since what starts at zero grows by any factor."""
 _FADING = 0.7
 _MOST_CHECKSUMS = 96
@@ -91,8 +91,8 @@ class Pair:
     @property
     def scaling(self) -> float:
         before, after = self.old.values.rms, self.new.values.rms
-        if after > before or before < _SMALL_RMS:
-            return max(1, after / max(before, _SMALL_RMS))
+        if after > before or before < SMALL_RMS:
+            return max(1, after / max(before, SMALL_RMS))
         return max(after / before, 1e-30)
 
     @property
@@ -123,7 +123,9 @@ class Pair:
         is_reset = turn is not None and past.turn is not None and turn > max(math.acos(RELATED), 2 * past.turn)
         return Past(
             turn=None if turn is None else round(max(turn, _FADING * (past.turn or 0)), 2),
-            growth=float(f"{min(max(self.peak_growth, self.scaling, 1 / self.scaling, past.growth**_FADING), 1e100):.2g}"),
+            growth=float(
+                f"{min(max(self.peak_growth, self.scaling, 1 / self.scaling, past.growth**_FADING), 1e100):.2g}"
+            ),
             moves=0 if self.is_unchanged else min(past.moves + 1, MAX_HISTORY),
             was_zeroed=past.was_zeroed or self.has_gone_blank or bool(self.new_zeros),
             was_reset=past.was_reset or is_reset,

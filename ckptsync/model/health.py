@@ -104,7 +104,9 @@ def _assess(c: Comparison, suspect: Summarised | None, setting: Setting) -> Asse
         # Another model under the same names must not cost the first its last checkpoint.
         found = [Sign(f"it is another model than {good.name}", Level.DOUBT, COMPARISON)] * (good.line == entry.line)
     inherited = [t for t in good.troubles if good.line == entry.line and (setting != "off" or COMPARISON in t.awaits)]
-    troubles = carried_on(inherited, found, signs.figures(c), entry, good.order)
+    figures = signs.figures(c) if inherited else {}
+    found = [sign for sign in found if not any(trouble.is_undone_by(sign, figures) for trouble in inherited)]
+    troubles = carried_on(inherited, found, figures, entry, good.order)
     level, summary = max((sign.level for sign in found), default=0), c.next_summary()
     if suspect and good.order < suspect.entry.order < entry.order:
         troubles = tuple(_dated_back(trouble, suspect.entry) for trouble in troubles)

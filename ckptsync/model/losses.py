@@ -72,7 +72,7 @@ def witnesses(entry: Entry, earlier: Sequence[Entry]) -> list[Witness]:
         if readings:
             is_training = name == training_loss(entry.metrics)
             # A loss that is on its way up would seem noisy.
-            noises = [e.loss_noise for e in (*earlier[-_CALM:], entry) if e.loss_noise is not None and is_training]
+            noises = [e.loss_noise for e in earlier[-_CALM:] if e.loss_noise is not None and is_training]
             noise = min(noises, default=0)
             calm, high, rises = _sorted_out(readings, noise)
             limits = _limits(calm, rises, noise, readings[0][0])

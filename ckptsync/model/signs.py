@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from ckptsync.model import losses
-from ckptsync.model.comparison import FARTHEST, OPTIMIZER_STEP, RELATED, UNRELATED, Comparison, Pair, mark_of
+from ckptsync.model.comparison import FARTHEST, OPTIMIZER_STEP, RELATED, SMALL_RMS, UNRELATED, Comparison, Pair, mark_of
 from ckptsync.model.losses import Witness
 from ckptsync.model.summary import file_pattern
-from ckptsync.model.trouble import FAR, Level, Sign
+from ckptsync.model.trouble import ANY, FAR, Level, Sign
 from ckptsync.model.verdict import PROBE_LOSS, not_resumable
 from ckptsync.util import text
 
@@ -82,8 +82,11 @@ def _missing_files(c: Comparison) -> Iterator[Sign]:
     others = has.keys() - good.file_kinds.keys()
     if len(lacking := [*gone, *fewer]) <= len(others):
         return
-    # A trainer that finished this save meant it: it may have had fewer ranks, or been told to save the model alone.
-    is_meant = new.is_finished and (not gone or good.has_optimizer > new.has_optimizer)
+    # It was told to save the model alone, and the newest checkpoint to resume from is kept in any case.
+    if new.is_finished and good.has_optimizer and not new.has_optimizer:
+        return
+    # A save that was finished may have had fewer ranks.
+    is_meant = new.is_finished and not gone
     names = ", ".join(lacking[:3]) + f" and {len(lacking) - 3} more" * (len(lacking) > 3)
     words = f"it lacks {'some files like ' * (not gone)}{names}, which {c.name} has"
     yield Sign(words, Level.DOUBT if is_meant or others else Level.SUSPECT, FILES, (sum(usual.values()), FAR))
@@ -167,7 +170,8 @@ def _scaled_weights(c: Comparison) -> Iterator[Sign]:
 def _scaled_matrices(c: Comparison) -> Iterator[Sign]:
     for pair in c.correlated if c.stretch <= FARTHEST and not c.went_back else ():
         factor, usual = max(pair.scaling, 1 / pair.scaling), pair.past.growth**2 * math.sqrt(c.stretch)
-        if pair.old.past and pair.is_scalable and (pair.correlation or 0) > 0.9 and factor > _SCALING * usual:
+        has_a_past = pair.old.past and pair.old.values.rms > SMALL_RMS
+        if has_a_past and pair.is_scalable and (pair.correlation or 0) > 0.9 and factor > _SCALING * usual:
             size = "large" if pair.scaling > 1 else "small"
             yield Sign(f"tensor {pair.new.name} is {factor:.3g} times as {size} as in {c.name}", Level.DOUBT, "weights")
 
@@ -178,7 +182,7 @@ def _turned_matrices(c: Comparison) -> Iterator[Sign]:
         if level := _level_of_turn(c, pair):
             words = f"tensor {pair.new.name} has a correlation of only {pair.correlation:.2f} with itself in {c.name}"
             if level is Level.HINT:
-                yield Sign(words, level, MOVING, (0, FAR))
+                yield Sign(words, level, MOVING, ANY)
             else:
                 yield Sign(f"{words}, far less than is usual for it", level, "weights")
 

@@ -15,6 +15,8 @@ from ckptsync.model.record import Record
 Range = tuple[float, float]
 FAR = 1e300
 """Stands for no bound, since JSON has no infinity."""
+ANY: Range = (-FAR, FAR)
+"""For a hint that counts only if the next save adds to it."""
 _MOST = 2
 
 
@@ -69,6 +71,11 @@ class Trouble(Record):
             is_fresh=bool(signs),
             awaits=_both(self.awaits, {sign.figure: sign.usual for sign in reversed(signs)}),
         )
+
+    def is_undone_by(self, sign: Sign, figures: Mapping[str, float]) -> bool:
+        """Whether the sign shows nothing but a figure's return, as when the old tokenizer is put back."""
+        usual = self.awaits.get(sign.figure)
+        return sign.level is Level.DOUBT and usual != ANY and _is_within(figures.get(sign.figure), usual)
 
     def with_later(self, other: "Trouble") -> Self:
         """Returns it standing for the other too, whose own fallback goes."""

@@ -82,13 +82,16 @@ def in_logs(
         with contextlib.suppress(OSError):
             log, steps = Log(path, most), sorted({moment.step for moment in moments})
             rows = log.rows(_blocks_for(log.blocks, steps).__contains__)
-            if all(moment.counts_epochs for moment in moments):
-                # The steps of a log that has epochs too are not these saves' numbers.
-                rows = (row for row in rows if row.epoch is None or abs(row.epoch - (row.step or 0)) <= 1)
-            by_step = at_steps(rows, steps)
+            by_step = at_steps(rows, steps) if _steps_can_match(log, moments) else {}
             for moment, metrics in _at_epochs(log, moments, numbers).items():
                 found[moment] |= metrics | by_step.get(moment.step, {})
     return found
+
+
+def _steps_can_match(log: Log, moments: Collection[Moment]) -> bool:
+    """They cannot if the saves are numbered by epoch, and the log has several steps in each."""
+    has_both = any(block.steps and block.epochs and block.steps[1] > block.epochs[1] + 1 for block in log.blocks)
+    return not (has_both and all(moment.counts_epochs for moment in moments))
 
 
 def last_logged_step(paths: Collection[Path]) -> int | None:

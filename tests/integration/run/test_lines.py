@@ -179,7 +179,7 @@ def test_another_model_under_the_same_name_leaves_the_first_a_fallback(hub, out)
     for step, prefix in enumerate(["", "critic.", "critic."], 1):
         push(save(out, step, prefix=prefix).parent, "me/run", keep=1)
     assert steps("me/run") == [3, 1]
-    ckptsync.mark("me/run", "checkpoint-1", "clear")
+    ckptsync.mark("me/run", "checkpoint-1", "ok")
     assert [c.step for c in ckptsync.prune("me/run").checkpoints if c.keep] == [3]
 
 

@@ -64,17 +64,17 @@ def test_a_passing_fault_heals_by_itself(hub, out):
 
 
 @pytest.mark.parametrize(("setting", "warns"), [("warn", True), ("off", False)])
-def test_health_warn_only_reports_and_off_does_not_compare(hub, out, setting, warns):
+def test_health_warn_reports_and_keeps_a_fallback_and_off_does_not_compare(hub, out, setting, warns):
     push(save(out, 1), "me/run", keep=1, health=setting)
     [checkpoint] = push(save(out, 2, huge_weight), "me/run").checkpoints[:1]
-    assert (listed("me/run"), "7e+36" in checkpoint.reason) == ([(2, "intact")], warns)
+    assert (listed("me/run"), "7e+36" in checkpoint.reason) == ([(2, "intact"), *[(1, "intact")] * warns], warns)
 
 
 def test_the_last_good_one_of_a_backlog_is_found_and_sent(hub, out):
     for step in range(1, 9):
         save(out, step, (lambda _, step=step: weights(step, seed=7)) if step > 4 else None)
     push_bad(out, "me/run", keep=2)
-    assert listed("me/run") == [(8, "suspect"), (7, "suspect"), (4, "intact")]
+    assert listed("me/run") == [(8, "suspect"), (4, "intact"), (3, "intact")]
     hub.reset()
     push_bad(out, "me/run")
     assert hub.stats()["commits"] == []

@@ -176,7 +176,7 @@ def test_other_shapes_of_log(out, name, text):
 
 
 def test_a_log_with_no_rows_and_an_attach_with_no_match_get_a_warning(out):
-    (numbered(out, 10) / "train.log").write_text("step 10: loss 0.5\n")
+    (numbered(out, 10) / "train.log").write_text("training goes well\n")
     first, second = Watcher(out, attach=["train.log", "*.csv"]).notes().splitlines()
     assert first.startswith("--attach *.csv matches no file") and second.startswith("train.log has no row")
 

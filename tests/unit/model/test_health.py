@@ -1,6 +1,8 @@
 """The comparison of summaries, on real scans of a pretend run. `benchmarks/health.py` does it on real training."""
 
+import base64
 import io
+import json
 import zipfile
 
 import numpy as np
@@ -13,10 +15,10 @@ from safetensors.numpy import save_file
 
 from ckptsync.checks.scan.worker import scan_here
 from ckptsync.model import health
+from ckptsync.model.comparison import Summarised
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Order
-from ckptsync.model.signs import Summarised
-from ckptsync.model.summary import MAX_BYTES, MAX_HISTORY, Drift, Row, Summary, Values, summarise
+from ckptsync.model.summary import MAX_HISTORY, Drift, Past, Row, Summary, Values, by_pattern, max_bytes, summarise
 
 
 def as_safetensors(folder, tensors):
@@ -98,7 +100,7 @@ def test_some_signs_need_no_history(point, kind):
 def test_a_passing_fault_heals_and_a_lasting_one_stays(point):
     lasting = [point(step, ruins.zeroed_block(weights(step))) for step in (3, 4, 5)]
     assert outcomes([point(1), point(2), *lasting, point(6)]) == ["follows", "ruined", "ruined", "ruined", "follows"]
-    assert outcomes([point(1), point(2), *lasting], hold=False) == ["follows", "ruined", "follows", "follows"]
+    assert outcomes([point(1), point(2), *lasting], setting="warn") == ["follows", "ruined", "follows", "follows"]
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (4, 4), (100,), (64, 64)])
@@ -136,11 +138,14 @@ def test_a_rollback_follows_and_a_restart_from_scratch_does_not(point):
     assert last([*before, point(10, weights(10, seed=5), generation=1)]).outcome == "ruined"
 
 
-def test_another_model_is_not_compared(point):
-    assert last([point(1), point(2), point(3, weights(3, seed=5, prefix="critic."))]).outcome == "not compared"
+def test_another_model_is_no_suspect_and_leaves_the_first_a_fallback(point):
+    found = last([point(1), point(2), point(3, weights(3, seed=5, prefix="critic."))])
+    assert (found.outcome, [trouble.before.step for trouble in found.troubles]) == ("unusual", [2])
 
 
-@pytest.mark.parametrize(("loss", "outcome"), [(2.5, "follows"), (9, "unusual"), (1469, "ruined")])
+@pytest.mark.parametrize(
+    ("loss", "outcome"), [(2.5, "follows"), (9, "unusual"), (None, "unusual"), (0, "unusual"), (1469, "ruined")]
+)
 def test_a_loss_far_outside_its_range_is_a_sign(point, loss, outcome):
     assert last([point(1, loss=2.2), point(2, loss=2.0), point(3, loss=loss)]).outcome == outcome
 
@@ -154,30 +159,48 @@ def test_a_missing_rank_is_a_sign_and_fewer_shards_are_not(point):
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(count=st.integers(1, 6000), letter=st.sampled_from('aé"😀'), length=st.integers(1, 300))
+@given(count=st.sampled_from([1, 900, 2000, 2001, 9000]), letter=st.sampled_from('aé"😀'), length=st.integers(1, 300))
 def test_a_summary_is_bounded_for_any_model(count, letter, length):
-    values = Values(1.234e-30, 1.234e30, 0.123, 10**12, 10**12, "A" * 172)
-    rows = [Row.of(f"{letter * length}{n}", "matrix", "float8_e4m3fnuz", (10**9,) * 2, values) for n in range(count)]
-    history = [Drift(10**12, -0.1234, -0.1234, 1.234e300, 1.234e300, False, -1.2345678901234567e-300)] * MAX_HISTORY
-    summary = summarise(rows, elements=[(f"{letter * length}{'x' * n}", 10**12) for n in range(100)])
-    assert len(stored := summary.replace(history=history).encode()) <= MAX_BYTES
+    random = np.random.default_rng(count)
+
+    def row(number):
+        samples = base64.b64encode(random.bytes(128)).decode()
+        values = Values(*random.random(3).round(4), 10**12, 10**12, samples, int(random.integers(2**32)))
+        return Row.of(f"{letter * length}{number}", "matrix", "float8_e4m3fnuz", (10**9,) * 2, values)
+
+    def drift():
+        marks = tuple(random.integers(2**32, size=96).tolist())
+        return Drift(10**12, -0.1234, -0.1234, 1.234e300, 1.234e300, False, None, 1.234e300, marks, 1e12)
+
+    files = by_pattern((f"{letter * length}{'x' * n}", 10**12) for n in range(100))
+    summary = summarise(map(row, range(count)), facts=Summary(files=files))
+    pasts = (Past(round(3 * a, 2), round(9 * b, 1), int(8 * c), a > b, b > c) for a, b, c in random.random((count, 3)))
+    rows = [row._replace(past=past) for row, past in zip(summary.rows, pasts, strict=False)]
+    stored = summary.replace(rows=rows, history=[drift() for _ in range(MAX_HISTORY)]).encode()
+    assert len(stored) <= max_bytes(count)
     assert sum(row.pieces for row in Summary.decode(stored, "").rows) == count
 
 
-def test_ruin_shows_in_a_model_with_too_many_tensors_for_a_row_each(point):
-    def experts(step):
-        return {
-            name: t[:16, :32].copy()
-            for n in range(400)
-            for name, t in weights(step, n, f"e{n}.").items()
-            if t.ndim == 2
-        }
+def experts(step, count):
+    start, moves = (np.random.default_rng(seed).normal(0, 0.02, (count, 16, 16)) for seed in (0, step))
+    name = "model.layers.{}.block_sparse_moe.experts.{}.w1.weight"
+    return {name.format(*divmod(n, 64)): t.astype(np.float32) for n, t in enumerate(start + 0.1 * moves)}
 
-    saves, ruined = [point(step, experts(step)) for step in (1, 2)], experts(3)
-    ruined["e7.layers.2.weight"][:] = 0
-    assert saves[0].summary.buckets
-    assert outcomes([*saves, point(3, experts(3))]) == ["follows", "follows"]
-    assert "tensor e7.layers.2.weight has become zeros" in last([*saves, point(3, ruined)]).reason
+
+@pytest.mark.parametrize("count", [1990, 4000])
+def test_one_matrix_that_is_initialised_anew_shows_among_thousands(point, count):
+    saves, ruined = [point(step, experts(step, count)) for step in (1, 2, 3)], experts(4, count)
+    ruined[name := [*ruined][77]] = experts(0, count)[[*ruined][5]]
+    assert outcomes(saves) == ["follows", "follows"]
+    found = last([*saves, point(4, ruined)])
+    assert (found.outcome, name in found.reason) == ("ruined", True)
+
+
+def test_zeros_show_in_a_model_with_too_many_tensors_for_a_row_each(point):
+    saves, ruined = [point(step, experts(step, 14_000)) for step in (1, 2)], experts(3, 14_000)
+    ruined[name := [*ruined][77]][:] = 0
+    assert saves[0].summary.buckets and outcomes(saves) == ["follows"]
+    assert f"tensor {name} has become zeros" in last([*saves, point(3, ruined)]).reason
 
 
 def test_a_lasting_fault_stays_however_many_saves_were_missed(point):
@@ -205,3 +228,116 @@ def test_a_model_may_grow_but_not_lose_its_values(point, change, outcome):
 
 def test_a_matrix_that_is_resized_and_all_zeros_is_ruin(point):
     assert last([point(1), point(2, weights(2) | {MATRIX: np.zeros((80, 64), np.float32)})]).outcome == "ruined"
+
+
+def troubles(points):
+    """Of each open one, the step of its fallback."""
+    return [trouble.before.step for trouble in last(points).troubles]
+
+
+def with_losses(point, *losses, name="loss", ruin=dict, first_ruined=0):
+    return [
+        point(10 * n, (ruin if n >= first_ruined else dict)(weights(n)), **{name: loss} if loss else {})
+        for n, loss in enumerate(losses, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("losses", "fallbacks"),
+    [
+        ((4, 3, 2.5, 2.4, 2.5, 2.3), []),
+        ((4, 3, 2.5, 2.4, 2.3, 9, 9, 9, 9, 9), [50]),
+        ((4, 3, 2.5, 2.4, 2.3, 9, 9, 2.4), []),
+        ((2, 2, 2, 2.4, 2.9, 3.5, 4.2, 5), [30]),
+        ((2, 2, 2, 4, 4, 4, 4, 4, 4, 9, 20, 30), [30, 90]),
+        ((2, 2, 2, 4, 4, 4, 4, 4, 9, 9, 9, 9, 9, 19), [30, 130]),
+        ((-0.1, 0.2, -0.3, 0.1, 0.4), []),
+    ],
+    ids=["calm", "lasting", "passing", "slow", "two", "three", "about zero"],
+)
+def test_a_rise_of_the_loss_keeps_the_save_before_it_until_it_has_passed(point, losses, fallbacks):
+    assert troubles(with_losses(point, *losses)) == fallbacks
+
+
+def test_overfitting_is_no_trouble_and_an_evaluation_that_soars_is(point):
+    def run(*evaluations):
+        return [point(n, loss=1 / n, eval_loss=value) for n, value in enumerate(evaluations, 1)]
+
+    assert (troubles(run(0.35, 0.5, 0.7, 0.95)), troubles(run(3.9, 3.7, 3.7, 6.0))) == ([], [3])
+
+
+@pytest.mark.parametrize(
+    ("ruin", "losses", "outcome"),
+    [
+        (ruins.zeroed_block, (2, 2, 2, 2.1, 2), "unusual"),
+        (ruins.zeroed_block, (2, 2, 2, 4, 3.9), "ruined"),
+        (ruins.zeroed_block, (2, 2, 2, 2, 2), "ruined"),
+        (ruins.zeroed_block, (None,) * 5, "ruined"),
+        (ruins.huge_weight, (2, 2, 2, 2.1, 2), "ruined"),
+    ],
+    ids=["a usual loss", "a high loss", "a log that lags", "no loss", "a value that no training gives"],
+)
+def test_a_suspect_is_cleared_only_if_training_goes_on_soundly_and_its_fallback_stays(point, ruin, losses, outcome):
+    saves = with_losses(point, *losses, ruin=ruin, first_ruined=4)
+    assert outcomes(saves)[-2:] == ["ruined", outcome]
+    assert [(trouble.step, trouble.before.step) for trouble in last(saves).troubles] == [(40, 30)]
+    assert last(saves).clears(saves[3].entry) == (outcome == "unusual")
+
+
+def test_weights_that_stand_still_or_go_back_are_signs(point):
+    saves = [point(step) for step in (10, 20, 30)]
+    assert "bit for bit those of c30" in last([*saves, point(40, weights(30))]).reason
+    assert last([*saves, point(31, weights(30))]).outcome == "follows"
+    stale, stopped = (last([*saves, point(40, weights(40) | {MATRIX: weights(old)[MATRIX]})]) for old in (10, 30))
+    assert (stale.outcome, "as in a save before" in stale.reason) == ("ruined", True)
+    assert (stopped.outcome, f"{MATRIX} stopped changing" in stopped.reason) == ("unusual", True)
+
+
+def test_one_lively_tensor_blinds_no_other(point):
+    def lively(step):
+        return weights(step) | {"queue": np.random.default_rng(step).normal(0, step, (256, 64)).astype(np.float32)}
+
+    saves = [point(step, lively(step)) for step in (1, 2, 3)]
+    assert MATRIX in last([*saves, point(4, ruins.SILENT["one matrix anew"][0](lively(4)))]).reason
+
+
+@pytest.mark.parametrize("kind", ["zeroed matrix", "initialised anew", "huge weight"])
+def test_averaged_weights_are_compared_as_weights(point, kind):
+    def with_average(step, ruin=dict):
+        def write(folder, tensors):
+            as_safetensors(folder, tensors)
+            save_file(ruin(weights(step)), folder / "ema.safetensors")
+
+        return point(step, write=write)
+
+    found = last([with_average(1), with_average(2), with_average(3, ruins.SILENT[kind][0])])
+    assert (found.outcome, "(EMA) layers." in found.reason) == ("ruined", True)
+
+
+@pytest.mark.parametrize("suffixes", [("_orig", "_mask"), ("_v", "_g")])
+def test_pruning_and_weight_norm_only_rename_a_tensor(point, suffixes):
+    wrapped = weights(1)
+    wrapped |= dict.fromkeys((MATRIX + suffix for suffix in suffixes), wrapped.pop(MATRIX))
+    assert outcomes([point(1, {name: tensor.copy() for name, tensor in wrapped.items()}), point(2)]) == ["follows"]
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after", "outcome"),
+    [
+        ("tokenizer.json", {"model": {"vocab": {"a": 0, "b": 1}}}, {"model": {"vocab": {"a": 1, "b": 0}}}, "unusual"),
+        ("tokenizer.json", {"model": {"vocab": {"a": 0}}}, {"padding": {}, "model": {"vocab": {"a": 0}}}, "follows"),
+        ("config.json", {"model_type": "x", "rope_theta": 1e4}, {"model_type": "x", "rope_theta": 1e6}, "unusual"),
+        ("config.json", {"model_type": "x", "use_cache": True}, {"model_type": "x", "use_cache": False}, "follows"),
+        ("config.json", {"lr": 0.1}, {"lr": 0.01}, "follows"),
+    ],
+)
+def test_a_changed_vocabulary_or_model_config_is_a_sign_until_it_is_changed_back(point, file, before, after, outcome):
+    def beside(content):
+        return lambda folder, tensors: (
+            as_safetensors(folder, tensors),
+            (folder / file).write_text(json.dumps(content)),
+        )
+
+    saves = [point(step, write=beside(content)) for step, content in enumerate([before, after, before], 1)]
+    assert outcomes(saves[:2]) == [outcome]
+    assert 1 not in troubles(saves)

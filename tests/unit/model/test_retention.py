@@ -89,9 +89,9 @@ def test_the_guard(mode, best, value, rejected):
     )
 
 
-def test_a_suspect_takes_a_place_and_the_newest_good_one_stays_beside_it():
+def test_a_suspect_takes_no_place_and_the_newest_stays_beside_the_good_ones():
     entries = [entry(1), entry(2), *(entry(step, "suspect") for step in (3, 4, 5))]
-    assert kept(entries, keep=2) == {5: "last 2, if accepted", 4: "last 2, if accepted", 2: "newest good"}
+    assert kept(entries, keep=2) == {5: "last 2, if accepted", 2: "last 2", 1: "last 2"}
 
 
 def test_a_suspect_wins_no_best_or_milestone_from_a_good_one():

@@ -8,7 +8,7 @@ from unit.engine.world import stored
 
 
 def news(before, after, ours=("hub-c1", "hub-c2")):
-    found = events.between(Ledger().with_entries(*before), Ledger().with_entries(*after), dict.fromkeys(ours))
+    found = events.between("me/run", Ledger().with_entries(*before), Ledger().with_entries(*after), dict.fromkeys(ours))
     return [f"{type(event).__name__} {event.entry.step}" for event in found]
 
 
