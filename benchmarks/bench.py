@@ -38,8 +38,10 @@ def write_tensors(path, shapes, dtype, seed, scale=0.02):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for start in range(0, offset // width, 1 << 22):
-            values = random.standard_normal(min(1 << 22, offset // width - start), dtype=np.float32) * scale
+        sizes = ((math.prod(shape), name.endswith("_sq")) for name, shape in shapes.items())
+        for count, is_squared in ((min(1 << 22, n - at), sq) for n, sq in sizes for at in range(0, n, 1 << 22)):
+            values = random.standard_normal(count, dtype=np.float32) * scale
+            values = np.abs(values) if is_squared else values
             file.write((values.view(np.uint16)[1::2] if dtype == "BF16" else values).tobytes())
 
 

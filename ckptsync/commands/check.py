@@ -118,7 +118,8 @@ def _judged(line: Sequence[Entry], found: dict[str, tuple[Scan, Forward]]) -> di
         entry, own = judged[point.entry.folder]
         if compared.outcome == "ruined" and entry.order not in cleared:
             entry = entry.replace(status="suspect", reason=compared.reason)
-        loud = [sign.words for sign in signs if sign.level > Level.HINT]
+        first_of_a_kind = {sign.figure: sign for sign in reversed(signs)}.values()
+        loud = [sign.words for sign in signs if sign.level > Level.HINT and sign in first_of_a_kind]
         judged[entry.folder] = entry.replace(troubles=compared.troubles), [*dict.fromkeys([*loud, *own])]
     return judged
 

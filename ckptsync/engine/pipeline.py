@@ -58,7 +58,10 @@ class Assignment:
         situation = self.situation
 
         def files_of(entry: Entry) -> Files | None:
-            key = situation.copies.get(entry.folder, entry.folder)
+            # It may have been listed since the job began.
+            key = situation.copies.get(entry.folder) or (
+                entry.stat_hashes[0] if len(entry.stat_hashes) == 1 else entry.folder
+            )
             if local := situation.local.get(key):
                 return local.files.in_its_folder()
             return Files.of(found).in_its_folder() if (found := situation.snapshot.found.get(key)) else None

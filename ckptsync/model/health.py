@@ -68,7 +68,7 @@ def follow(
 def without_a_comparison(found: Assessment, entry: Entry, unread: Entry) -> Assessment:
     """Adds to what was found that the last good checkpoint could not be read, and so must stay."""
     sign, health = Sign(f"it could not be compared with {unread.name}", Level.DOUBT, COMPARISON), found.health
-    troubles = at_most_two([*unread.troubles, *health.troubles, *carried_on((), [sign], {}, entry, unread.order)])
+    troubles = at_most_two([*unread.troubles, *health.troubles, *carried_on((), [sign], {}, entry, unread)])
     outcome = "ruined" if health.outcome == "ruined" else "unusual"
     health = health.replace(outcome=outcome, reason=health.reason or sign.words, troubles=troubles)
     return Assessment(health, found.summary, [*found.signs, sign])
@@ -106,7 +106,7 @@ def _assess(c: Comparison, suspect: Summarised | None, setting: Setting) -> Asse
     inherited = [t for t in good.troubles if good.line == entry.line and (setting != "off" or COMPARISON in t.awaits)]
     figures = signs.figures(c) if inherited else {}
     found = [sign for sign in found if not any(trouble.is_undone_by(sign, figures) for trouble in inherited)]
-    troubles = carried_on(inherited, found, figures, entry, good.order)
+    troubles = carried_on(inherited, found, figures, entry, good)
     level, summary = max((sign.level for sign in found), default=0), c.next_summary()
     if suspect and good.order < suspect.entry.order < entry.order:
         troubles = tuple(_dated_back(trouble, suspect.entry) for trouble in troubles)

@@ -49,7 +49,11 @@ def has_a_usual_loss(c: Comparison) -> bool:
     if (growth := _telling_probe_growth(c)) is not None:
         return growth <= 1.3
     witnesses = losses.witnesses(c.new.entry, c.earlier)
-    return bool(witnesses) and all(w.value is not None and w.value <= w.noisy_up_to for w in witnesses)
+    # A loss that has come most of its way is noisier than a few saves show.
+    limits = (max(w.noisy_up_to, min(w.first / 4, 3 * w.usual)) for w in witnesses)
+    return bool(witnesses) and all(
+        w.value is not None and w.value <= limit for w, limit in zip(witnesses, limits, strict=True)
+    )
 
 
 # Files

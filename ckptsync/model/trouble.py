@@ -51,7 +51,8 @@ class Trouble(Record):
     step: int | None = None
     """Of the first save that showed it."""
     before: Order
-    """The place of its fallback."""
+    last_good: str
+    """The place and the name of its fallback."""
     reason: str = ""
     is_quiet: bool = True
     """It has had nothing but hints."""
@@ -89,9 +90,9 @@ class Trouble(Record):
 
 
 def carried_on(
-    troubles: Sequence[Trouble], signs: Sequence[Sign], figures: Mapping[str, float], save: Save, before: Order
+    troubles: Sequence[Trouble], signs: Sequence[Sign], figures: Mapping[str, float], save: Save, last_good: Save
 ) -> tuple[Trouble, ...]:
-    """The troubles as of a save that has these signs and figures. `before` is the last good one's place."""
+    """The troubles as of a save that has these signs and figures."""
     still_open = []
     for trouble in troubles:
         its_own = [sign for sign in signs if trouble.is_fresh and sign.figure in trouble.awaits]
@@ -100,7 +101,11 @@ def carried_on(
         trouble = trouble.replace(awaits=awaits).with_signs(its_own)
         if trouble.awaits and (trouble.is_fresh or not trouble.is_quiet):
             still_open.append(trouble)
-    begun = [Trouble(name=save.name, step=save.step, before=before).with_signs(signs)] if signs else []
+    begun = (
+        [Trouble(name=save.name, step=save.step, before=last_good.order, last_good=last_good.name).with_signs(signs)]
+        if signs
+        else []
+    )
     return at_most_two([*still_open, *begun])
 
 

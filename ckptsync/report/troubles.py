@@ -18,21 +18,24 @@ class Onset(NamedTuple):
     name: str
     step: int | None
     reason: str
-    fallback: Entry | None
+    fallback: str | None
+    """As a command would name it."""
     is_held: bool
     """No good save has come since."""
 
     def as_trouble(self, remedy: str = "") -> Trouble:
-        return Trouble(self.step, self.name, self.reason, self.fallback.name if self.fallback else None, remedy)
+        return Trouble(self.step, self.name, self.reason, self.fallback, remedy)
 
 
 def onsets(line: Sequence[Entry]) -> list[Onset]:
     """For a line's entries, newest first. Its tombstones count, since removing a bad save does not undo it."""
     listed = [entry for entry in line if not entry.removed_at]
-    fallbacks = {trouble.before: entry for entry, trouble in retention.fallbacks(listed)}
+    fallbacks = {t.before: _unique_name(entry, listed) for entry, t in reversed([*retention.fallbacks(listed)])}
     good = next((entry for entry in listed if entry.good and not entry.is_alias), None)
     found = [
-        Onset(t.before, t.name, t.step, t.reason, fallbacks.get(t.before), not good or good.order <= t.before)
+        Onset(
+            t.before, t.name, t.step, t.reason, fallbacks.get(t.before, t.last_good), not good or good.order <= t.before
+        )
         for t in retention.troubles_of(listed)
         if not t.is_quiet
     ]
@@ -45,17 +48,23 @@ def onsets(line: Sequence[Entry]) -> list[Onset]:
     if first and not any(onset.is_held and (onset.step or 0) <= (first.step or 0) for onset in found):
         found = [onset for onset in found if not onset.is_held]
         found.append(
-            Onset(good.order if good else None, first.name, first.step, first.reason or "", good, is_held=True)
+            Onset(
+                good.order if good else None,
+                first.name,
+                first.step,
+                first.reason or "",
+                _unique_name(good, listed) if good else None,
+                is_held=True,
+            )
         )
     return found
 
 
 def of_ledger(dest: str, ledger: Ledger) -> Iterator[tuple[str, Onset, Trouble]]:
     """Each open trouble, with its line."""
-    troubled = {entry.line for entry in ledger.listed() if entry.troubles or entry.status in ("suspect", "rejected")}
-    for name, line in lines.by_line(e for e in ledger.checkpoints.values() if e.line in troubled).items():
+    for name, line in _troubled(ledger).items():
         for onset in onsets(line):
-            fallback = _unique_name(onset.fallback, ledger) if onset.fallback else None
+            fallback = onset.fallback
             ways = (
                 [going_back(dest)] if onset.is_held else [going_back(dest, fallback), accepting(dest, fallback or "")]
             )
@@ -64,7 +73,7 @@ def of_ledger(dest: str, ledger: Ledger) -> Iterator[tuple[str, Onset, Trouble]]
 
 def fallback_notes(dest: str, ledger: Ledger) -> dict[str, str]:
     """By folder, why each fallback is kept and how to let it go."""
-    if not any(entry.troubles for entry in ledger.listed()):
+    if not any(map(retention.troubles_of, _troubled(ledger).values())):
         return {}
     decisions = retention.plan(ledger.listed(), ledger.rules)
     return {d.entry.folder: note for d in decisions if (note := fallback_note(dest, d, ledger))}
@@ -73,7 +82,7 @@ def fallback_notes(dest: str, ledger: Ledger) -> dict[str, str]:
 def fallback_note(dest: str, decision: retention.Decision, ledger: Ledger) -> str | None:
     if not (reason := next((reason for reason in decision.reasons if reason.startswith(retention.FALLBACK)), None)):
         return None
-    return f"{reason}; {accepting(dest, _unique_name(decision.entry, ledger), 'to let it go')}"
+    return f"{reason}; {accepting(dest, _unique_name(decision.entry, ledger.listed()), 'to let it go')}"
 
 
 def in_words(trouble: Trouble) -> str:
@@ -81,8 +90,17 @@ def in_words(trouble: Trouble) -> str:
     return f"since {since}: {trouble.reason}"
 
 
-def _unique_name(entry: Entry, ledger: Ledger) -> str:
+def _troubled(ledger: Ledger) -> dict[str, list[Entry]]:
+    """The lines that may have an open trouble, with their tombstones."""
+    names, settled = set(), set()
+    for entry in ledger.listed():
+        if entry.line not in settled and (entry.troubles or entry.status in ("suspect", "rejected")):
+            names.add(entry.line)
+        if entry.line not in settled and entry.good and not entry.is_alias:
+            settled.add(entry.line)
+    return lines.by_line(entry for entry in ledger.checkpoints.values() if entry.line in names) if names else {}
+
+
+def _unique_name(entry: Entry, listed: Sequence[Entry]) -> str:
     """A name that each save overwrites does not say which is meant."""
-    return (
-        entry.folder if sum(other.name == entry.name for other in ledger.listed()) > 1 and entry.digest else entry.name
-    )
+    return entry.folder if sum(other.name == entry.name for other in listed) > 1 and entry.digest else entry.name

@@ -146,7 +146,9 @@ def at_steps(rows: Iterable[LogRow], steps: Sequence[int]) -> dict[int, Metrics]
 def _noise(values: Sequence[float]) -> Metrics:
     """Only the rises count, so that a loss which falls quickly does not seem noisy."""
     changes = [math.log(later / first) for first, later in itertools.pairwise(values)]
-    return {NOISE: round(max(0, statistics.quantiles(changes)[-1]), 3)} if len(changes) > 4 else {}
+    if len(changes) < 9:
+        return {}
+    return {NOISE: round(max(0, statistics.quantiles(changes, method="inclusive")[-1]), 3)}
 
 
 def _at_epochs(log: Log, moments: Collection[Moment], numbers: Collection[int]) -> dict[Moment, Metrics]:
