@@ -5,11 +5,11 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ckptsync.config import Settings, tuning
-from ckptsync.engine import head_start
+from ckptsync.engine import batches, head_start
 from ckptsync.engine.head_start import HeadStart
 from ckptsync.engine.identity import Identities
 from ckptsync.engine.inventory import Inventory
@@ -25,7 +25,7 @@ from ckptsync.engine.jobs import (
     Outcome,
     Upload,
 )
-from ckptsync.engine.lanes import Lanes, ProgressBoard, Report, Started, Work
+from ckptsync.engine.lanes import Lanes, ProgressBoard
 from ckptsync.engine.late_facts import with_late_names
 from ckptsync.engine.lifecycle import State, Trigger
 from ckptsync.engine.memory import Memory
@@ -35,6 +35,7 @@ from ckptsync.engine.plan import Plan, plan, plan_the_front
 from ckptsync.engine.run_state import RunState
 from ckptsync.engine.schedule import Activity, schedule
 from ckptsync.engine.situation import Phase, Situation
+from ckptsync.engine.work import Report, Ticket, Work
 from ckptsync.errors import UsageError
 from ckptsync.hooks.on_good import OnGood
 from ckptsync.model.record import fingerprint
@@ -137,7 +138,7 @@ class Engine:
         for key in orders.cancel:
             self._cancel(key)
         for job in orders.start:
-            self._start(job)
+            self._start(job, batches.companions(job, next_jobs, situation, self._lanes.pace[Lane.of(job)]))
         self.send_ahead()
         self._wake_at = min(orders.wake_at, self._survey_all_at if next_jobs.later else math.inf)
         is_busy = self._lanes.running() or self._on_good.is_busy or orders.waits_for_a_copy or orders.cancel
@@ -208,14 +209,17 @@ class Engine:
 
     def _collect(self) -> bool:
         """Returns whether one of the jobs that have ended was in the upload lane, and so has just read the ledger."""
-        has_read = False
-        for started in self._lanes.collect():
-            job, report = started.job, started.report.result()
+        has_read, ended, ledger = False, list(self._lanes.collect()), self._run.ledger
+        needs_tidy, awaits = (
+            bool(ended) and self._publisher.needs_tidy(ledger),
+            self._publisher.awaits_other_nodes(ledger),
+        )
+        for ticket, report in ended:
+            job = ticket.job
             if isinstance(job, CheckpointJob):
                 self._learn_from(job, report)
-            now, backoff, ledger = time.time(), self._backoff(started), self._run.ledger
+            now, backoff = time.time(), self._backoff(ticket)
             self._attempts = self._attempts.after(job, report.outcome, report.error, now, backoff)
-            needs_tidy, awaits = self._publisher.needs_tidy(ledger), self._publisher.awaits_other_nodes(ledger)
             self._maintenance = self._maintenance.after(
                 job, report.outcome, now, backoff, needs_tidy=needs_tidy, awaits_other_nodes=awaits
             )
@@ -224,11 +228,11 @@ class Engine:
         self._has_read = self._has_read or has_read
         return has_read
 
-    def _backoff(self, started: Started) -> float:
+    def _backoff(self, ticket: Ticket) -> float:
         if self._situation.phase is Phase.WATCHING:
             return tuning.seconds("backoff")
         # A job that began before the end was in sight has not had its last try yet.
-        return 0 if started.assignment.situation.phase is Phase.WATCHING else math.inf
+        return 0 if ticket.assignment.situation.phase is Phase.WATCHING else math.inf
 
     def _learn_from(self, job: CheckpointJob, report: Report) -> None:
         """Moves the checkpoint to its next state, and remembers what its files turned out to be."""
@@ -325,16 +329,17 @@ class Engine:
             if is_final and not self._plan.comparisons:
                 self._memory.log_what_is_passed_over(situation, self._plan)
 
-    def _start(self, job: Job) -> None:
-        if isinstance(job, CheckpointJob) and type(job) in _STARTS:
-            self._inventory.advance(job.key, _STARTS[type(job)])
+    def _start(self, job: Job, companions: Sequence[Job] = ()) -> None:
+        for one in (job, *companions):
+            if isinstance(one, CheckpointJob) and type(one) in _STARTS:
+                self._inventory.advance(one.key, _STARTS[type(one)])
         self._started[Lane.of(job)] += isinstance(job, Upload | Check)
         ahead = None
         if isinstance(job, Upload):
             if self._head_start and self._head_start.stat_hash == job.key:
                 ahead, self._head_start = self._head_start, None
             self._end_head_start()
-        self._lanes.start(job, self._situation, self._plan, ahead)
+        self._lanes.start([job, *companions], self._situation, self._plan, ahead)
 
     def _end_head_start(self) -> None:
         if self._head_start:

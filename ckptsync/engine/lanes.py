@@ -1,42 +1,22 @@
 """One run's two lanes: each job runs on a thread of its own, and hands a report back to the engine."""
 
-import contextlib
-import shutil
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from ckptsync.engine import identity
 from ckptsync.engine.head_start import HeadStart
-from ckptsync.engine.identity import Match
-from ckptsync.engine.jobs import Check, CheckpointJob, Compare, Job, Lane, Maintenance, Outcome, Upload
+from ckptsync.engine.jobs import Check, CheckpointJob, Job, Lane, Outcome, Upload
 from ckptsync.engine.pipeline import (
     Assignment,
-    CheckpointPipeline,
     Pipeline,
-    Publisher,
-    SourceChanged,
-    record_and_prune,
 )
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Situation
-from ckptsync.errors import BadCheckpoint, Cancelled, Error, QuotaFull
-from ckptsync.hooks.delete_local import deletable, delete_local, may_be_no_save
-from ckptsync.model import packs
-from ckptsync.model.entry import Entry
-from ckptsync.model.record import Damaged
-from ckptsync.model.verdict import Verdict
+from ckptsync.engine.work import Report, Ticket, Work, uploaded
 from ckptsync.results import Progress, Transfer
-from ckptsync.run import Task, download, pruning, upload, verdicts
-from ckptsync.run.events import Changed
-from ckptsync.source import secrets
-from ckptsync.source.candidate import Files
-from ckptsync.source.spool import Spool
-from ckptsync.store import hub
-from ckptsync.store.hub import Vanished
-from ckptsync.util import text
+from ckptsync.run import Task
 from ckptsync.util.threads import in_background
 
 
@@ -67,169 +47,12 @@ class ProgressBoard:
         return report
 
 
-@dataclass(frozen=True)
-class Report:
-    """What a job hands back to the engine."""
+class _Started(NamedTuple):
+    """A job on its thread, with those that go along."""
 
-    outcome: Outcome
-    error: Exception | None = None
-    match: Match | None = None
-    """The stored checkpoint that its files turned out to be."""
-    pipeline: Pipeline | None = None
-    """From an upload, for the check lane."""
-
-
-class Work:
-    """Carries out one run's jobs. It keeps no state, so both lanes use it at once."""
-
-    def __init__(self, publisher: Publisher, spool: Spool) -> None:
-        self._publisher, self._run, self._notes, self._spool = publisher, publisher.run, publisher.notes, spool
-
-    def do(self, job: Job, assignment: Assignment, pipeline: Pipeline | None) -> Report:
-        """Never raises. `pipeline` is there for a check that follows its upload."""
-        try:
-            if isinstance(job, Maintenance):
-                return self._maintenance(job, assignment)
-            return self._explaining_failures(job, assignment, pipeline)
-        except Cancelled:
-            return Report(Outcome.CANCELLED)
-        except Exception as error:
-            return Report(Outcome.FAILED, error)
-
-    def _maintenance(self, maintenance: Maintenance, assignment: Assignment) -> Report:
-        match maintenance:
-            case Maintenance.REFRESH:
-                self._run.refresh_unless_busy()
-            case Maintenance.TIDY:
-                self._publisher.tidy(assignment.task, assignment.situation)
-            case Maintenance.DELETE_LOCAL:
-                self._delete_local(assignment.task, assignment.situation, assignment.plan)
-        return Report(Outcome.FINISHED)
-
-    def _delete_local(self, task: Task, situation: Situation, plan: Plan) -> None:
-        if any(e.folder not in situation.stored_as and not e.is_alias for e in plan.unsent) and not plan.uploads:
-            self._notes.add("checkpoints that were never sent, as no rule keeps them, are not deleted here")
-        snapshot, busy = situation.snapshot, [job.key for job in (*plan.jobs, *plan.later)]
-        same = {key: m.entry for key, m in situation.matches.items() if m.relation == "same" and key in snapshot.found}
-        if any(may_be_no_save(snapshot.found[key], entry, situation.ledger.rules) for key, entry in same.items()):
-            self._notes.add(
-                "checkpoints whose number is not known to be a step are not deleted here; "
-                "if it is one, name it as {step} in --checkpoints"
-            )
-        delete_local(self._run, task, snapshot.root, deletable(snapshot, situation.ledger, same, busy), self._notes)
-
-    def _explaining_failures(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
-        local = assignment.situation.local.get(job.key)
-        files = pipeline.files if pipeline else local and local.files
-        try:
-            return self._checkpoint_job(job, assignment, pipeline)
-        except (SourceChanged, Error, OSError) as error:
-            if isinstance(error, SourceChanged) or (files and not files.is_unchanged()):
-                self._run.announce(Changed(job.entry))
-                return Report(Outcome.SOURCE_CHANGED)
-            if isinstance(error, Vanished | QuotaFull):
-                return self._remedy(job, assignment, error)
-            if not isinstance(error, BadCheckpoint):
-                raise
-            self._run.log.error("stuck", checkpoint=job.entry.name, cause=str(error))
-            return Report(Outcome.STUCK, error)
-
-    def _remedy(self, job: CheckpointJob, assignment: Assignment, error: Vanished | QuotaFull) -> Report:
-        retry = assignment.situation.retries.get(job.key)
-        if retry and retry.outcome is Outcome.REMEDIED:
-            raise self._room_needed(job.entry) if isinstance(error, QuotaFull) else error
-        if isinstance(error, Vanished):
-            self._run.store.transfers.forget()
-        else:
-            with contextlib.suppress(QuotaFull):
-                pruning.prune(self._run, assignment.task)
-        return Report(Outcome.REMEDIED, error)
-
-    def _room_needed(self, entry: Entry) -> QuotaFull:
-        kept = packs.storage(self._run.ledger.listed())
-        return QuotaFull(
-            f"The Hub's storage quota is full: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
-            f"beside the {text.size(kept)} that is kept, since keeping N needs room for N + 1; "
-            "raise the quota or keep fewer."
-        )
-
-    def _checkpoint_job(self, job: CheckpointJob, assignment: Assignment, pipeline: Pipeline | None) -> Report:
-        if pipeline:
-            return Report(pipeline.check(assignment))
-        if isinstance(job, Compare):
-            one_file = assignment.situation.local[job.key].candidate.one_file
-            match = identity.compare(self._run.store, self._files(job, assignment), job.lookalikes, one_file=one_file)
-            return Report(Outcome.PROGRESSED, match=match)
-        if isinstance(job, Upload):
-            return self._upload(job, assignment)
-        # What the ledger said may be old, and another writer may have finished or removed the checkpoint since.
-        if self._run.refresh().still_listed(job.entry) != job.entry:
-            return Report(Outcome.PROGRESSED)
-        return self._check_again(job, assignment) if isinstance(job, Check) else self._check_from_hub(job, assignment)
-
-    def _files(self, job: CheckpointJob, assignment: Assignment) -> Files:
-        local = assignment.situation.local[job.key]
-        if local.files.elsewhere and isinstance(job, Upload):
-            self._notes.add(f"{local.name} is sent without the state that lies outside it, as it is not in the spool")
-        files = local.files if isinstance(job, Compare) else local.files.in_its_folder()
-        return secrets.without_secrets(local.candidate, files, hub.current_token(), self._notes)
-
-    def _upload(self, job: Upload, assignment: Assignment) -> Report:
-        files = self._files(job, assignment)
-        self._run.store.create(self._run.settings.public)
-        if not (pipeline := self._publisher.begin(job, files, assignment, self._spool)):
-            return Report(Outcome.FINISHED)
-        pipeline.upload(assignment)
-        if not pipeline.entry:
-            return Report(Outcome.HALFWAY, pipeline=pipeline)
-        return Report(Outcome.PROGRESSED, match=Match(pipeline.entry, "same"), pipeline=pipeline)
-
-    def _check_again(self, job: Check, assignment: Assignment) -> Report:
-        """Checks a listed checkpoint from its local files, as after a restart."""
-        pipeline = CheckpointPipeline(self._publisher, job, self._files(job, assignment), assignment, self._spool)
-        pipeline.resume(job.entry)
-        return Report(pipeline.check(assignment))
-
-    def _check_from_hub(self, job: CheckpointJob, assignment: Assignment) -> Report:
-        """Finishes what a node that died left pending."""
-        entry = job.entry
-        if not self._spool.has_room(entry.bytes):
-            raise BadCheckpoint(f"The spool has no room to check {entry.name}; run `ckptsync verify` on it elsewhere.")
-        scratch = self._spool.scratch("fetched")
-        try:
-            verdict = self._download_check_and_repair(job, assignment, scratch)
-            assignment.task.progress(None)
-            return Report(record_and_prune(self._run, assignment.task, entry, verdict, assignment.situation))
-        except Damaged:
-            if self._run.refresh().still_listed(entry):
-                raise
-            return Report(Outcome.PROGRESSED)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-    def _download_check_and_repair(self, job: CheckpointJob, assignment: Assignment, scratch: Path) -> Verdict:
-        """A machine that has only a piece of the checkpoint can still send those files again."""
-        run, task, situation = self._run, assignment.task, assignment.situation
-        pieces = [found for key, found in situation.snapshot.found.items() if situation.stored_as.get(key) == job.entry]
-        at_hand = {name: found.path(name) for found in pieces for name in found.files}
-        entry = job.entry
-        while True:
-            try:
-                return verdicts.download_and_check(run, task, entry, scratch, assignment.at_hand(job))
-            except download.BadCopy as bad:
-                file = at_hand.pop(bad.path, None)
-                if not (file and (repaired := upload.repair_file(run, task, entry, bad.path, file))):
-                    raise
-                entry = repaired
-
-
-@dataclass(frozen=True)
-class Started:
-    """A job on its thread."""
-
-    job: Job
-    assignment: Assignment
+    tickets: Sequence[Ticket]
     report: futures.Future[Report]
+    at: float
 
 
 class Lanes:
@@ -237,32 +60,45 @@ class Lanes:
 
     def __init__(self, work: Work, board: ProgressBoard, wake: Callable[[], None]) -> None:
         self._work, self._board, self._wake = work, board, wake
-        self._running: dict[Lane, Started] = {}
+        self._running: dict[Lane, _Started] = {}
         self._awaiting_check: dict[str, Pipeline] = {}
+        self.pace = dict.fromkeys(Lane, float("inf"))
+        """How many seconds each lane's last checkpoints took, each."""
 
     def running(self) -> dict[Lane, Job]:
-        return {lane: started.job for lane, started in self._running.items()}
+        return {lane: started.tickets[0].job for lane, started in self._running.items()}
 
-    def start(self, job: Job, situation: Situation, plan: Plan, head_start: HeadStart | None) -> None:
-        pipeline = self._awaiting_check.pop(job.key, None) if isinstance(job, Check) else None
-        task = pipeline.task if pipeline else Task(self._board.reporter())
-        assignment = Assignment(task, situation, plan, not (self._running or self._awaiting_check), head_start)
-        report = in_background(lambda: self._work.do(job, assignment, pipeline))
-        self._running[Lane.of(job)] = Started(job, assignment, report)
+    def start(self, jobs: Sequence[Job], situation: Situation, plan: Plan, head_start: HeadStart | None) -> None:
+        tickets: list[Ticket] = []
+        for job in jobs:
+            pipeline = self._awaiting_check.pop(job.key, None) if isinstance(job, Check) else None
+            task = pipeline.task if pipeline else Task(self._board.reporter())
+            is_alone = not (self._running or self._awaiting_check or jobs[1:])
+            tickets.append(
+                Ticket(job, Assignment(task, situation, plan, is_alone, None if tickets else head_start), pipeline)
+            )
+        report = in_background(lambda: self._work.do(tickets[0], tickets[1:]))
+        self._running[Lane.of(jobs[0])] = _Started(tickets, report, time.monotonic())
         report.add_done_callback(lambda _: self._wake())
 
-    def collect(self) -> Iterator[Started]:
+    def collect(self) -> Iterator[tuple[Ticket, Report]]:
         """Yields the jobs that have ended. An upload's pipeline is kept for its check."""
         for lane in [lane for lane, started in self._running.items() if started.report.done()]:
-            started = self._running.pop(lane)
-            started.assignment.task.progress(None)
-            if started.assignment.head_start:
-                started.assignment.head_start.cancel()
-            if pipeline := started.report.result().pipeline:
-                self._awaiting_check[pipeline.job.key] = pipeline
-            else:
-                started.assignment.task.stop()
-            yield started
+            tickets, done, began_at = self._running.pop(lane)
+            if isinstance(tickets[0].job, Upload | Check):
+                self.pace[lane] = (time.monotonic() - began_at) / len(tickets)
+            # For one that was left behind, nothing has happened. The first comes last, since only its failure counts.
+            reports = [done.result(), *map(uploaded, done.result().others)]
+            reports += [Report(Outcome.PROGRESSED)] * (len(tickets) - len(reports))
+            for ticket, report in reversed([*zip(tickets, reports, strict=True)]):
+                ticket.assignment.task.progress(None)
+                if ticket.assignment.head_start:
+                    ticket.assignment.head_start.cancel()
+                if report.pipeline:
+                    self._awaiting_check[report.pipeline.job.key] = report.pipeline
+                else:
+                    ticket.assignment.task.stop()
+                yield ticket, report
 
     def cancel(self, key: str) -> bool:
         """Stops a checkpoint's job. Returns whether that ended it, as it does between the lanes."""
@@ -275,10 +111,14 @@ class Lanes:
 
     def close(self, seconds: float) -> None:
         """Stops every job, and waits so long for their threads."""
-        for task in (*self._tasks().values(), *(started.assignment.task for started in self._running.values())):
+        for task in (
+            *self._tasks().values(),
+            *(started.tickets[0].assignment.task for started in self._running.values()),
+        ):
             task.stop()
         futures.wait([started.report for started in self._running.values()], seconds)
 
     def _tasks(self) -> dict[str, Task]:
-        running = {s.job.key: s.assignment.task for s in self._running.values() if isinstance(s.job, CheckpointJob)}
+        tickets = (ticket for started in self._running.values() for ticket in started.tickets)
+        running = {t.job.key: t.assignment.task for t in tickets if isinstance(t.job, CheckpointJob)}
         return running | {key: pipeline.task for key, pipeline in self._awaiting_check.items()}

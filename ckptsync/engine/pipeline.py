@@ -35,6 +35,7 @@ from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.source.spool import Spool
 from ckptsync.store.hub import Change
+from ckptsync.store.hub.store import Edit, chained
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,16 @@ class Pipeline(ABC):
 
     def upload(self, assignment: Assignment) -> None:
         """Sends the bytes and, unless they are a part, lists the checkpoint as pending."""
+        self.send(assignment)
+        if not self._subject.is_part:
+            self._publish_new()
+
+    def send(self, assignment: Assignment) -> None:
         self._is_new = True
         if assignment.is_alone:
             self._checks.start_early()
         self._proof.inherit()
         self._send(self._subject.scanned, head_start=assignment.head_start)
-        if not self._subject.is_part:
-            self._publish_new()
 
     def resume(self, entry: Entry) -> None:
         """Takes the place of `upload` for a checkpoint that is listed. Only missing files are sent again."""
@@ -139,6 +143,16 @@ class Pipeline(ABC):
 
     def check(self, assignment: Assignment) -> Outcome:
         """Reads the Hub's copy back while the checks run, repairs it once if need be, and records the verdict."""
+        if not (findings := self.examine()):
+            return Outcome.PROGRESSED
+        outcome = self.conclude(self._proof.record, findings, assignment)
+        # A link does not survive an overwrite in place, which is how a name with no number is saved again.
+        is_numbered = bool(assignment.situation.local[self.job.key].candidate.number)
+        self._sender.keep_bases(self._payloads, may_link=is_numbered)
+        return outcome
+
+    def examine(self) -> Findings | None:
+        """Returns `None` if it has been removed meanwhile."""
         self._checks.start()
         if self._is_new:
             # Another checkpoint may have been proved while this one waited.
@@ -147,18 +161,14 @@ class Pipeline(ABC):
             self._publish_new()
         if bad := self._proof.finish(self._folder, self._payloads):
             if not self.is_still_stored():
-                return Outcome.PROGRESSED
+                return None
             self._run.log.warning("sending a bad copy again", checkpoint=self._name, file=bad[0])
             self._repair(bad)
             if bad := self._proof.finish(self._folder, self._payloads):
                 raise BadCopy(self._name, bad[0])
         findings = self._checks.result()
         self.ensure_unchanged()
-        outcome = self.conclude(self._proof.record, findings, assignment)
-        # A link does not survive an overwrite in place, which is how a name with no number is saved again.
-        is_numbered = bool(assignment.situation.local[self.job.key].candidate.number)
-        self._sender.keep_bases(self._payloads, may_link=is_numbered)
-        return outcome
+        return findings
 
     def _send(self, names: Collection[str], *, afresh: bool = False, head_start: HeadStart | None = None) -> None:
         files = self.files
@@ -174,6 +184,9 @@ class Pipeline(ABC):
 
     def _publish_new(self) -> None:
         self._folder = self.publish(repair=False)
+        self.announce()
+
+    def announce(self) -> None:
         self._run.announce(Sent(self.job.entry, sum(p.stored.bytes for p in self._payloads.values())))
 
     def _repair(self, names: Collection[str]) -> None:
@@ -252,11 +265,14 @@ class CheckpointPipeline(Pipeline):
         self.entry = job.entry if isinstance(job, Check) else None
 
     def publish(self, *, repair: bool) -> str:
+        return self.find_in(self._run.update(self.listing(repair=repair)))
+
+    def listing(self, *, repair: bool = False, with_attachments: bool = True) -> Edit:
         run, save, payloads = self._run, self.entry or self.job.entry, self._payloads
         identity = digest(payloads)
         if self.entry and self.entry.digest != identity:
             raise Damaged(f"The local {save.name} is not what was stored under that name; mark that one bad.")
-        attachments, contents = Attachments(run, self.task, self._notes), self.contents()
+        attachments, contents = Attachments(run, self.task, self._notes) if with_attachments else None, self.contents()
 
         def edit(ledger: Ledger) -> Change | None:
             twin = upload.find_twin(ledger, save, identity)
@@ -267,37 +283,51 @@ class CheckpointPipeline(Pipeline):
             manifest = upload.new_manifest(
                 run, ledger, twin or save, payloads, self._roles, twin.folder if twin else None
             )
-            return attachments.added_to(upload.listing(run, ledger, manifest, contents, self._segment))
+            change = upload.listing(run, ledger, manifest, contents, self._segment)
+            return attachments.added_to(change) if attachments else change
 
-        if not (entry := upload.find_twin(run.update(edit), save, identity)):
+        return edit
+
+    def find_in(self, ledger: Ledger) -> str:
+        """Takes note of its entry there, and returns its folder."""
+        if not (entry := upload.find_twin(ledger, self.entry or self.job.entry, digest(self._payloads))):
             raise Cancelled
-        self.entry = entry
+        self.entry, self._folder = entry, entry.folder
         return entry.folder
 
     def is_still_stored(self) -> bool:
         return bool(self.entry and self._run.refresh().still_listed(self.entry))
 
     def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
+        return record_and_prune(self._run, self.task, [self.judge(findings, assignment)], assignment.situation)
+
+    def judge(self, findings: Findings, assignment: Assignment) -> tuple[Entry, Verdict]:
         assert self.entry
         local = assignment.situation.local[self.job.key]
         entry = self.entry.replace(metrics=self.entry.metrics | local.save.metrics)
         [entry] = with_late_metrics([entry], self._run.rules.metric, self._run.settings, assignment.situation.snapshot)
-        verdict = verdicts.verdict_on(self._run, self.task, entry, read_back, findings, assignment.at_hand(self.job))
+        verdict = verdicts.verdict_on(
+            self._run, self.task, entry, self._proof.record, findings, assignment.at_hand(self.job)
+        )
         self.task.progress(None)
-        return record_and_prune(self._run, self.task, entry, verdict, assignment.situation)
+        return entry, verdict
 
 
-def record_and_prune(run: Run, task: Task, entry: Entry, verdict: Verdict, situation: Situation) -> Outcome:
-    """Stores the verdict and, in the same commit, unlists what it displaces."""
+def record_and_prune(run: Run, task: Task, judged: Sequence[tuple[Entry, Verdict]], situation: Situation) -> Outcome:
+    """Stores the verdicts and, in the same commit, unlists what they displace. The outcome is the first one's."""
+    recording = chained([verdicts.recording(run, entry, verdict) for entry, verdict in judged])
 
-    def and_prune(change: Change) -> Change:
+    def edit(ledger: Ledger) -> Change | None:
+        if not (change := recording(ledger)):
+            return None
         scored = with_late_facts(change.ledger, run.settings, situation)
         return pruning.with_removals(run, dataclasses.replace(change, ledger=scored))
 
+    entry, verdict = judged[0]
     current = run.ledger.still_listed(entry)
     if current and not pruning.prove_bases(run, task, run.ledger.with_entries(current.with_verdict(verdict))):
         return Outcome.PROGRESSED
-    verdicts.record(run, entry, verdict, and_prune)
+    run.update(edit, tidy=True)
     # If it has gone, as when the repo was made again, the plan may want it sent once more.
     if not (recorded := run.ledger.still_listed(entry)):
         return Outcome.PROGRESSED

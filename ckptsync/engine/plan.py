@@ -22,6 +22,7 @@ from ckptsync.source.scanner import Snapshot
 
 _SPARE_PINS = 8
 _FRONT = 2
+_MOST_TOGETHER, _MOST_BYTES_TOGETHER, _MOST_FILES_TOGETHER = 32, 64_000_000, 400
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def kept_if_all_goes_well(situation: Situation, unsent: Sequence[Entry]) -> set[
     keys = {key for key, retry in situation.retries.items() if retry.outcome is Outcome.STUCK}
     stuck = keys | {situation.stored_as[key].folder for key in keys & situation.stored_as.keys()}
     entries = [*situation.ledger.listed(), *unsent]
+    if retention.keeps_each(entries, situation.ledger.rules):
+        return {entry.folder for entry in entries}
     pairs = zip(entries, retention.presumed_good(entries), strict=True)
     return retention.kept((entry if entry.folder in stuck else good for entry, good in pairs), situation.ledger.rules)
 
@@ -114,12 +117,23 @@ def _front(situation: Situation, full: Plan, jobs: Sequence[CheckpointJob], sent
     uploads, checks = [job for job in jobs if job.key not in sent], [job for job in jobs if job.key in sent]
     waiting = (job.entry for job in full.comparisons if job.key in situation.local)
     front: list[CheckpointJob] = [*itertools.islice(_comparisons(waiting, situation), 1)]
-    front = front or [*uploads[:_FRONT], *[job for job in uploads if job.takes_turns][-_FRONT:]]
+    front = front or [*uploads[:_FRONT], *small_ones(uploads), *[job for job in uploads if job.takes_turns][-_FRONT:]]
     busy = (State.COMPARING, State.UPLOADING, State.CHECKING)
     return {
-        *(job.key for job in (*front, *checks[:_FRONT])),
+        *(job.key for job in (*front, *checks[:_FRONT], *small_ones(checks))),
         *(k for k, x in situation.local.items() if x.state in busy),
     }
+
+
+def small_ones(jobs: Sequence[CheckpointJob]) -> list[CheckpointJob]:
+    """As many of the first as may share a commit."""
+    first = jobs[:_MOST_TOGETHER]
+    sizes, files = (
+        itertools.accumulate(j.entry.bytes for j in first),
+        itertools.accumulate(j.entry.files for j in first),
+    )
+    totals = zip(first, sizes, files, strict=True)
+    return [job for job, size, count in totals if size <= _MOST_BYTES_TOGETHER and count <= _MOST_FILES_TOGETHER]
 
 
 def _plan(

@@ -18,7 +18,7 @@ from ckptsync.model.verdict import Health
 
 Setting = Literal["hold", "warn", "off"]
 COMPARISON = "comparison"
-_LOOKED_BACK = 30
+LOOKED_BACK = 30
 _order = operator.attrgetter("order")
 
 
@@ -90,7 +90,7 @@ def _note(seen: list[Entry], entry: Entry) -> None:
 
 def _comparison(good: Summarised, new: Summarised, seen: Sequence[Entry]) -> Comparison:
     entry, at = new.entry, bisect_left(seen, new.entry.order, key=_order)
-    lately = seen[max(0, at - _LOOKED_BACK) : at]
+    lately = seen[max(0, at - LOOKED_BACK) : at]
     before = next((e for e in reversed(lately) if e.suspect and e.order > good.entry.order), good.entry)
     steps = None if before.step is None or entry.step is None else abs(entry.step - before.step)
     earlier = [e for e in lately if not (e.bad or e.suspect) and e.order.step <= entry.order.step]

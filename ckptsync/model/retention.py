@@ -179,9 +179,14 @@ def _reason(rule: _Rule, entry: Entry, condition: str) -> str:
 def kept(entries: Iterable[Entry], rules: Rules) -> set[str]:
     """The folders of those that stay."""
     entries = list(entries)
-    if _keeps_all(rules) and not any(entry.replaces or entry.also_named for entry in entries):
+    if keeps_each(entries, rules):
         return {entry.folder for entry in entries}
     return {decision.entry.folder for decision in plan(entries, rules) if decision.keep}
+
+
+def keeps_each(entries: Iterable[Entry], rules: Rules) -> bool:
+    """Whether all stay whatever their checks find, which a long run need not work out one by one."""
+    return _keeps_all(rules) and not any(entry.replaces or entry.also_named for entry in entries)
 
 
 def stays_for_good(entry: Entry, rules: Rules) -> bool:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import itertools
+import operator
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from ckptsync.run.run import Run, Task
 from ckptsync.source.candidate import Files
 from ckptsync.util import scratch, state
 
+_order = operator.attrgetter("order")
 _MOST_DOWNLOADS = 3
 _MOST_SAVES, _FEWEST_SAVES, _MOST_BYTES = 64, 4, 200 * 10**9
 """How much of a backlog is scanned for one verdict."""
@@ -45,11 +47,14 @@ class Predecessors:
 
     def __init__(self, run: Run, task: Task, entry: Entry, stored: Iterable[Entry], backlog: Backlog) -> None:
         self._run, self._task, self._backlog, self._rules = run, task, backlog, run.rules
-        others = [e for e in (*stored, *backlog.unsent) if e.folder != entry.folder and not (e.is_alias or e.bad)]
-        self._own, self._entry = entry, _beside_its_run(entry, others)
-        line = [e for e in others if e.line == self._entry.line]
-        line = sorted([*_before_the_fork(entry, line, others), *line], key=lambda e: e.order)
-        at = bisect.bisect_left(line, self._entry.order, key=lambda e: e.order)
+        line, beside = list[Entry](), list[Entry]()
+        for other in itertools.chain(stored, backlog.unsent):
+            if other.folder != entry.folder and not (other.is_alias or other.bad):
+                (line if other.line == entry.line else beside).append(other)
+        self._own, self._entry = entry, _beside_its_run(entry, line, beside)
+        line = [e for e in beside if e.line == self._entry.line] if self._entry is not entry else line
+        line = sorted([*_before_the_fork(entry, line, beside), *line], key=_order)
+        at = bisect.bisect_left(line, self._entry.order, key=_order)
         self._earlier, self._later = line[:at], line[at:]
         self._summaries: dict[str, Summary | None] = {}
 
@@ -59,23 +64,32 @@ class Predecessors:
         others = [*self._run.ledger.checkpoints.values(), *self._backlog.unsent] if self._rules.guard else []
         return retention.presumed_good(others)
 
+    @cached_property
+    def _removed(self) -> list[Entry]:
+        """The tombstones of the saves before it, which still have their losses."""
+        removed = (e for e in self._run.ledger.checkpoints.values() if e.removed_at and not e.is_alias)
+        return [e for e in removed if e.line == self._entry.line and e.order < self._entry.order]
+
     def assess(self, summary: Summary) -> Assessment:
         """Compares the checkpoint with the last good one, which may itself have to be found first."""
         entry, new = self._entry, Summarised(self._entry, summary)
         # What format 1 could not scan may be in a format that is scanned now.
-        trusted = [e for e in reversed(self._earlier) if e.is_trusted and (e.scanned != "none" or not summary.rows)]
-        anchors = trusted[:_MOST_DOWNLOADS] or [*filter(None, [self._next_good_instead()])]
+        trusted = (e for e in reversed(self._earlier) if e.checked_at and e.is_trusted)
+        anchors = [*itertools.islice((e for e in trusted if e.scanned != "none" or not summary.rows), _MOST_DOWNLOADS)]
+        anchors = anchors or [*filter(None, [self._next_good_instead()])]
         good = next(self._summarised(anchors), None)
         unread = anchors[0] if anchors and not (good and good.entry.folder == anchors[0].folder) else None
         if unread and not (ledger := self._run.refresh()).still_listed(unread):
             # Another writer has just pruned it, and has put a later one in its place.
             return Predecessors(self._run, self._task, self._own, ledger.listed(), self._backlog).assess(summary)
-        since = [e for e in self._earlier if not anchors or e.order > anchors[0].order]
-        held = [e for e in since if e.suspect]
-        unjudged = [e for e in since if e.status == "pending" and not any(s.was_compared_across(e) for s in held)]
+        at = bisect.bisect_right(self._earlier, anchors[0].order, key=_order) if anchors else 0
+        held = [e for e in self._earlier[at:] if e.status == "suspect"]
+        unjudged = [e for e in self._earlier[at:] if e.status == "pending"] if self._rules.health != "off" else []
+        if held:
+            unjudged = [entry for entry in unjudged if not any(s.was_compared_across(entry) for s in held)]
         suspect = next(self._summarised([e for e in held if e.checked_at][-1:]), None)
-        unjudged = [] if self._rules.health == "off" else self._scannable(unjudged)
-        found = self._follow(good and self._with_history(good), unjudged, new, suspect)
+        known = [*self._removed, *self._earlier[:at][-health.LOOKED_BACK :], *held]
+        found = self._follow(good and self._with_history(good), self._scannable(unjudged), new, known, suspect)
         if self._own.line != entry.line or (good and good.entry.line != entry.line):
             # It was set beside another line's checkpoint, which is not this line's to keep.
             return found._replace(health=found.health.replace(troubles=()))
@@ -83,8 +97,7 @@ class Predecessors:
 
     def _next_good_instead(self) -> Entry | None:
         """The newest is judged first, and its prune may have removed all the good ones before this one."""
-        entry, known = self._entry, self._run.ledger.checkpoints.values()
-        had_one = any(e.removed_at and e.good and e.line == entry.line and e.order < entry.order for e in known)
+        had_one = any(entry.good for entry in self._removed)
         return next((e for e in self._later if e.is_trusted and e.scanned != "none"), None) if had_one else None
 
     def diverged(self) -> str | None:
@@ -105,30 +118,38 @@ class Predecessors:
         return point._replace(summary=last.summary)
 
     def _follow(
-        self, good: Summarised | None, unjudged: Sequence[Entry], new: Summarised, suspect: Summarised | None
+        self,
+        good: Summarised | None,
+        unjudged: Sequence[Entry],
+        new: Summarised,
+        known: Sequence[Entry],
+        suspect: Summarised | None,
     ) -> Assessment:
         """Of a long backlog it scans the newest and as many of the rest, and then closes in on each trouble's start."""
         half = max(_FEWEST_SAVES, min(_MOST_SAVES, _MOST_BYTES // max(1, self._entry.bytes))) // 2
         older = unjudged[:-half]
-        chosen = {entry.folder for entry in (*older[:: max(1, -(-len(older) // half))], *unjudged[-half:])}
-        removed = (e for e in self._run.ledger.checkpoints.values() if e.removed_at and e.line == self._entry.line)
-        known = [*(entry for entry in removed if not entry.is_alias), *self._earlier]
+        # With a power of two, the verdicts on its other saves scan the same ones.
+        chosen = {
+            e.folder: e for e in (*older[:: 1 << (max(len(older) - 1, 0) // half).bit_length()], *unjudged[-half:])
+        }
         while True:
-            later = [*self._summarised(entry for entry in unjudged if entry.folder in chosen), new]
+            later = [*self._summarised(sorted(chosen.values(), key=_order)), new]
             *_, last = health.follow(good, later, self._rules.health or "hold", known=known, suspect=suspect)
             befores = [trouble.before for trouble in last.health.troubles if not trouble.is_quiet]
             afters = ([entry for entry in unjudged if entry.order > before] for before in befores)
             gaps = (list(itertools.takewhile(lambda entry: entry.folder not in chosen, after)) for after in afters)
             if not (skipped := next(filter(None, gaps), None)):
                 return last
-            chosen.add(skipped[len(skipped) // 2].folder)
+            middle = skipped[len(skipped) // 2]
+            chosen[middle.folder] = middle
 
-    def _scannable(self, entries: Sequence[Entry]) -> list[Entry]:
+    def _scannable(self, entries: list[Entry]) -> list[Entry]:
         """Those that are on this disk, and the newest few that a node which died has left on the Hub."""
-        entries = [e for e in entries if not (self._rules.guard and retention.diverged(e, self._others, self._rules))]
-        far = [e.folder for e in entries if not (isinstance(e, Unsent) or self._backlog.files_of(e))]
+        if self._rules.guard:
+            entries = [entry for entry in entries if not retention.diverged(entry, self._others, self._rules)]
+        far = [e.folder for e in entries if e.digest and not self._backlog.files_of(e)]
         too_far = set(far[:-_MOST_DOWNLOADS])
-        return [entry for entry in entries if entry.folder not in too_far]
+        return [entry for entry in entries if entry.folder not in too_far] if too_far else entries
 
     def _summarised(self, entries: Iterable[Entry]) -> Iterator[Summarised]:
         return (Summarised(entry, summary) for entry in entries if (summary := self._summary(entry)))
@@ -181,12 +202,12 @@ class Predecessors:
         return scan(folder, files, self._task.cancel, python=self._run.settings.check_python).summary
 
 
-def _beside_its_run(entry: Entry, others: Sequence[Entry]) -> Entry:
+def _beside_its_run(entry: Entry, line: Sequence[Entry], others: Sequence[Entry]) -> Entry:
     """Returns the first `best.pt`, final model or export as if it were of the line that it came from."""
-    if entry.is_alias or any(other.line == entry.line and other.order < entry.order for other in others):
+    if entry.is_alias or not others or any(other.order < entry.order for other in line):
         return entry
     before = (e for e in others if e.saved_at <= entry.saved_at and (entry.step is None or e.order.step <= entry.step))
-    mains = (e for e in before if e.line != entry.line and "#" in e.series and lines.goes_with(entry, e))
+    mains = (e for e in before if "#" in e.series and lines.goes_with(entry, e))
     if not (main := next(iter(lines.newest_first(mains)), None)):
         return entry
     order = Order(main.order.generation, entry.step or main.order.step, main.order.sequence + 1)

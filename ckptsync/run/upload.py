@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptsync.errors import Error, NeedsPerson
 from ckptsync.formats import Torn
-from ckptsync.model import packs
+from ckptsync.model import lines, packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import MAX_LISTED, UNPACK_SCRIPT, Ledger, Segment
 from ckptsync.model.manifest import Base, FileRole, Manifest, Payload, Save, bases_of, carried, digest, totals
@@ -120,7 +120,8 @@ class Sender:
 
 def find_twin(ledger: Ledger, save: Save, identity: str) -> Entry | None:
     """The listed checkpoint with this digest. Equal bytes at two steps are two checkpoints."""
-    return next((e for e in ledger.listed() if e.digest == identity and save.step in (e.step, None)), None)
+    twins = (e for e in ledger.checkpoints.values() if e.digest == identity and save.step in (e.step, None))
+    return next(iter(lines.newest_first(entry for entry in twins if not entry.removed_at)), None)
 
 
 def new_manifest(

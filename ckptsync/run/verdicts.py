@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ckptsync.checks.forward import Options, forward
 from ckptsync.checks.scan import scan
 from ckptsync.config import Settings, values
 from ckptsync.errors import Cancelled
-from ckptsync.model import health
+from ckptsync.model import health, retention
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.record import Damaged, fingerprint
@@ -22,6 +22,7 @@ from ckptsync.run import auditing, download
 from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run, Task
 from ckptsync.store.hub import Change
+from ckptsync.store.hub.store import Edit
 from ckptsync.util import cores
 from ckptsync.util.threads import in_background
 
@@ -140,7 +141,7 @@ def verdict_on(
     """Judges a checkpoint by itself, and then beside those before it, whether they are stored or in the `backlog`."""
     scan, forward, found = findings.scan, findings.forward or _NO_PASS, None
     entry = entry.with_probe(forward.probe)
-    if any(other.troubles for other in run.ledger.listed()):
+    if retention.troubles_of([other for other in run.ledger.listed() if other.line == entry.line]):
         # A person may have accepted them while the checks ran.
         run.refresh()
     before = Predecessors(run, task, entry, run.ledger.listed(), backlog)
@@ -200,13 +201,13 @@ def as_good(run: Run, change: Change, suspect: Entry, *, accepted: bool = False)
     return dataclasses.replace(change, ledger=ledger, put={**change.put, suspect.verdict_path: verdict.encode()})
 
 
-def record(
-    run: Run, entry: Entry, verdict: Verdict, extend: Callable[[Change], Change] = lambda c: c, *, anew: bool = False
-) -> Entry:
-    """Stores the verdict, and returns the entry as it is then.
+def record(run: Run, entry: Entry, verdict: Verdict, *, anew: bool = False) -> Entry:
+    """Stores the verdict, and returns the entry as it is then."""
+    return run.update(recording(run, entry, verdict, anew=anew), tidy=True).checkpoints.get(entry.folder, entry)
 
-    `extend` may add to the same commit. `anew` stores the verdict even if it has the same status as the last.
-    """
+
+def recording(run: Run, entry: Entry, verdict: Verdict, *, anew: bool = False) -> Edit:
+    """`anew` stores the verdict even if it has the same status as the last."""
     checked_with = None if verdict.forward.retry else options_id(run.settings)
 
     def edit(ledger: Ledger) -> Change | None:
@@ -216,10 +217,9 @@ def record(
         if _says_less(run, verdict, current) or (not anew and _is_no_news(verdict, current, checked_with)):
             return None
         scored = current.replace(checked_with=checked_with, metrics=entry.metrics | current.metrics)
-        title = f"Mark {entry.folder[:80]} {verdict.status}"
-        return extend(with_verdict(run, Change(title, ledger), scored, verdict))
+        return with_verdict(run, Change(f"Mark {entry.folder[:80]} {verdict.status}", ledger), scored, verdict)
 
-    return run.update(edit, tidy=True).checkpoints.get(entry.folder, entry)
+    return edit
 
 
 def _is_held(run: Run, entry: Entry, found: Health) -> bool:

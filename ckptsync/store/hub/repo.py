@@ -111,8 +111,10 @@ class RepoStore(Store):
         by_size = sorted(files, key=lambda path: -files[path].bytes)
         large = {sha256: path for path in by_size if (sha256 := files[path].sha256)}
         # The list has the objects of all the repo's runs.
-        is_shared = bool(self._record and len(self._record.runs or ()) > 1)
-        if is_shared and len(large) <= _FEW_PROBES and all(map(self._resolves, large.values())):
+        is_long = (self._record and len(self._record.runs or ()) > 1) or (
+            self._base and len(self._base.checkpoints) > 100
+        )
+        if is_long and len(large) <= _FEW_PROBES and all(map(self._resolves, large.values())):
             return set()
         try:
             doubtful = list(large.keys() - self._git.objects()) if large else []

@@ -73,6 +73,22 @@ Edit = Callable[[Ledger], Change | None]
 """It may be called again, even after its change has landed, and must then return `None`."""
 
 
+def chained(edits: Sequence[Edit]) -> Edit:
+    """Returns one edit that makes all these changes, one after the other."""
+
+    def edit(ledger: Ledger) -> Change | None:
+        changes: list[Change] = []
+        for one in edits:
+            changes += filter(None, [one(changes[-1].ledger if changes else ledger)])
+        if len(changes) < 2:
+            return next(iter(changes), None)
+        put = {path: content for change in changes for path, content in change.put.items()}
+        remove = {path: file for change in changes for path, file in change.remove.items()}
+        return Change(f"{changes[0].title}, and {len(changes) - 1} more", changes[-1].ledger, put, remove)
+
+    return edit
+
+
 class Store(ABC):
     """One run's place on the Hub. `read` and `update` are for one thread at a time, and the rest for any."""
 

@@ -55,10 +55,10 @@ def test_a_fallback_goes_once_the_loss_has_recovered(dest, out):
 
 
 def test_a_backlog_gets_the_fallback_that_it_would_have_got_save_by_save(hub, out):
-    for step in range(1, 101):
+    for step in range(1, 401):
         save(out, step, loss=2 + step % 2 / 100 if step <= 21 else 7)
     push(out, "me/run", keep=2)
-    assert steps("me/run") == [100, 99, 21]
+    assert steps("me/run") == [400, 399, 21]
 
 
 def test_keep_counts_good_ones_beside_the_newest_suspect_and_suspect_milestones(hub, out):
