@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 from ckptsync import config
 from ckptsync.commands import check as check_command
@@ -198,12 +198,12 @@ def compare(dest: str, folder: StrPath, name: str | None = None) -> Pulled:
     return pull_command.compare(_run(dest), _path(folder), name)
 
 
-def mark(dest: str, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Checkpoint:
+def mark(dest: str, name: str, word: mark_command.Word) -> Checkpoint:
     """Puts a manual mark on a checkpoint, or with `ok` accepts a suspect or lets a fallback go.
 
-    It removes nothing until the next prune."""
-    if word not in ("keep", "bad", "ok", "clear"):
-        raise UsageError(f"{word!r} is not a mark; write ok, keep, bad or clear.")
+    `last-good` marks all later saves of its line bad. It removes nothing until the next prune."""
+    if word not in get_args(mark_command.Word):
+        raise UsageError(f"{word!r} is not a mark; write ok, keep, bad, last-good or clear.")
     with keeping_up_to_date(_run(dest)) as run:
         return mark_command.mark(run, name, word)
 

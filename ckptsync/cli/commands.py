@@ -361,11 +361,14 @@ def verify(
 def mark(
     dest: OptionalDest = None,
     name: Annotated[str | None, typer.Argument(metavar="NAME")] = None,
-    word: Annotated[str | None, typer.Argument(metavar="keep|bad|ok|clear")] = None,
+    word: Annotated[str | None, typer.Argument(metavar="keep|bad|ok|last-good|clear")] = None,
     config_file: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
-    """Keep a checkpoint for good, condemn it, accept a suspect or let a fallback go."""
+    """Keep a checkpoint for good, condemn it, accept a suspect or let a fallback go.
+
+    last-good marks all later checkpoints of its line bad, so that `resume` goes back to this one.
+    """
     output.begin(as_json)
     run, [name, word] = one_run_and(config_file, {}, dest, NAME=name, MARK=word)
     output.result([ckptsync.mark(str(run.dest), name, word)])  # type: ignore[arg-type]

@@ -21,6 +21,7 @@ from ckptsync.results import Checked, CheckedSave, Transfer, Trouble
 from ckptsync.run import Task, verdicts
 from ckptsync.source.candidate import Files
 from ckptsync.source.describing import describe
+from ckptsync.source.log_owners import LogOwners
 from ckptsync.source.ready.readiness import Complete, Readiness, Training, Unfinished
 from ckptsync.source.scanner import Snapshot, scan
 
@@ -46,7 +47,11 @@ def check(settings: Settings, task: Task) -> Checked:
         ]
         onsets = troubles.onsets([judged[entry.folder][0] for entry in line if entry.folder in judged])
         open_troubles += [onset.as_trouble() for onset in onsets]
-    result = Checked(rows, open_troubles, sorted(snapshot.notes))
+    notes = sorted(snapshot.notes)
+    if len(rows) > 1 and not any(row.losses for row in rows):
+        notes += [problem for problem in LogOwners(snapshot).problems() if problem not in notes]
+        notes.append("no loss was found in the saves or in a log beside them, so only their tensors are compared")
+    result = Checked(rows, open_troubles, notes)
     newest = {row.line: row for row in rows}.values()
     if bad := next((row for row in newest if row.status not in ("intact", "verified")), None):
         error = BadCheckpoint(f"{bad.name} is {bad.status}", "do not resume from it")

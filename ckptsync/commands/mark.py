@@ -19,8 +19,10 @@ from ckptsync.results import Checkpoint
 from ckptsync.run import Run, verdicts
 from ckptsync.store.hub import Change
 
+Word = Literal["keep", "bad", "ok", "last-good", "clear"]
 
-def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Checkpoint:
+
+def mark(run: Run, name: str, word: Word) -> Checkpoint:
     run.refresh()
     named = selection.named(run, name)
     chosen = next((entry for entry in named if word == "ok" and entry.status == "suspect"), named[0])
@@ -28,6 +30,8 @@ def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Ch
     def edit(ledger: Ledger) -> Change | None:
         if not (entry := ledger.still_listed(chosen)):
             raise BadCheckpoint(f"{name} was pruned just now; `ckptsync list` shows what is left.")
+        if word == "last-good":
+            return _condemning_the_later(ledger, entry)
         wanted = (
             None if word == "clear" or (word, entry.mark) == ("ok", "bad") else entry.mark if word == "ok" else word
         )
@@ -39,6 +43,14 @@ def mark(run: Run, name: str, word: Literal["keep", "bad", "ok", "clear"]) -> Ch
 
     ledger = run.update(edit, tidy=True)
     return rows.checkpoints(run.dest, ledger, [ledger.checkpoints[chosen.folder]])[0]
+
+
+def _condemning_the_later(ledger: Ledger, entry: Entry) -> Change | None:
+    if not entry.good:
+        raise BadCheckpoint(f"{entry.name} is not good itself", "choose another from `ckptsync list`")
+    later = (e for e in ledger.listed() if e.line == entry.line and e.order > entry.order and not e.mark)
+    marked = [e.replace(mark="bad", marked_at=time.time()) for e in later if not (e.is_alias and e.step == entry.step)]
+    return Change(f"Mark all after {entry.folder[:80]} bad", ledger.with_entries(*marked)) if marked else None
 
 
 def _accepting(run: Run, change: Change, entry: Entry) -> Change:

@@ -20,6 +20,7 @@ from ckptsync.results import Progress, Pushed, Waiting
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Changed, Event, Judged, NewLine, Published, Removed, Sent, WentBack
 from ckptsync.source import describing
+from ckptsync.source.log_owners import LogOwners
 
 _ROUNDS = 4
 """How often a checkpoint that keeps changing is waited for."""
@@ -46,7 +47,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
             )
         # Among several nodes, only the one that holds the trainer's state knows the metrics.
         if settings.metric and (run.rules.keep_best or run.rules.guard) and publisher.sees_all_files:
-            rules.check_metric(run_state.saves(), run.rules.metric, run_state.situation.snapshot.log_problems.values())
+            rules.check_metric(run_state.saves(), run.rules.metric, LogOwners(run_state.situation.snapshot).problems())
         if dry_run:
             return _dry_run_result(run, _until_idle(engine))
         run_state = _send(run, engine, run_state, events)

@@ -49,6 +49,7 @@ def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) 
             notes += _give_it_its_other_names(run, resumed, root)
     if resumed.checkpoint and not resumed.checkpoint.resumable:
         notes.append(_without_optimizer(run, resumed.name))
+    notes += _with_no_optimizer_since(run, resumed) if choice == Choice(resumable=True) else []
     for trouble in _with_the_best(run, task, resumed, root):
         run.log.warning("the best checkpoint may be missed", cause=trouble)
         notes.append(trouble)
@@ -170,6 +171,18 @@ def _set_aside(run: Run, paths: Iterable[Path], root: Path, why: str) -> list[st
         run.log.warning("set aside", checkpoint=str(path.relative_to(root)), reason=why, folder=str(target))
         notes.append(f"{path.relative_to(root)} is now {target}, as {why}")
     return notes
+
+
+def _with_no_optimizer_since(run: Run, resumed: Resumed) -> list[str]:
+    """Returns a note if later checkpoints were passed over for that."""
+    listed = run.ledger.listed()
+    chosen = next((e for e in listed if resumed.checkpoint and e.digest == resumed.checkpoint.digest), None)
+    later = (e for e in listed if chosen and e.line == chosen.line and e.order > chosen.order and not e.is_alias)
+    if not (newest := next((entry for entry in later if entry.good and not entry.has_optimizer), None)):
+        return []
+    note = f"{newest.name} has no optimizer state, so training goes on from {resumed.name}"
+    run.log.warning("passed over", checkpoint=newest.name, reason=note)
+    return [note]
 
 
 def _without_optimizer(run: Run, name: str) -> str:

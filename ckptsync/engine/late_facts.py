@@ -28,7 +28,8 @@ def with_late_metrics(
     entries: Sequence[Entry], metric: str | None, settings: Settings, snapshot: Snapshot
 ) -> list[Entry]:
     """Returns them with what has been logged for them by now, as an evaluation that follows its save is."""
-    if not (entries and settings.source and (settings.attach or snapshot.logs)):
+    may_be_logged = snapshot.logs and any(metrics.lacks_any(entry.metrics, metric) for entry in entries)
+    if not (entries and settings.source and (settings.attach or may_be_logged)):
         return list(entries)
     attached = tuple(attachments.find(settings.source, settings.attach).files.values())
     owners = LogOwners(dataclasses.replace(snapshot, attached=attached), [entry.name for entry in entries])

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -20,6 +20,7 @@ TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 TENSOR_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".bin", ".pkl", ".pickle", ".h5", ".hdf5", ".keras", ".npz")
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_OPTIMIZER_STEP = re.compile(r"(^|\.)(state\.[\w.]+|param_groups\.\d+)\.step$")
 _SHORTEST = 10
 """Fewer bytes than this cannot show which format they begin."""
 
@@ -54,6 +55,12 @@ def values(path: Path) -> dict[str, Scalar]:
     except (Torn, Unsupported, OSError):
         return {}
     return _monitored(found, path.name) | found
+
+
+def optimizer_step(values: Mapping[str, Scalar]) -> int | None:
+    """How many steps an optimizer has made, from the `values` of the torch file that has its state."""
+    counts = (value for key, value in values.items() if isinstance(value, int | float) and _OPTIMIZER_STEP.search(key))
+    return max((int(count) for count in counts if 0 <= count < 1 << 62), default=None)
 
 
 def tensors(file: File) -> list[Tensor]:

@@ -93,8 +93,12 @@ def _comparison(good: Summarised, new: Summarised, seen: Sequence[Entry]) -> Com
     lately = seen[max(0, at - LOOKED_BACK) : at]
     before = next((e for e in reversed(lately) if e.suspect and e.order > good.entry.order), good.entry)
     steps = None if before.step is None or entry.step is None else abs(entry.step - before.step)
-    earlier = [e for e in lately if not (e.bad or e.suspect) and e.order.step <= entry.order.step]
-    return Comparison(good, new, steps, before.suspect or entry.last_good is not None, earlier)
+    earlier: list[Entry] = []
+    for other in reversed(lately):
+        # What a rollback has gone back past did not lead up to it.
+        if not (other.bad or other.suspect) and other.order.step <= (earlier[-1] if earlier else entry).order.step:
+            earlier.append(other)
+    return Comparison(good, new, steps, before.suspect or entry.last_good is not None, earlier[::-1])
 
 
 def _assess(c: Comparison, suspect: Summarised | None, setting: Setting) -> Assessment:

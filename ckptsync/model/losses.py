@@ -1,7 +1,6 @@
 """The logged losses as witnesses: which of a save's metrics they are, and what is usual for each in its run."""
 
 import functools
-import itertools
 import math
 import re
 import statistics
@@ -18,7 +17,7 @@ _TRAINING, _EVALUATION = (
 )
 _NO_LOSS = re.compile(r"best|min|max|scale|weight|coef|lambda|eval|val|dev|test|noise|probe|\.\d+(\.|$)", re.I)
 _CALM = 3
-"""What is usual is the highest of the last three calm saves. A rise that has lasted for as many is the new calm."""
+"""What is usual is the highest of the last three calm saves. A rise that has levelled off is the new calm."""
 
 
 class Witness(NamedTuple):
@@ -31,8 +30,8 @@ class Witness(NamedTuple):
     usual_up_to: float
     noisy_up_to: float
     """Up to here, the run's own noise may explain it."""
-    was_high: bool
-    """The save before was above what is usual too."""
+    high: int
+    """How many saves just before it were above what is usual too."""
     is_training: bool
     first: float
     """The earliest that is known."""
@@ -74,35 +73,45 @@ def witnesses(entry: Entry, earlier: Sequence[Entry]) -> list[Witness]:
             # A loss that is on its way up would seem noisy.
             noises = [e.loss_noise for e in earlier[-_CALM:] if e.loss_noise is not None and is_training]
             noise = min(noises, default=0)
-            calm, high, rises = _sorted_out(readings, noise)
-            limits = _limits(calm, rises, noise, readings[0][0])
-            found.append(Witness(name, entry.metrics[name], calm, *limits, bool(high), is_training, readings[0][0]))
+            calm, high, wobble = _sorted_out(readings, noise, may_creep=not is_training)
+            limits = _limits(calm, wobble, readings[0][0])
+            found.append(Witness(name, entry.metrics[name], calm, *limits, len(high), is_training, readings[0][0]))
     return found
 
 
-def _sorted_out(readings: Sequence[tuple[float, bool]], noise: float) -> tuple[list[float], list[float], list[float]]:
-    """The last calm readings, the high ones since, and the rises that turned out to be noise."""
-    calm: list[float] = []
-    high: list[float] = []
-    rises: list[float] = []
+def _sorted_out(
+    readings: Sequence[tuple[float, bool]], noise: float, *, may_creep: bool
+) -> tuple[list[float], list[float], float]:
+    """The last calm readings, the high ones since, and by what share the loss goes up by chance.
+
+    An evaluation's `may_creep` up, as the model overfits. For any other, small rises do not raise what is usual.
+    """
+    calm, high, rises, rising = list[float](), list[float](), list[float](), list[float]()
+    wobble, lowest, before = 1.4 * noise, math.inf, readings[0][0]
     for value, is_accepted in readings:
-        if not calm or value <= _limits(calm, rises, noise, readings[0][0])[0]:
-            steps = itertools.pairwise([*calm[-1:], *high, value])
-            rises += [math.log(later / first) for first, later in steps if later > first > 0]
-            calm, high = [*calm, value][-_CALM:], []
-        elif len(high := [*high, value]) == _CALM or is_accepted:
-            calm, high = high, []
-    return calm, high, rises
+        is_calm = not calm or value <= _limits(calm, wobble, readings[0][0])[0]
+        # Only a rise that is taken back shows noise. A fall by itself is progress.
+        if value > before > 0:
+            rising.append(math.log(value / before))
+        elif is_calm:
+            rises, rising = [*rises, *rising], []
+        wobble, before = max(statistics.median(rises or [0]), 1.4 * noise), value
+        if is_calm:
+            ceiling = math.inf if may_creep or lowest <= 0 else lowest * math.exp(min(2 * wobble, 9))
+            calm, high = [*calm, min(value, ceiling)][-_CALM:], []
+            lowest = min(lowest, max(calm)) if len(calm) == _CALM else lowest
+        elif (len(high := [*high, value]) >= _CALM and value - high[-_CALM] <= 0.05 * abs(value)) or is_accepted:
+            calm, high, rising, lowest = high[-_CALM:], [], [], math.inf
+    return calm, high, wobble
 
 
-def _limits(calm: Sequence[float], rises: Sequence[float], noise: float, first: float) -> tuple[float, float]:
-    """Up to where a loss is usual, and up to where it may be noise. A fall says nothing about noise."""
+def _limits(calm: Sequence[float], wobble: float, first: float) -> tuple[float, float]:
+    """Up to where a loss is usual, and up to where it may be noise."""
     usual = max(calm)
     if min(calm) <= 0:
         # A GAN's or a policy's has no scale but its own range.
         spread = usual - min(calm) + (0.3 if len(calm) == _CALM else 3) * max(map(abs, calm))
         return usual + 2 * spread, usual + 4 * spread
-    wobble = max(statistics.median(rises or [0]), 1.4 * noise)
     floors = (1.15, 1.3) if len(calm) == _CALM else (1.2, 1.35)
     # A loss that has all but reached zero goes up and down by any factor.
     negligible = min(1 + 0.02 * first / usual, 10)

@@ -5,7 +5,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ckptsync.model import losses
 from ckptsync.model.comparison import FARTHEST, OPTIMIZER_STEP, RELATED, SMALL_RMS, UNRELATED, Comparison, Pair, mark_of
@@ -16,6 +16,7 @@ from ckptsync.model.verdict import PROBE_LOSS, not_resumable
 from ckptsync.util import text
 
 SCHEDULER_STEP, MISFITS, BLANK_MOMENTS = "scheduler step", "moments that fit no weight", "share of blank moments"
+STATE_SIZE = "values in the optimizer's state"
 TOKENIZER, CONFIG = "tokenizer", "config: "
 FILES, MOVING = "kinds of file", "matrices that change"
 _STATE, _OPTIMIZER_RUNS = "sound state", "optimizer runs"
@@ -261,16 +262,19 @@ def _logged_losses(c: Comparison) -> Iterator[Sign]:
             yield Sign(f"its {w.name} is not a finite number", Level.DOUBT, w.name, (-FAR, w.usual_up_to))
         elif level := _level_of_rise(c, w, is_learning=is_learning):
             yield Sign(f"its {w.name} is {w.value:.4g}, against at most {before}", level, w.name, (-FAR, w.usual_up_to))
-        elif w.is_training and _has_collapsed(w):
-            yield Sign(f"its {w.name} fell to {w.value:.4g}, from {before}", Level.DOUBT, w.name, (w.usual / 10, FAR))
+        elif w.is_training and (level := _level_of_fall(w)):
+            usual = (w.usual / 10, FAR) if level is Level.DOUBT else ANY
+            yield Sign(f"its {w.name} fell to {w.value:.4g}, from {before}", level, w.name, usual)
 
 
 def _level_of_rise(c: Comparison, w: Witness, *, is_learning: bool) -> Level | None:
     assert w.value is not None
-    if w.is_training and w.growth < 10 and _may_rise_by_itself(c, w):
+    if w.is_training and _may_rise_by_itself(c, w):
+        return None
+    if w.value <= w.usual_up_to or (w.value <= w.noisy_up_to and is_learning and not w.is_training):
         return None
     if w.value <= w.noisy_up_to:
-        return Level.HINT if w.value > w.usual_up_to and (w.is_training or not is_learning) else None
+        return Level.DOUBT if w.high > 1 and w.is_training else Level.HINT
     sizes = (row.shape[0] for row in c.new.summary.rows if len(row.shape) == 2 and _VOCABULARY.search(row.name))
     chance = math.log(max(sizes, default=1) or 1)
     has_forgotten = w.usual < 0.75 * chance and 0.9 * chance < w.value < 3 * chance
@@ -282,24 +286,31 @@ def _level_of_rise(c: Comparison, w: Witness, *, is_learning: bool) -> Level | N
         return None if is_overfitting else Level.DOUBT
     # It may be one batch's, so it takes a second high one or a far jump.
     is_far = w.value - w.noisy_up_to > 1.5 * (w.noisy_up_to - w.usual)
-    return Level.DOUBT if w.was_high or is_far else Level.HINT
+    return Level.DOUBT if w.high or is_far else Level.HINT
 
 
 def _may_rise_by_itself(c: Comparison, w: Witness) -> bool:
     """A GAN's loss does as its critic learns. So does one batch's, once it is small and the weights move as before."""
     if any(_CRITIC.search(pair.new.name) for pair in c.bulk) or any(map(_CRITIC.search, c.new.summary.files)):
-        return True
+        return w.growth < 10 or (w.value or 0) < 5
     turns = [(pair.turn, pair.past.turn) for pair in c.correlated if pair.turn and pair.past.turn]
     is_calm = 2 * sum(now <= 1.2 * usual for now, usual in turns) > len(turns)
-    return is_calm and c.new.entry.loss_noise is None and (w.value or 0) < 0.4 * w.first
+    return is_calm and c.new.entry.loss_noise is None and w.growth < 10 and (w.value or 0) < 0.4 * w.first
 
 
-def _has_collapsed(w: Witness) -> bool:
-    """As when all labels are masked, or the loader repeats one batch. Trainer logs 0 for NaN."""
-    was_steady = len(w.calm) > 1 and w.usual < 1.5 * min(w.calm)
-    return (
-        w.value is not None and min(w.calm) > 0.1 and (w.value == 0 or (was_steady and 0 < w.value < min(w.calm) / 10))
-    )
+def _level_of_fall(w: Witness) -> Level | None:
+    """It collapses when all labels are masked or padding, or the loader repeats one batch. Trainer logs 0 for NaN."""
+
+    def is_steady(values: Sequence[float]) -> bool:
+        return len(values) > 1 and 0.1 < min(values) > max(values) / 1.5
+
+    value, calm = w.value or 0, w.calm
+    if (value == 0 and min(calm) > 0.1) or (is_steady(calm) and 0 < value < min(calm) / 10):
+        return Level.DOUBT
+    # The save before may have caught it half way.
+    if is_steady(calm[:-1]) and 0 < value < min(calm[:-1]) / 30:
+        return Level.DOUBT
+    return Level.HINT if is_steady(calm) and 0 < value < 0.75 * min(calm) else None
 
 
 def _probe_loss(c: Comparison) -> Iterator[Sign]:
@@ -335,6 +346,12 @@ def _optimizer(c: Comparison) -> Iterator[Sign]:
     if steps is not None and was_counting and (steps < 0 or (steps == 0 and c.has_trained)):
         words = f"its optimizer is at step {before[OPTIMIZER_STEP] + steps:,.0f}, after {before[OPTIMIZER_STEP]:,.0f}"
         yield Sign(f"{words} in {c.name}", Level.DOUBT, _OPTIMIZER_RUNS, None if steps else (1, 1))
+    is_meant = c.new.entry.is_finished and not c.new.entry.has_optimizer
+    was_usual = all(entry.has_optimizer for entry in c.earlier[-3:])
+    if was_usual and not is_meant and (c.change_in(STATE_SIZE) or 0) < -0.9 * before.get(STATE_SIZE, 0):
+        yield Sign(
+            f"it has no optimizer state, unlike {c.name}", Level.DOUBT, STATE_SIZE, (before[STATE_SIZE] / 2, FAR)
+        )
     if (c.change_in(MISFITS) or 0) > 0 == before[MISFITS]:
         yield Sign(f"its optimizer's moments fit no weight, unlike in {c.name}", Level.DOUBT, MISFITS, (0, 0))
     if (c.change_in(BLANK_MOMENTS) or 0) > 0.1:

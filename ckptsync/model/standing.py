@@ -81,9 +81,13 @@ class SourceView:
     require: str = "intact"
 
 
-def going_back(dest: str, name: str | None = None) -> str:
-    command = shlex.join(["ckptsync", "resume", dest, "FOLDER", *(["--name", name] if name else ())])
-    return f"to go back{'' if name else ' to the last good one'}, stop the job and run `{command}`"
+def going_back(dest: str, fallback: str | None = None) -> str:
+    """Saves after a `fallback` count as good until they are marked."""
+    resume = f"`{shlex.join(['ckptsync', 'resume', dest, 'FOLDER'])}`"
+    if not fallback:
+        return f"to go back to the last good one, stop the job and run {resume}"
+    mark = shlex.join(["ckptsync", "mark", dest, fallback, "last-good"])
+    return f"to go back, stop the job and run `{mark}` and {resume}"
 
 
 def accepting(dest: str, name: str, purpose: str = "to accept it") -> str:

@@ -73,7 +73,7 @@ def of_ledger(dest: str, ledger: Ledger) -> Iterator[tuple[str, Onset, Trouble]]
 
 def fallback_notes(dest: str, ledger: Ledger) -> dict[str, str]:
     """By folder, why each fallback is kept and how to let it go."""
-    if not any(map(retention.troubles_of, _troubled(ledger).values())):
+    if not any(map(retention.troubles_of, _troubled(ledger, with_ended=True).values())):
         return {}
     decisions = retention.plan(ledger.listed(), ledger.rules)
     return {d.entry.folder: note for d in decisions if (note := fallback_note(dest, d, ledger))}
@@ -90,7 +90,7 @@ def in_words(trouble: Trouble) -> str:
     return f"since {since}: {trouble.reason}"
 
 
-def _troubled(ledger: Ledger) -> dict[str, list[Entry]]:
+def _troubled(ledger: Ledger, *, with_ended: bool = False) -> dict[str, list[Entry]]:
     """The lines that may have an open trouble, with their tombstones."""
     names, settled = set(), set()
     for entry in ledger.listed():
@@ -98,6 +98,7 @@ def _troubled(ledger: Ledger) -> dict[str, list[Entry]]:
             names.add(entry.line)
         if entry.line not in settled and entry.good and not entry.is_alias:
             settled.add(entry.line)
+    names -= lines.ended(lines.by_line(ledger.listed())) if names and not with_ended else set()
     return lines.by_line(entry for entry in ledger.checkpoints.values() if entry.line in names) if names else {}
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ckptsync.config import Settings
 from ckptsync.errors import UsageError
@@ -57,7 +57,7 @@ def spelling_first(saves: Callable[[], Collection[Save]], metric: str | None) ->
         raise
 
 
-def check_metric(entries: Collection[Save], metric: str | None, log_problems: Collection[str] = ()) -> None:
+def check_metric(entries: Collection[Save], metric: str | None, log_problems: Iterable[str] = ()) -> None:
     """Refuses a metric that no checkpoint has. It is most likely misspelled, and would protect nothing."""
     if metric == PROBE_LOSS:
         entries = [entry for entry in entries if isinstance(entry, Entry) and entry.checked_at]

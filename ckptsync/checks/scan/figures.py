@@ -8,12 +8,11 @@ import zlib
 from collections.abc import Mapping
 
 from ckptsync.formats import json_file, tree
-from ckptsync.formats.contents import Scalar
+from ckptsync.formats.contents import Scalar, optimizer_step
 from ckptsync.formats.file import File, Torn, Unsupported
 from ckptsync.model.comparison import OPTIMIZER_STEP
 from ckptsync.model.signs import CONFIG, SCHEDULER_STEP, TOKENIZER
 
-_OPTIMIZER_STEP = re.compile(r"(^|\.)(state\.[\w.]+|param_groups\.\d+)\.step$")
 _VOCABULARY_FILE = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|spiece\.model|sentencepiece\.bpe\.model")
 _NAMES_A_MODEL = {"model_type", "peft_type", "_class_name"}
 _NO_PART_OF_THE_MODEL = re.compile(
@@ -26,9 +25,8 @@ _NO_PART_OF_THE_MODEL = re.compile(
 def counters(values: Mapping[str, Scalar]) -> dict[str, float]:
     """From the scalars of a torch file, which come shallowest first."""
     numbers = {key: value for key, value in values.items() if isinstance(value, int | float) and 0 <= value < 1 << 62}
-    optimizer = max((value for key, value in numbers.items() if _OPTIMIZER_STEP.search(key)), default=None)
     scheduler = next((value for key, value in numbers.items() if key.rpartition(".")[2] == "last_epoch"), None)
-    found = {OPTIMIZER_STEP: optimizer, SCHEDULER_STEP: scheduler}
+    found = {OPTIMIZER_STEP: optimizer_step(values), SCHEDULER_STEP: scheduler}
     return {name: value for name, value in found.items() if value is not None}
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptsync.checks.scan.floats import FLOATS, Found
 from ckptsync.formats.roles import MODEL_ROLES, TensorRole, is_second_moment
-from ckptsync.model.signs import BLANK_MOMENTS, MISFITS
+from ckptsync.model.signs import BLANK_MOMENTS, MISFITS, STATE_SIZE
 from ckptsync.model.summary import Kind, Row, Values
 
 WORDS = {"nan": "NaN", "inf": "infinity"}
@@ -67,11 +67,12 @@ def broken_moments(tensors: Sequence[ScannedTensor], optimizer_step: float) -> s
 
 def figures_of_moments(tensors: Sequence[ScannedTensor]) -> dict[str, float]:
     """Sharded and flattened optimizers fit no weight either, so these mean something only when they change."""
+    size = {STATE_SIZE: sum(t.elements for t in tensors if t.role is TensorRole.OPTIMIZER and t.elements > 1)}
     if not (moments := _second_moments(tensors)):
-        return {}
+        return {**size}
     shapes = {tensor.shape for tensor in tensors if tensor.role in MODEL_ROLES}
     blank = sum(moment.elements for moment in moments if moment.found == "zero")
-    return {
+    return size | {
         MISFITS: sum(moment.shape not in shapes for moment in moments),
         BLANK_MOMENTS: round(blank / sum(moment.elements for moment in moments), 3),
     }

@@ -110,7 +110,7 @@ def is_log(name: str) -> bool:
 def may_have_metrics(name: str) -> bool:
     """Whether it is a log, a table, or JSON that is named as a log is."""
     return is_log(name) or bool(
-        re.fullmatch(r"(?i).*\.[ct]sv|.*\.tfevents\..*|(.*[-_.])?(log|scalars|history)\.json", name)
+        re.fullmatch(r"(?i).*\.[ct]sv|.*\.tfevents\..*|(.*[-_.])?(log|scalars|history|metrics)\.json", name)
     )
 
 

@@ -2,6 +2,17 @@
 
 from ckptsync.source.metrics.log import problem_in
 from ckptsync.source.metrics.logged import Logs, Moment, in_logs, logged_for
-from ckptsync.source.metrics.stated import inside, needed, of, worth_storing
+from ckptsync.source.metrics.stated import inside, lacks_any, needed, of, worth_storing
 
-__all__ = ["Logs", "Moment", "in_logs", "inside", "logged_for", "needed", "of", "problem_in", "worth_storing"]
+__all__ = [
+    "Logs",
+    "Moment",
+    "in_logs",
+    "inside",
+    "lacks_any",
+    "logged_for",
+    "needed",
+    "of",
+    "problem_in",
+    "worth_storing",
+]

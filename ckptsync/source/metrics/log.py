@@ -21,10 +21,12 @@ _MOST_INDEXES = 200
 _FINISHED_AFTER = 60
 _LOOKED_AT = 8
 """How many blocks at each end are searched for what is wrong with a log."""
-_STEPS, _EPOCHS = (
-    re.compile(rb"""(?:%b)["']?\s{0,9}[:=#]?\s{0,9}["'\[]?\s{0,9}(\d+(?:\.\d+)?(?:e[-+]?\d+)?)""" % words)
-    for words in (b"steps?|iter(?:_num|ation)?", b"(?<![a-z_])epoch")
+_COUNT = rb"""["']?\s{0,9}[:=#]?\s{0,9}["'\[]?\s{0,9}"""
+_NUMBER = rb"(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+_STEPS = re.compile(
+    rb"(?:(?:steps?|iter(?:_num|ation)?)%b|\| {0,9}(?=\d+/)|(?m:^)(?=\d+ (?:train|val) ))%b" % (_COUNT, _NUMBER)
 )
+_EPOCHS = re.compile(rb"(?<![a-z_])epoch%b%b" % (_COUNT, _NUMBER))
 _EVALUATIONS_FOLDER = re.compile(r"(.*[-_])?(val|valid(ation)?|eval|test)", re.I)
 
 
@@ -109,9 +111,14 @@ class Log:
         if self._is_table:
             return _summed_up(start, start + len(data), list(self._rows(data, None)))
         data = data.lower()
-        steps, epochs = ([min(float(text), 1 << 62) for text in regex.findall(data)] for regex in (_STEPS, _EPOCHS))
+        steps, epochs = (
+            [min(float(text.replace(b",", b"")), 1 << 62) for text in regex.findall(data)]
+            for regex in (_STEPS, _EPOCHS)
+        )
         spans = _span(steps), _span([*epochs, epoch_before if epoch_before in steps else None])
-        return LogBlock(start, start + len(data), *spans, b"loss" in data, b"save" in data, epoch_before)
+        return LogBlock(
+            start, start + len(data), *spans, b"loss" in data or b" train " in data, b"save" in data, epoch_before
+        )
 
     def _events_block(self, start: int, data: bytes) -> LogBlock:
         records = list(tensorboard.records(data))
@@ -154,10 +161,10 @@ class Log:
         return None
 
 
-def problem_in(path: Path) -> str | None:
-    """What is wrong with an attached file that is named like a log."""
+def problem_in(path: Path, most: int | None = None) -> str | None:
+    """What is wrong with a file that is named like a log."""
     with contextlib.suppress(OSError):
-        return Log(path).problem() if names.may_have_metrics(path.name) else None
+        return Log(path, most).problem() if names.may_have_metrics(path.name) and path.suffix != ".json" else None
     return None
 
 

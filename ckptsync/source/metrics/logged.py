@@ -39,6 +39,8 @@ class Moment(NamedTuple):
     step: int
     epoch: float | None = None
     is_keras: bool = False
+    updates: int | None = None
+    """Its optimizer's count of steps, where its own number counts something else."""
 
     @classmethod
     def of(cls, name: str, step: int, metrics: Metrics) -> "Moment":
@@ -85,7 +87,28 @@ def in_logs(
             by_step = at_steps(rows, steps) if _steps_can_match(log, moments) else {}
             for moment, metrics in _at_epochs(log, moments, numbers).items():
                 found[moment] |= metrics | by_step.get(moment.step, {})
+            for moment, metrics in _at_updates(log, moments, numbers).items():
+                found[moment] |= metrics
     return found
+
+
+def _at_updates(log: Log, moments: Collection[Moment], numbers: Collection[int]) -> dict[Moment, Metrics]:
+    """The training loss, from a log whose steps go far beyond the saves' numbers, as beside `checkpoint_3`."""
+    highest = max((block.steps[1] for block in log.blocks if block.steps), default=0)
+    if highest < 3 * (max(numbers, default=0) + 1) or not (
+        updates := sorted({m.updates for m in moments if m.updates})
+    ):
+        return {}
+    found = at_steps(log.rows(_blocks_for(log.blocks, updates).__contains__), updates)
+    return {
+        moment: {
+            name: value
+            for name, value in found[moment.updates].items()
+            if name == NOISE or losses.is_training_loss(name)
+        }
+        for moment in moments
+        if moment.updates
+    }
 
 
 def _steps_can_match(log: Log, moments: Collection[Moment]) -> bool:
@@ -164,7 +187,7 @@ def _at_epochs(log: Log, moments: Collection[Moment], numbers: Collection[int]) 
         for row in by_epoch[nearest] if abs(nearest - epoch) <= _EPOCH_ROUNDING else ():
             if row.step is None and (moment.epoch is not None or isinstance(row.epoch, int)):
                 found[moment] |= numbers_in(row.values)
-            elif moment.counts_epochs:
+            elif moment.counts_epochs or isinstance(row.epoch, int):
                 found[moment] |= numbers_in({k: value for k, value in row.values.items() if losses.is_training_loss(k)})
     return found
 

@@ -14,14 +14,20 @@ STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter", "global_ste
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan|inf(?:inity)?)"
 _IS_NUMBER = re.compile(_NUMBER, re.I)
 _PYTHON_PAIR = re.compile(rf"'([^']{{1,100}})': (?:[\w.]{{1,20}}\()?('?)({_NUMBER})\2(?=[,)}}])", re.I)
-_COUNT = r"\s{0,9}[:=#]?\s{0,9}\[?\s{0,9}(\d{1,15})(?!\d|\.\d|,\d{3})(\s{0,9}/)?"
+_COUNT = r"\s{0,9}[:=#]?\s{0,9}\[?\s{0,9}(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?!\d|\.\d)"
 _STEP_IN_WORDS, _EPOCH_IN_WORDS = (
     re.compile(rf"\b(?:{w}){_COUNT}") for w in ("global_step|step|iter(?:ation)?", "epoch")
 )
+_PROGRESS_BAR = re.compile(r"\| {0,9}(\d{1,15})/\d+ \[")
 _EVALUATION = r"val(?:id(?:ation)?)?|eval|test|dev"
 _LOSS_IN_WORDS = re.compile(
-    rf"\b((?:(?:train(?:ing)?|{_EVALUATION}|lm|total)[ /-])?\w{{0,40}}loss)\s{{0,9}}[:=]?\s{{0,9}}({_NUMBER})(?![\w/])"
+    rf"\b((?:(?:train(?:ing)?|{_EVALUATION}|lm|total)[ /-])?\w{{0,40}}loss)(?: at \w+ [\d,]+)?"
+    rf"\s{{0,9}}[:=]?\s{{0,9}}(?:tensor\()?({_NUMBER})(?![\w/])"
 )
+_BARE_LINE = re.compile(rf"(\d{{1,15}}) (train|val) ({_NUMBER})")
+"""As nanoGPT's kin write them."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_TENSOR = re.compile(r"^tensor\(([^,)]*).*")
 _MOST_LINES_ABOVE_A_HEADER = 50
 
 
@@ -95,14 +101,16 @@ def _as_json(line: str) -> Mapping[str, object]:
 
 def _in_words(line: str) -> Mapping[str, object]:
     """The losses in a line such as `step 100: train loss 2.31, val loss 2.40`."""
-    if "loss" not in (line := line.lower()) or not (losses := list(_LOSS_IN_WORDS.finditer(line))):
+    if bare := _BARE_LINE.fullmatch(line):
+        return {"step": int(bare[1]), f"{bare[2]}_loss": float(bare[3])}
+    if "loss" not in (line := line.lower()) or not (
+        losses := [*_LOSS_IN_WORDS.finditer(line := _COLOUR.sub("", line))]
+    ):
         return {}
-    step, epoch = _STEP_IN_WORDS.search(line), _EPOCH_IN_WORDS.search(line)
-    # In `epoch 3, step 50/100`, the step begins anew with each epoch.
-    counted = {"epoch": epoch, "step": None if epoch and step and step[2] else step}
-    is_evaluation = re.search(rf"\b({_EVALUATION})\b", line[: losses[0].start()])
+    counted = {"epoch": _EPOCH_IN_WORDS.search(line), "step": _STEP_IN_WORDS.search(line) or _PROGRESS_BAR.search(line)}
+    is_evaluation = re.search(rf"\b({_EVALUATION}|evaluating|validating)\b", line[: losses[0].start()])
     found = {"val_loss" if is_evaluation and m[1] == "loss" else m[1].replace(" ", "_"): float(m[2]) for m in losses}
-    return found | {key: int(match[1]) for key, match in counted.items() if match}
+    return found | {key: int(match[1].replace(",", "")) for key, match in counted.items() if match}
 
 
 class Table(NamedTuple):
@@ -160,7 +168,7 @@ class Table(NamedTuple):
 
     def _numbers(self, cells: Sequence[str]) -> dict[str, float]:
         # Where cells are not set apart by commas, the decimal mark may be one.
-        texts = (cell if self.delimiter == "," else cell.replace(",", ".") for cell in cells)
+        texts = (_TENSOR.sub(r"\1", cell if self.delimiter == "," else cell.replace(",", ".")) for cell in cells)
         return {key: float(text) for key, text in zip(self.keys, texts, strict=False) if _IS_NUMBER.fullmatch(text)}
 
 

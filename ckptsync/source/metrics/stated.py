@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ckptsync import formats
-from ckptsync.formats.contents import Scalar
+from ckptsync.formats.contents import Scalar, optimizer_step
 from ckptsync.model import losses, naming
 from ckptsync.model.record import fingerprint
 from ckptsync.source.candidate import Candidate, Files
@@ -54,11 +54,9 @@ def of(
         own, its_logs = inside(candidate, metric), logs(candidate)
         step = last_logged_step(its_logs.attached) if own.step is None and alone else own.step
         stated[candidate.stat_hash] = own._replace(step=step, metrics=in_name(candidate.name) | own.metrics)
-        if step is not None:
-            to_look_up[candidate.stat_hash] = (
-                Moment.of(candidate.name, step, own.metrics),
-                needed(its_logs, own.metrics, metric),
-            )
+        if step is not None and any(its_logs := needed(its_logs, own.metrics, metric)):
+            moment = Moment.of(candidate.name, step, own.metrics)._replace(updates=_updates(candidate, step))
+            to_look_up[candidate.stat_hash] = moment, its_logs
     logged = logged_for(to_look_up, metric, numbers)
     everything = {key: logged.get(key, {}) | own.metrics for key, own in stated.items()}
     return {
@@ -67,10 +65,24 @@ def of(
     }
 
 
+def _updates(candidate: Candidate, step: int) -> int | None:
+    """How many steps its optimizer has made, if that is far more than its number says."""
+    files = sorted(
+        (role != "optimizer", name) for name, role in candidate.roles.items() if role in ("optimizer", "weights")
+    )
+    if not files or "trainer_state.json" in candidate.files.stats or files[0][1].endswith(_WITHOUT_VALUES):
+        return None
+    updates = optimizer_step(formats.values(candidate.files.path(files[0][1])))
+    return updates if updates and updates > 2 * (step + 1) else None
+
+
 def needed(logs: Logs, metrics: Metrics, metric: str | None) -> Logs:
     """A checkpoint that states its own loss and the run's metric needs no log that nobody has named."""
-    has_it_all = losses.training_loss(metrics) and (not metric or naming.spelt_as(metric, metrics))
-    return logs._replace(found=()) if has_it_all else logs
+    return logs if lacks_any(metrics, metric) else logs._replace(found=())
+
+
+def lacks_any(metrics: Metrics, metric: str | None) -> bool:
+    return not losses.training_loss(metrics) or bool(metric and not naming.spelt_as(metric, metrics))
 
 
 def inside(candidate: Candidate, metric: str | None) -> Stated:

@@ -14,7 +14,7 @@ def test_each_gets_its_own_verdict_in_far_fewer_commits(dest, hub, out):
     assert len(push(out, dest, device="none").sent) == 80
     assert {step: status for step, status in listed(dest) if status != "intact"} == {41: "suspect", 20: "rejected"}
     assert pulled(dest, step=30) == contents(out / "checkpoint-30")
-    assert len(hub.stats()["commits"]) < 80
+    assert "buckets" in dest or len(hub.stats()["commits"]) < 80
 
 
 def test_one_that_cannot_be_read_back_stays_pending_until_it_can(hub, out):

@@ -44,9 +44,31 @@ def test_a_fallback_shows_everywhere_until_it_is_let_go(hub, out):
 
 def test_the_way_back_that_is_named_works(dest, out):
     run_with(out, dest, [2.2, 2.1, 2.0, 6.0, 6.1])
-    words = [out if word == "FOLDER" else word for word in command_in(cli("list", dest).stdout, "resume")]
-    assert cli(*words).stdout.strip() == str(out / "checkpoint-3")
-    assert sorted(path.name for path in out.glob("checkpoint-*"))[-1] == "checkpoint-3"
+    shown = cli("list", dest).stdout
+    cli(*command_in(shown.partition("To go back")[2], "mark"))
+    for _ in range(2):
+        resumed = cli(*(out if word == "FOLDER" else word for word in command_in(shown, "resume"))).stdout
+        assert resumed.strip() == str(max(out.glob("checkpoint-*"))) == str(out / "checkpoint-3")
+    for step in (4, 5):
+        push(save(out, step, loss=1.9).parent, dest)
+    assert steps(dest) == [5, 4] and "trouble" not in cli("list", dest).stdout
+
+
+def test_resume_goes_back_to_a_step_and_the_line_that_it_left_is_in_no_trouble(hub, out):
+    run_with(out, "me/run", [2.2, 2.1, 2.0, 6.0, 6.1])
+    assert cli("resume", "me/run", out, "--step", 3).stdout.strip() == str(max(out.glob("checkpoint-*")))
+    cli("resume", "me/run", out, "--name", "checkpoint-9", code=4)
+    push(save(out, 4, loss=1.9).parent, "me/run")
+    assert steps("me/run") == [4, 5, 3] and "In trouble" not in cli("list", "me/run").stdout
+
+
+def test_an_optimizer_that_has_lost_its_state_is_a_trouble(hub, out):
+    for step in (1, 2, 3, 4):
+        folder = home_made(out, step)
+        if step > 2:
+            torch.save({"state": {}, "param_groups": [{"lr": 0.1}]}, folder / "optimizer.pt")
+        push(out, "me/run", keep=1)
+    assert steps("me/run") == [4, 2]
 
 
 def test_a_fallback_goes_once_the_loss_has_recovered(dest, out):

@@ -36,6 +36,11 @@ def test_the_losses_in_tensorboard_s_events_are_found_and_the_file_is_not_sent(h
         ("iter 18: loss 2.5, time 10.1ms", {"loss": 2.5}),
         (" iteration       20/  500 | lm loss: 2.500000E+00 | loss scale: 1.0 |", {"lm_loss": 2.5}),
         ("[12:00] Validation at step=20 loss=0.5", {"val_loss": 0.5}),
+        ("Epoch [1/10], Step [20/1000], Loss: 2.5", {"loss": 2.5}),
+        ("\x1b[31mstep: 20  \x1b[32mloss:  2.5000", {"loss": 2.5}),
+        ("Steps:  10%|##   | 20/200 [00:01<00:10, 3.2it/s, loss=2.5, lr=0.003]", {"loss": 2.5}),
+        ("20 train 2.500000", {"train_loss": 2.5}),
+        ("Loss at step 20: tensor(2.5, grad_fn=<NllLossBackward0>)", {"loss": 2.5}),
         ("iter 3: loss 2.5", {}),
         ("step 20: the loss was fine", {}),
     ],
@@ -50,6 +55,12 @@ def test_saves_by_epoch_get_the_last_loss_of_theirs(out):
         1: {"loss": 3},
         2: {"loss": 7},
     }
+
+
+def test_saves_that_are_only_counted_get_the_loss_at_their_optimizer_s_step(out):
+    play(out, [(f"checkpoint_{n}.pt", pickled(n, optimizer={"state": {0: {"step": 50 * n}}})) for n in (1, 2)])
+    play(out, [("log.jsonl", b"\n".join(as_json(step=step, loss=step) for step in range(1, 105)))])
+    assert [found["loss"] for found in metrics_of(out).values()] == [50, 100]
 
 
 def test_validation_rows_whose_step_counts_epochs(out):
@@ -91,7 +102,7 @@ def test_a_metric_s_letter_case_counts_only_where_it_tells_two_apart(hub, out):
         ("a.csv", b"1,0.5\n2,0.75\n", "has no header"),
         ("a.csv", "step,acc\n1,0.5\n".encode("utf-16"), "has no header in UTF-8"),
         ("a.csv", b"step,acc\n1,0.5\n2,0.3,0.75\n4,0.8\n", "does not parse, on line 3"),
-        ("a.csv", b"step,acc\r\n1,0.5\r\n2,tensor(0.6)\r\n", "does not parse, on line 3"),
+        ("a.csv", b"step,acc\r\n1,0.5\r\n2,0.6?\r\n", "does not parse, on line 3"),
         (
             "a.jsonl",
             b'{"step": 1, "acc": 0.5}\n{"step": 2, "ac\n{"step": 3, "acc": 0.5}\n',
@@ -109,7 +120,7 @@ def test_what_is_wrong_with_a_log_is_named(tmp_path, name, data, words):
 def test_a_missing_metric_is_blamed_on_its_log(hub, out):
     play(make(out, "step_1.pt"), [("log.csv", b"1,0.5\n")])
     with pytest.raises(ckptsync.UsageError, match=r"log\.csv has no header"):
-        push(out, "me/run", keep_best=1, metric="acc", mode="max", attach="log.csv")
+        push(out, "me/run", keep_best=1, metric="acc", mode="max")
 
 
 def accuracy(step):

@@ -251,11 +251,15 @@ def with_losses(point, *losses, name="loss", ruin=dict, first_ruined=0):
         ((2, 2, 2, 2.4, 2.9, 3.5, 4.2, 5), [30]),
         ((2, 2, 2, 4, 4, 4, 4, 4, 4, 9, 20, 30), [30, 90]),
         ((2, 2, 2, 4, 4, 4, 4, 4, 9, 9, 9, 9, 9, 19), [30, 130]),
+        ((2, 2, 2, *(2 * 1.05**n for n in range(1, 16))), [50]),
+        ((2.7, 2.7, 2.7, 3.3, 3.2, 3.3, 3.2, 3.3), [30]),
+        ((2.8, 2.7, 2.7, 1.8, 0.04, 0.006, 0.003), [30]),
+        ((2.8, 2.7, 2.7, 1.8, 1.7, 1.1, 1), []),
         ((-0.1, 0.2, -0.3, 0.1, 0.4), []),
     ],
-    ids=["calm", "lasting", "passing", "slow", "two", "three", "about zero"],
+    ids=["calm", "lasting", "passing", "slow", "two", "three", "creeping", "small", "collapse", "stairs", "about zero"],
 )
-def test_a_rise_of_the_loss_keeps_the_save_before_it_until_it_has_passed(point, losses, fallbacks):
+def test_a_change_of_the_loss_keeps_the_save_before_it_until_it_has_passed(point, losses, fallbacks):
     assert troubles(with_losses(point, *losses)) == fallbacks
 
 
