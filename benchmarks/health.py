@@ -266,10 +266,10 @@ def count(trials, show):
             ruined[kind]["ruined"] += 1
             continue
         assessed = list(zip(saves, health.follow(None, saves), strict=True))
-        for save, (found, summary, _) in assessed[-1:] if is_ruined else assessed[1:]:
+        for save, (found, *_) in assessed[-1:] if is_ruined else assessed[1:]:
             (ruined if is_ruined else healthy)[kind][found.outcome] += 1
             if show and found.outcome != ("ruined" if is_ruined else "follows"):
-                print(f"{kind}, {save.entry.name}: {found.outcome}, {found.reason}", *summary.history[-2:], sep="\n  ")
+                print(f"{kind}, {save.entry.name}: {found.outcome}, {found.reason}")
     return healthy, ruined
 
 

@@ -15,7 +15,7 @@ from ckptsync.formats import tree
 from ckptsync.formats.file import Unsupported
 from ckptsync.model.comparison import Comparison, Pair, Summarised
 from ckptsync.model.entry import Unsent
-from ckptsync.model.signs import CONFIG, TOKENIZER
+from ckptsync.model.signs.state import CONFIG, TOKENIZER
 from ckptsync.model.summary import Row, Summary
 from ckptsync.restore import selection
 from ckptsync.results import Difference, TensorChange

@@ -1,4 +1,4 @@
-"""Sets a checkpoint's summary beside the last good one's, tensor by tensor. `signs.py` says what the changes mean."""
+"""Sets a checkpoint's summary beside the last good one's, tensor by tensor. `signs/` says what the changes mean."""
 
 import math
 import re
@@ -24,8 +24,8 @@ from ckptsync.model.summary import (
     shared_names,
 )
 
-UNRELATED, RELATED = 0.25, 0.5
-"""Correlations: of weights that have nothing in common, and of those that are plainly akin."""
+UNRELATED, RELATED, STEADY = 0.25, 0.5, 0.7
+"""Correlations: of weights that have nothing in common, that are plainly akin, and that a run can be judged by."""
 FARTHEST = 10
 """History says nothing about saves that are over this many times as far apart as those before."""
 OPTIMIZER_STEP = "optimizer step"
@@ -288,6 +288,10 @@ class Comparison:
     @property
     def goes_on(self) -> bool:
         return self.new.entry.order.generation == self.good.entry.order.generation and not self.went_back
+
+    @property
+    def is_no_farther_than_it_came(self) -> bool:
+        return self.goes_on and self.steps is not None and self.steps <= self.good.entry.order.step
 
     @property
     def is_next_save(self) -> bool:

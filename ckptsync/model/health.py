@@ -12,6 +12,9 @@ from typing import Literal, NamedTuple
 from ckptsync.model import losses, signs
 from ckptsync.model.comparison import Comparison, Summarised
 from ckptsync.model.entry import Entry
+from ckptsync.model.signs.files import FILES
+from ckptsync.model.signs.loss import has_a_usual_loss
+from ckptsync.model.signs.weights import MOVING
 from ckptsync.model.summary import Summary
 from ckptsync.model.trouble import Level, Sign, Trouble, at_most_two, carried_on
 from ckptsync.model.verdict import Health
@@ -102,36 +105,34 @@ def _comparison(good: Summarised, new: Summarised, seen: Sequence[Entry]) -> Com
 
 
 def _assess(c: Comparison, suspect: Summarised | None, setting: Setting) -> Assessment:
-    good, (entry, summary) = c.good.entry, c.new
-    found = [] if entry.is_trusted or setting == "off" else signs.signs(c)
-    if summary.rows and c.good.summary.rows and not (c.is_same_model or entry.is_trusted):
-        # Another model under the same names must not cost the first its last checkpoint.
-        found = [Sign(f"it is another model than {good.name}", Level.DOUBT, COMPARISON)] * (good.line == entry.line)
+    good, entry = c.good.entry, c.new.entry
     inherited = [t for t in good.troubles if good.line == entry.line and (setting != "off" or COMPARISON in t.awaits)]
     figures = signs.figures(c) if inherited else {}
-    found = [sign for sign in found if not any(trouble.is_undone_by(sign, figures) for trouble in inherited)]
+    found = [sign for sign in _signs(c, setting) if not any(t.is_undone_by(sign, figures) for t in inherited)]
     troubles = carried_on(inherited, found, figures, entry, good)
-    level, summary = max((sign.level for sign in found), default=0), c.next_summary()
+    level, summary = found[0].level if found else None, c.next_summary()
     if suspect and good.order < suspect.entry.order < entry.order:
         troubles = tuple(_dated_back(trouble, suspect.entry) for trouble in troubles)
-        if level == Level.SUSPECT and (onward := _onward(c, found, suspect)):
+        if level is Level.SUSPECT and (onward := _onward(c, found, suspect)):
             level, summary = Level.DOUBT, onward.next_summary()
             troubles = (*troubles[:-1], troubles[-1].replace(cleared=(*troubles[-1].cleared[-3:], suspect.entry.order)))
-    is_compared = setting != "off" and c.is_same_model
-    health = Health(
-        outcome="ruined"
-        if level > Level.DOUBT
-        else "unusual"
-        if level > Level.HINT
-        else "follows"
-        if is_compared
-        else "not compared",
-        reason=found[0].words if level > Level.HINT else None,
-        compared_with=good.name,
-        last_good=good.order,
-        troubles=troubles,
-    )
-    return Assessment(health, summary, found)
+    health = Health(outcome="follows" if setting != "off" and c.is_same_model else "not compared")
+    if level and level > Level.HINT:
+        health = Health(outcome="unusual" if level is Level.DOUBT else "ruined", reason=found[0].words)
+    return Assessment(health.replace(compared_with=good.name, last_good=good.order, troubles=troubles), summary, found)
+
+
+def _signs(c: Comparison, setting: Setting) -> list[Sign]:
+    if c.new.entry.is_trusted:
+        return []
+    found = signs.signs(c) if setting != "off" else []
+    if c.is_same_model or not (c.new.summary.rows and c.good.summary.rows):
+        return found
+    if c.good.entry.line != c.new.entry.line:
+        return []
+    # Another model under the same names must not cost the first its last checkpoint.
+    as_a_piece = [sign for sign in found if sign.figure == FILES]
+    return [*as_a_piece, Sign(f"it is another model than {c.name}", Level.DOUBT, COMPARISON)]
 
 
 def _dated_back(trouble: Trouble, suspect: Entry) -> Trouble:
@@ -148,13 +149,13 @@ def _onward(c: Comparison, found: Sequence[Sign], suspect: Summarised) -> Compar
     has_moved = not c.new.summary.rows or (onward.is_same_model and not onward.is_frozen)
     if not (is_later and has_moved):
         return None
-    if any(s.level > Level.DOUBT or (s.level, s.figure) == (Level.DOUBT, signs.MOVING) for s in signs.signs(onward)):
+    if any(s.level > Level.DOUBT or (s.level, s.figure) == (Level.DOUBT, MOVING) for s in signs.signs(onward)):
         return None
     # Two saves in a row with the same files are no pieces, whatever their loss.
-    if all(sign.figure == signs.FILES for sign in found if sign.level > Level.DOUBT):
+    if all(sign.figure == FILES for sign in found if sign.level > Level.DOUBT):
         return onward
     # A log that lags gives both the same loss, which is from before the change.
     is_news = after.probe or any(
         after.metrics[name] != before.metrics.get(name) for name in losses.names_of(after.metrics)
     )
-    return onward if is_news and signs.has_a_usual_loss(c) else None
+    return onward if is_news and has_a_usual_loss(c) else None

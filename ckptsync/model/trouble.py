@@ -63,11 +63,11 @@ class Trouble(Record):
     cleared: tuple[Order, ...] = ()
     """The suspects that training has gone on from."""
 
-    def with_signs(self, signs: Sequence[Sign]) -> Self:
-        """The most telling come first."""
+    def with_signs(self, signs: Sequence[Sign], save: Save) -> Self:
+        """`signs` are that save's, the most telling first."""
         is_loud = any(sign.level > Level.HINT for sign in signs)
         return self.replace(
-            reason=signs[0].words if signs and self.is_quiet else self.reason,
+            reason=f"by {save.name} " * bool(self.reason) + signs[0].words if signs and self.is_quiet else self.reason,
             is_quiet=self.is_quiet and not is_loud,
             is_fresh=bool(signs),
             awaits=_both(self.awaits, {sign.figure: sign.usual for sign in reversed(signs)}),
@@ -98,11 +98,15 @@ def carried_on(
         its_own = [sign for sign in signs if trouble.is_fresh and sign.figure in trouble.awaits]
         signs = [sign for sign in signs if sign not in its_own]
         awaits = {name: usual for name, usual in trouble.awaits.items() if not _is_within(figures.get(name), usual)}
-        trouble = trouble.replace(awaits=awaits).with_signs(its_own)
+        trouble = trouble.replace(awaits=awaits).with_signs(its_own, save)
         if trouble.awaits and (trouble.is_fresh or not trouble.is_quiet):
             still_open.append(trouble)
     begun = (
-        [Trouble(name=save.name, step=save.step, before=last_good.order, last_good=last_good.name).with_signs(signs)]
+        [
+            Trouble(name=save.name, step=save.step, before=last_good.order, last_good=last_good.name).with_signs(
+                signs, save
+            )
+        ]
         if signs
         else []
     )

@@ -32,32 +32,24 @@ def onsets(line: Sequence[Entry]) -> list[Onset]:
     listed = [entry for entry in line if not entry.removed_at]
     fallbacks = {t.before: _unique_name(entry, listed) for entry, t in reversed([*retention.fallbacks(listed)])}
     good = next((entry for entry in listed if entry.good and not entry.is_alias), None)
+    newest_good = good.order if good else ()
     found = [
-        Onset(
-            t.before, t.name, t.step, t.reason, fallbacks.get(t.before, t.last_good), not good or good.order <= t.before
-        )
+        Onset(t.before, t.name, t.step, t.reason, fallbacks.get(t.before, t.last_good), newest_good <= t.before)
         for t in retention.troubles_of(listed)
         if not t.is_quiet
     ]
-    since = (
-        e
-        for e in reversed(line)
-        if (not good or e.order > good.order) and not (e.is_alias or e.deleted or e.mark == "bad")
-    )
-    first = next((entry for entry in since if entry.status in ("suspect", "rejected")), None)
-    if first and not any(onset.is_held and (onset.step or 0) <= (first.step or 0) for onset in found):
-        found = [onset for onset in found if not onset.is_held]
-        found.append(
-            Onset(
-                good.order if good else None,
-                first.name,
-                first.step,
-                first.reason or "",
-                _unique_name(good, listed) if good else None,
-                is_held=True,
-            )
-        )
-    return found
+    # A rejected save is compared with none, and so carries no trouble.
+    first = next((entry for entry in reversed(line) if entry.order > newest_good and _has_failed(entry)), None)
+    if not first or any(onset.is_held and (onset.step or 0) <= (first.step or 0) for onset in found):
+        return found
+    before, fallback = (good.order, _unique_name(good, listed)) if good else (None, None)
+    held = Onset(before, first.name, first.step, first.reason or "", fallback, is_held=True)
+    return [*(onset for onset in found if not onset.is_held), held]
+
+
+def _has_failed(entry: Entry) -> bool:
+    """Whether its checks were against it, and no person has dealt with that."""
+    return entry.status in ("suspect", "rejected") and not (entry.is_alias or entry.deleted or entry.mark == "bad")
 
 
 def of_ledger(dest: str, ledger: Ledger) -> Iterator[tuple[str, Onset, Trouble]]:

@@ -11,7 +11,7 @@ from ckptsync.formats import json_file, tree
 from ckptsync.formats.contents import Scalar, optimizer_step
 from ckptsync.formats.file import File, Torn, Unsupported
 from ckptsync.model.comparison import OPTIMIZER_STEP
-from ckptsync.model.signs import CONFIG, SCHEDULER_STEP, TOKENIZER
+from ckptsync.model.signs.state import CONFIG, SCHEDULER_STEP, TOKENIZER
 
 _VOCABULARY_FILE = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|spiece\.model|sentencepiece\.bpe\.model")
 _NAMES_A_MODEL = {"model_type", "peft_type", "_class_name"}

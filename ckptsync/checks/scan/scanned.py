@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptsync.checks.scan.floats import FLOATS, Found
 from ckptsync.formats.roles import MODEL_ROLES, TensorRole, is_second_moment
-from ckptsync.model.signs import BLANK_MOMENTS, MISFITS, STATE_SIZE
+from ckptsync.model.signs.state import BLANK_MOMENTS, MISFITS, STATE_SIZE
 from ckptsync.model.summary import Kind, Row, Values
 
 WORDS = {"nan": "NaN", "inf": "infinity"}
