@@ -32,9 +32,9 @@ def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool)
 
 
 def _lines(run: RunStatus) -> Iterator[str]:
-    word = run.trouble or "safe"
+    word = run.trouble or "safe" + ", but its training is in trouble" * bool(run.troubles)
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        word = f"\x1b[1;{33 if run.trouble and run.transfer else 31 if run.trouble else 32}m{word}\x1b[0m"
+        word = f"\x1b[1;{33 if (run.transfer if run.trouble else run.troubles) else 31 if run.trouble else 32}m{word}\x1b[0m"
     yield f"{text.printable(run.dest)}: {word}"
     for label, value in _rows(run):
         yield columns.labelled(f"  {label:<12} ", value)

@@ -74,7 +74,11 @@ def fallback_notes(dest: str, ledger: Ledger) -> dict[str, str]:
 def fallback_note(dest: str, decision: retention.Decision, ledger: Ledger) -> str | None:
     if not (reason := next((reason for reason in decision.reasons if reason.startswith(retention.FALLBACK)), None)):
         return None
-    return f"{reason}; {accepting(dest, _unique_name(decision.entry, ledger.listed()), 'to let it go')}"
+    line = [entry for entry in ledger.listed() if entry.line == decision.entry.line and not entry.is_alias]
+    # While no later save is good, it can go only if a suspect is accepted.
+    is_the_newest = not any(entry.good and entry.order > decision.entry.order for entry in line)
+    meant = next((entry for entry in line if entry.suspect and is_the_newest), decision.entry)
+    return f"{reason}; {accepting(dest, _unique_name(meant, line), 'to let it go')}"
 
 
 def in_words(trouble: Trouble) -> str:
