@@ -31,10 +31,18 @@ def show(wanted: Sequence[Settings] | None, *, check: bool, expect_daemon: bool)
         sys.exit(NoCheckpoint.exit_code if has_nothing else BadCheckpoint.exit_code)
 
 
+def _colour(run: RunStatus) -> int:
+    """Choose the terminal's colour for a run's state."""
+    red, green, yellow = 31, 32, 33
+    if run.trouble:
+        return yellow if run.transfer else red
+    return yellow if run.troubles else green
+
+
 def _lines(run: RunStatus) -> Iterator[str]:
     word = run.trouble or "safe" + ", but its training is in trouble" * bool(run.troubles)
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        word = f"\x1b[1;{33 if (run.transfer if run.trouble else run.troubles) else 31 if run.trouble else 32}m{word}\x1b[0m"
+        word = f"\x1b[1;{_colour(run)}m{word}\x1b[0m"
     yield f"{text.printable(run.dest)}: {word}"
     for label, value in _rows(run):
         yield columns.labelled(f"  {label:<12} ", value)
