@@ -128,3 +128,39 @@ def cut_pull(bench):
         "killed at %": 100 * before / whole,
         "fetched after %": 100 * (bench.hub.stats()["bytes_down"] - before) / whole,
     }
+
+
+def reconstructions(bench):
+    """The megabytes that a pull fetches for each request to Xet's reconstruction route."""
+    with bench.scratch() as run:
+        write_tensors(run / "step-1/model.safetensors", {"w": (135_000_000,)}, "BF16", 1)
+        bench.fresh()
+        bench.run("ckptsync", "push", run / "step-1", "me/run", "--read-back", "sampled")
+        figures = {}
+        for label, flags in (("requests for 270 MB", ()), ("the same at 5 MB/s", ("--max-rate", "5MB"))):
+            bench.hub.reset()
+            bench.run("ckptsync", "pull", "me/run", run / label, *flags)
+            figures[label] = sum("reconstruction" in line for line in bench.hub.stats()["log"])
+    return figures
+
+
+def many_listed(bench):
+    """The requests of `runs` for a sweep of 300, and for an account that also has a bucket of other files."""
+    with bench.scratch() as root:
+        for number in range(300):
+            checkpoint(root / f"run{number}", 1, 1e4)
+        bench.fresh()
+        bench.run("ckptsync", "push", root / "*", "hf://me/sweep/{name}", "--settle", 0, "--device", "none")
+    bench.hub.reset()
+    bench.run("ckptsync", "runs", "me/sweep")
+    figures = {"sweep of 300": len(bench.hub.stats()["log"])}
+    with bench.scratch() as root:
+        for number in range(20_000):
+            (path := root / f"shard{number % 20}/{number}.txt").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("data")
+        bench.fresh()
+        bench.run("hf", "buckets", "create", "me/data")
+        bench.run("hf", "buckets", "sync", root, "hf://buckets/me/data")
+    bench.hub.reset()
+    bench.run("ckptsync", "runs")
+    return figures | {"beside 20,000 files": len(bench.hub.stats()["log"])}

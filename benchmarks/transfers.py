@@ -127,3 +127,26 @@ def kill(bench):
         "sent after the kill %": 100 * (total["bytes_up"] - before) / whole,
         "peak MB": peak / 1e6,
     }
+
+
+_NO_COUNTERS = """
+import socket
+plain = socket.socket.getsockopt
+socket.socket.getsockopt = lambda self, *a: bytes(136) if a[:2] == (6, socket.TCP_INFO) else plain(self, *a)
+"""
+
+
+def no_counters(bench):
+    """A push and a pull on the long path where `TCP_INFO` is all zeros, as under gVisor."""
+
+    def case(env):
+        with bench.scratch() as scratch:
+            scratch.mkdir()
+            (scratch / "sitecustomize.py").write_text(_NO_COUNTERS)
+            env = {"PYTHONPATH": str(scratch)} if env else None
+            bench.fresh(LONG_PATH)
+            push = bench.run("ckptsync", "push", bench.gpt2, "me/run", "--device", "none", env=env)
+            return {"push": push, "pull": bench.run("ckptsync", "pull", "me/run", scratch / "back", env=env)}
+
+    seconds = bench.alternate(counted=lambda: case(False), zeroed=lambda: case(True))
+    return seconds | {f"{do} ratio": seconds[f"zeroed {do}"] / seconds[f"counted {do}"] for do in ("push", "pull")}

@@ -285,7 +285,7 @@ def resume(
 
 
 @app.command(epilog=_examples("export me/run me/model", "export me/run me/model --best --public"))
-@with_settings("metric", "mode", "public", "spool", "read_back", *_FETCHING)
+@with_settings("metric", "mode", "public", "allow_secrets", "spool", "read_back", *_FETCHING)
 def export(
     dest: OptionalDest = None,
     target: Annotated[str | None, typer.Argument(metavar="TARGET", help="A new or empty repo: user/repo.")] = None,
@@ -300,9 +300,10 @@ def export(
     """Put one checkpoint's model in a repo of its own."""
     output.begin(as_json)
     run, [target] = one_run_and(config_file, flags, dest, TARGET=target)
-    # That a run is public is no reason to publish its model.
+    # That a run is public, or may hold secrets, says nothing about its model.
     chosen: dict[str, Any] = keywords(run) | {
         "public": flags["public"],
+        "allow_secrets": flags["allow_secrets"],
         "name": name,
         "step": step,
         "best": best,

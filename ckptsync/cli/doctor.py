@@ -25,7 +25,7 @@ from ckptsync.source import describing
 from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.store import hub
-from ckptsync.util import text
+from ckptsync.util import scratch, text
 
 Level = Literal["ok", "warning", "failed"]
 Findings = Iterator[tuple[str, Level, str]]
@@ -101,7 +101,8 @@ def _print(findings: list[Finding]) -> None:
 def _token() -> Findings:
     if not hub.current_token():
         raise NeedsPerson("There is no token; run `hf auth login`, or set HF_TOKEN.")
-    yield "token", "ok", "one is set"
+    expiry = hub.why_it_will_expire()
+    yield "token", "warning" if expiry else "ok", expiry or "one is set"
 
 
 def _hub(settings: Settings) -> Findings:
@@ -167,7 +168,7 @@ def _spool(settings: Settings) -> Findings:
     except OSError as error:
         raise UsageError(f"{home} cannot be written ({error.strerror}); choose another with --spool.") from None
     free = text.size(shutil.disk_usage(folder).free)
-    if folder.stat().st_dev == source.stat().st_dev:
+    if folder.stat().st_dev == source.stat().st_dev and scratch.has_links_and_renames(folder)[0]:
         yield "spool", "ok", f"{home} pins by hard link, and has {free} free"
     else:
         yield "spool", "warning", f"{home} must copy each checkpoint; give --spool a folder on the source's file system"

@@ -1,5 +1,6 @@
 """`export`: one checkpoint's model at the root of a repo of its own, ready for `from_pretrained`."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +9,12 @@ from ckptsync.errors import Error, UsageError
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import MAX_IN_A_COMMIT
-from ckptsync.model.manifest import Manifest, Payload, blob_payload, carried
+from ckptsync.model.manifest import MAY_BE_WEIGHTS, Manifest, Payload, blob_payload, carried
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows
 from ckptsync.restore.selection import Choice
 from ckptsync.results import Exported
-from ckptsync.run import Run, Task, auditing, download
+from ckptsync.run import Run, Task, auditing, download, screening
 from ckptsync.run.readback import Proof
 from ckptsync.store.hub.lease import without_tags
 from ckptsync.store.hub.model_repo import ModelRepo
@@ -38,6 +39,8 @@ def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exporte
             if bad := auditing.bad_copy(run.store, entry):
                 raise bad
             files = _model_files(run, entry, manifest := run.store.manifest(entry))
+            files, left_out = _screened(run, there, task, entry, files, folder)
+            notes = [*notes, *left_out]
             sent = _fill(run, there, task, entry, files, folder)
         if not _can_be_loaded(manifest):
             notes = [*notes, f"{entry.name} has no config that from_pretrained knows, so load it with your own code"]
@@ -67,23 +70,38 @@ def _can_be_loaded(manifest: Manifest) -> bool:
     return not {"transformers", "peft", "diffusers"}.isdisjoint(manifest.libraries)
 
 
+def _screened(
+    run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Payload], folder: Path
+) -> tuple[dict[str, Payload], list[str]]:
+    """Fetches the files, and returns those that may go, with a note on each that may not.
+
+    They were searched on their way up, but perhaps by an earlier release, or with --allow-secrets. Fetching also proves
+    them: the Hub copies damaged bytes as readily as sound ones, and the run may be deleted next.
+    """
+    download.fetch(run, task, entry, files, folder)
+    there.store.read()
+    found = {name: secret for name in files if (secret := screening.forbidden_in(there, folder / name, name))}
+    for name, secret in found.items():
+        if run.store.manifest(entry).role_of(name) in MAY_BE_WEIGHTS:
+            # A `BadCheckpoint` would have an older checkpoint exported in its place.
+            raise UsageError(str(screening.refusal(there, name, secret)))
+    kept = {name: file for name, file in files.items() if name not in found}
+    return kept, list(itertools.starmap(screening.left_out, found.items()))
+
+
 def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Payload], folder: Path) -> int:
-    """Returns how many bytes were uploaded."""
+    """`folder` has the files. Returns how many bytes were uploaded."""
     repo = ModelRepo(there.store)
     # Whether the target holds a small file already shows only from its bytes.
     plain = run.store.manifest(entry).files_with(None)
     small = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB and name in plain}
-    download.fetch(run, task, entry, small, folder)
     blobs = {name: blob_payload((folder / name).read_bytes()).git_blob for name in small}
     if not (lacking := {name: files[name] for name in repo.lacks(files, blobs)}):
         return 0
     there.store.create(run.settings.public)
     large = {f"{entry.folder}/{name}": file for name, file in lacking.items() if name not in small}
     copied = {path.partition("/")[2] for path in repo.copy_from(run.store, large)}
-    if run.settings.read_back == "full":
-        _read_again(run, task, entry, {name: files[name] for name in copied})
     passing = {name: file for name, file in lacking.items() if name not in copied}
-    download.fetch(run, task, entry, passing, folder)
     size, proof = sum(file.bytes for file in passing.values()), Proof(there, task, entry.name, None)
     sent = there.store.upload({name: folder / name for name in passing}, task.begin("sending", entry.name, size))
     put = {name: carried(folder / name, file) for name, file in sent.items()} | {name: files[name] for name in copied}
@@ -94,9 +112,3 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     if wrong := wrong or proof.finish("", sent | {name: files[name] for name in copied}):
         raise Error(f"{wrong[0]} did not arrive in {there.dest} as it was sent; delete that repo, and export again.")
     return size
-
-
-def _read_again(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) -> None:
-    """The Hub copies damaged bytes as readily as sound ones, and the run may be deleted next."""
-    if files and (bad := Proof(run, task, entry.name, None).finish(entry.folder, files)):
-        raise download.BadCopy(entry.name, bad[0], files[bad[0]].sha256)

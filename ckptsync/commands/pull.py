@@ -10,8 +10,9 @@ from ckptsync.model.manifest import Manifest, Payload
 from ckptsync.multinode import parts
 from ckptsync.report import rows
 from ckptsync.restore import selection
-from ckptsync.restore.placement import files_in, move_in, staging_for
+from ckptsync.restore.placement import files_in, move_in
 from ckptsync.restore.selection import Choice
+from ckptsync.restore.staging import staging_for
 from ckptsync.results import Pulled
 from ckptsync.run import Run, Task, download, provenance
 from ckptsync.source import takeovers

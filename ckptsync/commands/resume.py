@@ -15,8 +15,9 @@ from ckptsync.multinode import parts
 from ckptsync.report import rows, status
 from ckptsync.restore import placement, selection
 from ckptsync.restore.local_saves import LocalSaves, path_of
-from ckptsync.restore.placement import files_in, move_in, staging_for
+from ckptsync.restore.placement import files_in, move_in
 from ckptsync.restore.selection import Choice
+from ckptsync.restore.staging import staging_for
 from ckptsync.results import Resumed
 from ckptsync.run import Run, Task, download
 from ckptsync.source import takeovers
@@ -127,6 +128,10 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
             in_the_way = {place.folder, *in_the_way} - {place.folder / name for name in inside}
         if missing:
             download.fetch(run, task, entry, missing, staging)
+        # Another rank may have put the same files there meanwhile, and be reading them.
+        if missing and all(download.matches(place.files[name], file) for name, file in missing.items()):
+            missing = {}
+        if missing:
             notes = [
                 *notes,
                 *_set_aside(run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the Hub's"),

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ckptsync import config
@@ -15,50 +15,66 @@ from ckptsync.report import rows, status
 from ckptsync.report.status import RunStatus
 from ckptsync.results import StoredRun
 from ckptsync.run import Run
-from ckptsync.store.hub import Missing, account, current_token
+from ckptsync.store.hub import Missing, Store, account, current_token
+from ckptsync.store.hub.store import chunks
+
+_AT_ONCE = 400
+"""Runs. What is known of a repo's paths is kept for no more than these."""
+
+Found = list[tuple[Store, Sequence[Destination]]]
+"""Each place that was searched, with its runs."""
 
 
 def runs(where: str | None) -> list[StoredRun]:
     """With no `where`, those of the token's own account."""
     owner = re.fullmatch(r"(?:hf://|https://huggingface\.co/)?([\w.-]+)/?", where or "")
     found = _of_owner(owner[1]) if owner else _below(config.settings(dest=where)) if where else _of_owner(None)
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(_described, sorted(found, key=str), itertools.repeat(status.read_all())))
+    here = status.read_all()
+
+    def described(store: Store, dests: Sequence[Destination]) -> Iterator[StoredRun]:
+        for some in chunks(dests, _AT_ONCE):
+            opened = list(map(_run, some))
+            store.share_with([run.store for run in opened])
+            yield from readers.map(_described, opened, itertools.repeat(here))
+
+    with ThreadPoolExecutor(4) as places, ThreadPoolExecutor(4) as readers:
+        by_place = places.map(lambda place: list(described(*place)), found)
+        return sorted(itertools.chain(*by_place), key=lambda run: run.dest)
 
 
-def _of_owner(owner: str | None) -> list[Destination]:
+def _of_owner(owner: str | None) -> Found:
     if not (owner or current_token()):
         raise NeedsPerson("There is no token to tell whose runs are meant; run `hf auth login`, or name an OWNER.")
     store = _run(Destination(f"{owner or 'me'}/runs")).store
     store.client.subject = owner or "your account"
 
-    def runs_in(place: Destination) -> list[Destination]:
+    def runs_in(place: Destination) -> tuple[Store, Sequence[Destination]]:
         store = _run(place).store
         try:
-            return list(store.runs()) if store.may_hold_runs() else []
+            return store, store.runs() if store.may_hold_runs() else []
         except (Missing, NeedsPerson):
             # It is gated, or was deleted just now.
-            return []
+            return store, []
 
     with ThreadPoolExecutor(4) as pool:
-        places = account.places_of(store.client, owner or store.whoami()["name"])
-        return [dest for found in pool.map(runs_in, places) for dest in found]
+        return list(pool.map(runs_in, account.places_of(store.client, owner or store.whoami()["name"])))
 
 
-def _below(settings: Settings) -> list[Destination]:
+def _below(settings: Settings) -> Found:
     dest = settings.dest
     if not dest.parent:
-        return [run for run in _of_owner(dest.id.partition("/")[0]) if dest.covers(run)]
+        return [(store, list(filter(dest.covers, found))) for store, found in _of_owner(dest.id.partition("/")[0])]
     (run := _run(dest.parent)).refresh()
     if not run.store.exists:
         run.store.check_visible()
         return []
-    return [found for found in run.store.runs() if not dest.is_sweep or dest.covers(found)]
+    return [(run.store, [found for found in run.store.runs() if not dest.is_sweep or dest.covers(found)])]
 
 
-def _described(dest: Destination, here: Sequence[RunStatus]) -> StoredRun:
+def _described(run: Run, here: Sequence[RunStatus]) -> StoredRun:
+    dest = run.dest
     try:
-        ledger = _run(dest).refresh()
+        ledger = run.refresh()
     except Unreachable:
         raise
     except Error as error:

@@ -1,7 +1,8 @@
 """`verify`: checks stored checkpoints again, from the Hub's own bytes."""
 
+import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ckptsync.config.values import Budget
 from ckptsync.errors import BadCheckpoint, Error, NoCheckpoint
@@ -15,7 +16,7 @@ from ckptsync.restore import selection
 from ckptsync.results import Audit, Audited, Verified
 from ckptsync.run import Run, Task, auditing, download, verdicts
 from ckptsync.run.readback import Proof
-from ckptsync.store.hub import Change
+from ckptsync.store.hub import Change, Forbidden
 from ckptsync.util import scratch, state, text
 
 _NOTED_EVERY = 300
@@ -30,7 +31,7 @@ def verify(run: Run, task: Task, name: str | None) -> Verified:
     if verdict.status == "pending":
         raise Error(f"{entry.name} could not be checked, as {verdict.reason}; try again.")
     task.progress(None)
-    entry = verdicts.record(run, entry, verdict, anew=True)
+    entry = _record(run, entry, verdict)
     if entry.checked_at != verdict.checked_at:
         entry = _note_as_checked(run, [entry.replace(audited_at=time.time())]).checkpoints.get(entry.folder, entry)
     result = Verified(rows.checkpoint(run.dest, entry, run.rules), verdict.without_summary().as_json())
@@ -93,8 +94,25 @@ def _check(run: Run, task: Task, entry: Entry) -> Verdict:
         try:
             return verdicts.download_and_check(run, task, entry, folder)
         except download.BadCopy as bad:
-            auditing.record_bad_copy(run, entry, bad)
+            with _unless_read_only(run):
+                auditing.record_bad_copy(run, entry, bad)
             raise
+
+
+def _record(run: Run, entry: Entry, verdict: Verdict) -> Entry:
+    """Returns the entry as it is with the verdict, whether or not that can be stored."""
+    with _unless_read_only(run):
+        return verdicts.record(run, entry, verdict, anew=True)
+    return verdicts.as_if_recorded(run, entry, verdict)
+
+
+@contextlib.contextmanager
+def _unless_read_only(run: Run) -> Iterator[None]:
+    """A token that can only read is good enough for checking."""
+    try:
+        yield
+    except Forbidden:
+        run.log.warning("not recorded", cause="the token can only read")
 
 
 def _audit(run: Run, task: Task, entry: Entry, to_note: list[Entry]) -> Audit:
@@ -107,7 +125,7 @@ def _audit(run: Run, task: Task, entry: Entry, to_note: list[Entry]) -> Audit:
         if verdict.status == "pending":
             problem = f"{entry.name} could not be checked, as {verdict.reason}; try again."
         elif verdict.status != entry.status and not (verdict.status == "intact" and entry.status == "verified"):
-            before, entry = entry, verdicts.record(run, entry, verdict, anew=True)
+            before, entry = entry, _record(run, entry, verdict)
             if not entry.good and not (before.bad or before.suspect):
                 problem = f"{entry.name} is {entry.status}: {(entry.reason or '').rstrip('.')}."
         if not problem and entry.status == "intact" and run.settings.require == "verified":
@@ -138,4 +156,6 @@ def _note_as_checked(run: Run, entries: Collection[Entry]) -> Ledger:
         noted = ledger.with_entries(*(entry.replace(audited_at=at) for entry, at in pairs if entry))
         return Change(f"Note {text.count(len(entries), 'checkpoint')} as checked", noted) if noted != ledger else None
 
-    return run.update(edit)
+    with _unless_read_only(run):
+        return run.update(edit)
+    return run.ledger

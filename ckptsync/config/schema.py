@@ -112,6 +112,7 @@ class Settings(_Schema):
         "Files", "FOLDER", "The pulled checkpoint that the run began from, for its receipt."
     )
     public: bool = _setting("Files", "", "Make a missing repo or bucket public.", False)
+    allow_secrets: bool = _setting("Files", "", "Send files that hold a secret, if DEST is not public.", False)
 
     delete_local: bool = _setting(
         "This machine", "", "Delete local checkpoints that are good, or replaced, on the Hub.", False

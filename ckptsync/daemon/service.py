@@ -28,6 +28,7 @@ from ckptsync.report import status
 from ckptsync.results import Progress
 from ckptsync.run import provenance
 from ckptsync.source.ready.readiness import Training
+from ckptsync.store import hub
 from ckptsync.store.hub import movers
 from ckptsync.store.hub.movers import LEAST_MEMORY, Movers
 from ckptsync.util import text
@@ -53,6 +54,7 @@ class Daemon:
         """Returns the exit code."""
         try:
             self._configure(self._load())
+            self._warn_of_a_login_that_expires()
             trainer = _start_trainer(self._command) if self._command else None
             self._notifier.send("READY=1")
             asked_to_stop = self._serve_beside(trainer) if trainer else self._serve()
@@ -63,6 +65,12 @@ class Daemon:
         finally:
             self._workers.close()
             self._webhook.flush(3)
+
+    def _warn_of_a_login_that_expires(self) -> None:
+        # A token that cannot be had is for the workers to report, since they try again.
+        with contextlib.suppress(Error):
+            if why := hub.why_it_will_expire():
+                log.warning("the token will not last", cause=why)
 
     def _serve(self) -> bool:
         """Returns once a signal has asked for the end."""

@@ -3,6 +3,7 @@
 import html
 import json
 import queue
+import re
 import threading
 import time
 import urllib.request
@@ -17,8 +18,11 @@ from ckptsync.model.record import fingerprint
 from ckptsync.model.standing import problem_of
 from ckptsync.report.status import RunStatus
 from ckptsync.run.events import Event, Judged, NewLine, WentBack
-from ckptsync.util import state, text
+from ckptsync.util import secrets, state, text
 from ckptsync.util.log import log
+
+_DISCORD_LINK = re.compile(r"[\\\[\]<]|(?<=http):|(?<=https):", re.IGNORECASE)
+"""What a backslash must go before, so that no link is made of the text."""
 
 
 class Webhook:
@@ -53,7 +57,7 @@ class Webhook:
         if status.behind:
             waited = text.duration(time.time() - (status.waiting_since or 0))
             now["behind"] = f"a checkpoint has waited {waited} for a good copy. {status.error or ''}".strip()
-        for problem in status.of_kind("gone", "marked bad"):
+        for problem in status.of_kind("gone", "marked bad", "stuck"):
             now[problem.kind] = str(problem.as_error(status.dest))
         if isinstance(worker.error, NeedsPerson):
             now["needs a person"] = str(worker.error)
@@ -76,9 +80,10 @@ class Webhook:
 
     def _post(self, dest: str, event: str, message: str) -> None:
         if self.url and self._queue.qsize() < 100:
-            line = text.printable(f"ckptsync {dest}: {message}")[:1900]
-            # Slack reads `text` and Discord `content`. Neither may take a checkpoint's name for a mention.
-            body = {"text": html.escape(line, quote=False), "content": line, "allowed_mentions": {"parse": []}}
+            line = text.printable(secrets.redacted(f"ckptsync {dest}: {message}"))[:1900]
+            # Slack reads `text` and Discord `content`. Neither may take a checkpoint's name for a mention or a link.
+            content = _DISCORD_LINK.sub(r"\\\g<0>", line)[:2000]
+            body = {"text": html.escape(line, quote=False), "content": content, "allowed_mentions": {"parse": []}}
             self._queue.put((self.url, {**body, "event": event, "run": dest}))
 
     def _deliver_for_ever(self) -> None:

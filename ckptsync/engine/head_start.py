@@ -10,13 +10,11 @@ from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.errors import Cancelled
 from ckptsync.model.manifest import Payload
-from ckptsync.run import Run
+from ckptsync.run import Run, screening
 from ckptsync.run.upload import Sender
-from ckptsync.source import secrets
 from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.source.spool import Spool
-from ckptsync.store import hub
 from ckptsync.store.hub import Control
 from ckptsync.util.threads import in_background
 
@@ -77,7 +75,7 @@ class HeadStart:
         sample_hash = local.files.sample_hash(with_names=not local.candidate.one_file)
         if any(entry.sample_hash == sample_hash for entry in run.ledger.checkpoints.values()):
             return {}
-        files = secrets.without_secrets(local.candidate, local.files.in_its_folder(), hub.current_token(), self._notes)
+        files = screening.what_may_leave(run, local.candidate, local.files.in_its_folder(), self._notes)
         run.store.create(run.settings.public)
         control, sender = (
             Control(self._cancel, lambda done: self._meter(done)),

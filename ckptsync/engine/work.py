@@ -27,12 +27,10 @@ from ckptsync.model import packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import Verdict
-from ckptsync.run import Task, download, pruning, upload, verdicts
+from ckptsync.run import Task, download, pruning, screening, upload, verdicts
 from ckptsync.run.events import Changed
-from ckptsync.source import secrets
 from ckptsync.source.candidate import Files
 from ckptsync.source.spool import Spool
-from ckptsync.store import hub
 from ckptsync.store.hub import Vanished
 from ckptsync.util import text
 
@@ -122,7 +120,7 @@ class Work:
     def _remedy(self, job: CheckpointJob, assignment: Assignment, error: Vanished | QuotaFull) -> Report:
         retry = assignment.situation.retries.get(job.key)
         if retry and retry.outcome is Outcome.REMEDIED:
-            raise self._room_needed(job.entry) if isinstance(error, QuotaFull) else error
+            raise self._room_needed(job.entry, error) if isinstance(error, QuotaFull) else error
         if isinstance(error, Vanished):
             self._run.store.transfers.forget()
         else:
@@ -130,10 +128,11 @@ class Work:
                 pruning.prune(self._run, assignment.task)
         return Report(Outcome.REMEDIED, error)
 
-    def _room_needed(self, entry: Entry) -> QuotaFull:
+    def _room_needed(self, entry: Entry, error: QuotaFull) -> QuotaFull:
         kept = packs.storage(self._run.ledger.listed())
+        cause = error.cause if "may be full" in error.cause else "The Hub's storage quota is full"
         return QuotaFull(
-            f"The Hub's storage quota is full: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
+            f"{cause}: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
             f"beside the {text.size(kept)} that is kept, since keeping N needs room for N + 1; "
             "raise the quota or keep fewer."
         )
@@ -175,7 +174,7 @@ class Work:
         if local.files.elsewhere and isinstance(job, Upload):
             self._notes.add(f"{local.name} is sent without the state that lies outside it, as it is not in the spool")
         files = local.files if isinstance(job, Compare) else local.files.in_its_folder()
-        return secrets.without_secrets(local.candidate, files, hub.current_token(), self._notes)
+        return screening.what_may_leave(self._run, local.candidate, files, self._notes)
 
     def _upload(self, job: Upload, assignment: Assignment) -> Report:
         files = self._files(job, assignment)

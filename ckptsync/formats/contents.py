@@ -48,7 +48,7 @@ def values(path: Path) -> dict[str, Scalar]:
     """The scalars in a JSON or torch file by dotted name, shallowest first. Empty if it cannot be read."""
     try:
         with File(path) as file:
-            kind = _format(file)
+            kind = format_of(file)
             if kind == "json" or (kind is None and file.head(1) == b"{"):
                 return _scalars(tree.leaves(json_file.parse(file)))
             found = _scalars(saved.scalars()) if (saved := _torch_file(file, kind)) else {}
@@ -65,7 +65,7 @@ def optimizer_step(values: Mapping[str, Scalar]) -> int | None:
 
 def tensors(file: File) -> list[Tensor]:
     """Raises `Unsupported` unless safetensors or torch wrote the file."""
-    kind = _format(file)
+    kind = format_of(file)
     if kind == "safetensors":
         return safetensors.tensors(file)
     if saved := _torch_file(file, kind):
@@ -79,7 +79,7 @@ def is_text(head: bytes) -> bool:
     return not (is_binary or any(start.startswith(head) for start in (zips.MAGIC, hdf5.MAGIC, *PICKLE_STARTS)))
 
 
-def _format(file: File) -> Format | None:
+def format_of(file: File) -> Format | None:
     name, head = file.path.name, file.head(32)
     if name.endswith(".json"):
         return "json"
@@ -108,17 +108,17 @@ def _format(file: File) -> Format | None:
 
 
 def _inspect(file: File) -> Contents:
-    match _format(file):
+    match format_of(file):
         case "json":
             return _needing(dict.fromkeys(json_file.named_files(file.path.name, json_file.parse(file))))
         case "metadata":
             sizes: dict[str, int | None] = {}
-            for item in dcp.items(file):
+            for item in (items := dcp.items(file)):
                 sizes[item.shard] = max(sizes.get(item.shard) or 0, item.offset + item.length)
-            return _needing(sizes)
-        case "shard" if dcp.is_plain(file):
+            return _needing(sizes | {item.shard: None for item in items if item.is_named})
+        case "shard":
             # It can be shown torn, but only the metadata knows whether more items are to come.
-            dcp.item_ending_at(file, file.size)
+            dcp.named_tensors(file)
         case "safetensors":
             safetensors.tensors(file)
             return Contents(proved=True)

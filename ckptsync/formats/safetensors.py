@@ -20,17 +20,18 @@ _DTYPES = {
 }
 
 
-def tensors(file: File) -> list[Tensor]:
-    length = int.from_bytes(file.read(0, 8, "its header"), "little")
+def tensors(file: File, start: int = 0) -> list[Tensor]:
+    """`start` is where the format begins in the file."""
+    length = int.from_bytes(file.read(start, 8, "its header"), "little")
     if length > _FORMAT_LIMIT:
         raise Torn("has a damaged header")
     try:
-        header = json.loads(file.read(8, length, "its header"))
+        header = json.loads(file.read(start + 8, length, "its header"))
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
         raise Torn("has a damaged header")
-    end = 8 + length
+    end = start + 8 + length
     found = [_tensor(name, entry, end) for name, entry in header.items() if name != "__metadata__"]
     for tensor in sorted(found, key=lambda tensor: (tensor.start, tensor.length)):
         if tensor.start != end:

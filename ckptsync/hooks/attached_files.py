@@ -8,10 +8,9 @@ from pathlib import Path
 from ckptsync.config import Settings
 from ckptsync.model.ledger import Written
 from ckptsync.model.manifest import Payload, carried
-from ckptsync.run import Run, Task, download
-from ckptsync.source import attachments, secrets
+from ckptsync.run import Run, Task, download, screening
+from ckptsync.source import attachments
 from ckptsync.source.notes import Notes
-from ckptsync.store import hub
 from ckptsync.store.hub import Change, Control
 from ckptsync.util import scratch
 
@@ -52,8 +51,11 @@ class Attachments:
             for number, (name, path) in enumerate(files.items()):
                 with self._unless_it_fails(name):
                     attachments.snapshot(path, copy := folder / str(number))
-                    unchanged = (stored := run.ledger.attached.get(name)) and download.matches(copy, stored)
-                    if not unchanged and not secrets.noted(copy, name, hub.current_token(), self._notes):
+                    if (stored := run.ledger.attached.get(name)) and download.matches(copy, stored):
+                        continue
+                    if secret := screening.forbidden_in(run, copy, name):
+                        self._notes.add(screening.left_out(name, secret))
+                    else:
                         copies[name] = copy
             payloads = run.store.upload(copies, Control(task.cancel), largest_blob=_LARGEST_BLOB) if copies else {}
             return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}

@@ -91,3 +91,4 @@ def _of_a_shard(file: File, name: str, items: Mapping[tuple[str, int], dcp.Item]
         for tensor in tensors:
             known_as = item.name if item else f"{name} {number}"
             yield tensor._replace(name=f"{known_as} {tensor.name}"), item.corner if item else ()
+    yield from ((tensor._replace(name=f"{name} {tensor.name}"), ()) for tensor in dcp.named_tensors(file))

@@ -1,8 +1,6 @@
 """Puts fetched files where they belong, complete or not at all, and as their trainer left them. Nothing is deleted."""
 
 import contextlib
-import fcntl
-import itertools
 import os
 import re
 import shutil
@@ -12,14 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptsync import formats
-from ckptsync.errors import BadCheckpoint, UsageError
+from ckptsync.errors import BadCheckpoint
 from ckptsync.model import naming
 from ckptsync.model.destination import storable
 from ckptsync.model.manifest import Save
-from ckptsync.model.record import fingerprint
+from ckptsync.restore.staging import STAGING
 from ckptsync.source import takeovers, trainers
+from ckptsync.util import owners
 
-_STAGING = ".ckptsync-pull-"
 _SET_ASIDE = ".ckptsync-set-aside"
 
 
@@ -28,41 +26,7 @@ def files_in(folder: Path) -> set[str]:
     paths = (
         path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()
     )
-    return {path for path in paths if not path.startswith((_STAGING, ".cache/"))}
-
-
-@contextlib.contextmanager
-def staging_for(folder: Path, part: str) -> Iterator[Path]:
-    """A folder that survives an interruption. All the ranks of a job may ask for it at once, and take turns."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file; choose an empty or a new folder.")
-    fixed = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
-    home = (folder if fixed else folder.parent) / f"{_STAGING}{fingerprint(folder.name + part)}"
-    if link := next((path for path in (home, home / "lock", home / "files") if path.is_symlink()), None):
-        raise UsageError(f"{link} is a link where ckptsync keeps unfinished files; delete it.")
-    for tries in itertools.count():
-        with contextlib.ExitStack() as stack:
-            try:
-                home.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context((home / "lock").open("a"))
-            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
-                # The rank before us may be clearing it away just now.
-                if tries < 100:
-                    continue
-                raise UsageError(f"{folder} cannot be made ({error.strerror}); choose another folder.") from None
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if not os.fstat(lock.fileno()).st_nlink:
-                continue
-            (files := home / "files").mkdir(exist_ok=True)
-            finished = False
-            try:
-                yield files
-                finished = True
-            finally:
-                if finished or not any(files.glob("*")):
-                    shutil.rmtree(home, ignore_errors=True)
-            return
+    return {path for path in paths if not path.startswith((STAGING, ".cache/"))}
 
 
 def move_in(staging: Path, folder: Path, names: Collection[str]) -> None:
@@ -166,5 +130,5 @@ def trainers_best(folder: Path) -> Path | None:
 
 def _write(path: Path, content: bytes) -> None:
     """It is written even if it says the same, since it must be no older than the files that it vouches for."""
-    (draft := path.with_name(f".{path.name}.{os.getpid()}.tmp")).write_bytes(content)
+    (draft := path.with_name(f".{path.name}.{owners.new_name()}.tmp")).write_bytes(content)
     draft.replace(path)

@@ -13,6 +13,7 @@ from ckptsync.model import lines, retention
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
 from ckptsync.multinode import join, parts
+from ckptsync.restore.staging import LostItsTurn
 from ckptsync.run import Run, Task, auditing, download, rules, verdicts
 from ckptsync.source.discover import names
 
@@ -177,6 +178,8 @@ class Choice:
                 if objection := self._objection(run, entry, is_meant=is_meant):
                     raise BadCheckpoint(objection)
                 return use(entry, [*notes, *self._other_lines(run, entry), *passed_over.values()])
+            except LostItsTurn:
+                continue
             except BadCheckpoint as error:
                 passed_over[entry.folder] = error.cause
                 run.log.warning("passed over", checkpoint=entry.name, reason=passed_over[entry.folder])

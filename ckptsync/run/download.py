@@ -114,7 +114,8 @@ def _fetch_to_disk(run: Run, task: Task, entry_name: str, folder: str, wanted: M
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def arrived(name: str, sha256: str) -> None:
-        if sha256 == wanted[name].payload.sha256:
+        # The hash is of the bytes as they passed. Only a file of their length holds nothing else.
+        if (sha256, _size(paths[name])) == (wanted[name].payload.sha256, wanted[name].payload.bytes):
             del left[name]
         else:
             paths[name].unlink(missing_ok=True)
@@ -125,9 +126,13 @@ def _fetch_to_disk(run: Run, task: Task, entry_name: str, folder: str, wanted: M
     return next(iter(left), None)
 
 
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None
+
+
 def matches(path: Path, payload: Payload) -> bool:
     """Whether the file has the payload's size and sha256."""
-    if not path.is_file() or path.stat().st_size != payload.bytes:
+    if _size(path) != payload.bytes:
         return False
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest() == payload.sha256

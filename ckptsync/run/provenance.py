@@ -45,7 +45,8 @@ def of_trainer(command: Sequence[str]) -> Segment:
 def with_history(run: Run, ledger: Ledger, save: Save, segment: Segment | None) -> Ledger:
     """The ledger, once it knows which job saved this checkpoint and what the run started from."""
     ledger = ledger.replace(started_from=ledger.started_from or _origin(run, ledger))
-    if not segment or save.saved_at < segment.began_at:
+    # Some disks keep whole seconds.
+    if not segment or save.saved_at + (save.saved_at % 1 == 0) < segment.began_at:
         return ledger
     key = iso(segment.began_at)
     if key not in ledger.segments:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 import time
 from collections import deque
@@ -21,6 +22,7 @@ from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
 from ckptsync.store import hub
 from ckptsync.store.hub import Change, Control, Edit, Movers
+from ckptsync.util import secrets
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
 
@@ -163,7 +165,9 @@ class Run:
     def _with_flags(self, ledger: Ledger) -> Ledger:
         if not self._sets_rules or (self._flags_are_stored and ledger.rules.changed_at):
             return ledger
-        changed, labels = rules.with_flags(ledger, self.settings), ledger.labels | self.settings.label
+        changed = rules.with_flags(ledger, self.settings)
+        # The stored ones too, as an earlier release did not search them.
+        labels = dict(itertools.starmap(_without_secrets, (ledger.labels | self.settings.label).items()))
         if (changed, labels) == (ledger.rules, ledger.labels):
             return ledger
         return ledger.replace(rules=changed.replace(changed_at=time.time()), labels=labels)
@@ -191,6 +195,16 @@ class Run:
         files = {path: data for path, data in files.items() if path not in foreign}
         hashes = change.ledger.card | {path: blob_payload(data) for path, data in files.items()}
         return dataclasses.replace(change, ledger=change.ledger.replace(card=hashes), put={**change.put, **files})
+
+
+@functools.lru_cache(maxsize=256)
+def _without_secrets(key: str, value: str) -> tuple[str, str]:
+    """A label's key can be what shows its value to be a password."""
+    token, before = hub.current_token() or "\0", f"{key}={value}"
+    if (after := secrets.redacted(before.replace(token, "<secret>"))) == before:
+        return key, value
+    log.warning("left a secret out of a label", label=(key := secrets.redacted(key)))
+    return key, after.removeprefix(f"{key}=")
 
 
 def _edited_folders(stored: Ledger, change: Change) -> dict[str, Verdict | None]:

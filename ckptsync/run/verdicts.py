@@ -23,7 +23,7 @@ from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run, Task
 from ckptsync.store.hub import Change
 from ckptsync.store.hub.store import Edit
-from ckptsync.util import cores
+from ckptsync.util import cores, secrets
 from ckptsync.util.threads import in_background
 
 _NO_PASS = Forward(outcome="skipped", reason="no node ran it on all of its files; `ckptsync verify` does")
@@ -124,6 +124,9 @@ class Checks:
         environment = self._throttle.applied_to(dict(os.environ))
         subject = self._subject
         result = forward(subject.folder, list(subject.model), self._options, stop, environment, subject.beside)
+        # A loader's error may quote anything, and these two are stored.
+        said = {"reason": result.reason, "why_not_the_gpu": result.why_not_the_gpu}
+        result = result.replace(**{key: secrets.redacted(words) for key, words in said.items() if words})
         if result.why_not_the_gpu:
             self._log.warning("ran on the CPU", checkpoint=self._name, cause=result.why_not_the_gpu)
         return result
@@ -204,6 +207,12 @@ def as_good(run: Run, change: Change, suspect: Entry, *, accepted: bool = False)
 def record(run: Run, entry: Entry, verdict: Verdict, *, anew: bool = False) -> Entry:
     """Stores the verdict, and returns the entry as it is then."""
     return run.update(recording(run, entry, verdict, anew=anew), tidy=True).checkpoints.get(entry.folder, entry)
+
+
+def as_if_recorded(run: Run, entry: Entry, verdict: Verdict) -> Entry:
+    """The entry as `record` would return it, for a token that can only read."""
+    change = recording(run, entry, verdict, anew=True)(run.ledger)
+    return change.ledger.checkpoints[entry.folder] if change else entry
 
 
 def recording(run: Run, entry: Entry, verdict: Verdict, *, anew: bool = False) -> Edit:

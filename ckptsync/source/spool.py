@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import shutil
@@ -21,6 +22,7 @@ from ckptsync.source.bases import Bases
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.discover import names, series
 from ckptsync.source.discover.found import FileStat
+from ckptsync.util import scratch
 
 _ORPHANED_AFTER = 3600
 _COPY, _COPY_BLOCK = "copying", 16 << 20
@@ -61,6 +63,8 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
     if chosen:
         if chosen.resolve().is_relative_to(source):
             raise UsageError(f"The spool {chosen} is inside the source, which would upset the trainer; move it out.")
+        if _what_works_in(chosen) == (False, False) and os.access(_nearest(chosen), os.W_OK):
+            raise UsageError(f"Files cannot be renamed in {chosen}, as in a mounted bucket; give --spool another.")
         return chosen
     device = _device(source)
     if _device(state) != device:
@@ -70,9 +74,15 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
                 # In a folder that all may write to, another user could have taken the name.
                 ours = not os.path.lexists(home) or home.lstat().st_uid == os.getuid()
                 usable = folder.stat().st_dev == device and os.access(folder, os.W_OK) and ours
-                if usable and not any(map(_is_trainers, (folder, inner, *folder.iterdir()))):
+                usable = usable and not any(map(_is_trainers, (folder, inner, *folder.iterdir())))
+                if usable and all(_what_works_in(home)):
                     return home
-    return state / "spool"
+    return (state if any(_what_works_in(state)) else scratch.elsewhere() or state) / "spool"
+
+
+@functools.cache
+def _what_works_in(folder: Path) -> tuple[bool, bool]:
+    return scratch.has_links_and_renames(_nearest(folder))
 
 
 def _is_trainers(path: Path) -> bool:
@@ -81,7 +91,12 @@ def _is_trainers(path: Path) -> bool:
 
 
 def _device(path: Path) -> int:
-    return next(folder for folder in (path, *path.parents) if os.path.exists(folder)).stat().st_dev  # noqa: PTH110
+    return _nearest(path).stat().st_dev
+
+
+def _nearest(path: Path) -> Path:
+    """The folder itself, or the first above it that exists."""
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
 
 
 class Spool:
@@ -185,7 +200,7 @@ class Spool:
     def excess(self, held: int, adding: int, checkpoint: int) -> int:
         """By how many bytes the spool would be past its cap, or the disk past its floor."""
         try:
-            disk = shutil.disk_usage(next(f for f in (self.folder, *self.folder.parents) if f.exists()))
+            disk = shutil.disk_usage(_nearest(self.folder))
         except OSError:
             return adding
         cap = disk.total // 4 if self._cap is None else self._cap

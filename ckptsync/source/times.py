@@ -3,10 +3,12 @@
 import ctypes
 import itertools
 import os
+import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptsync.config import tuning
 from ckptsync.source.discover.found import FileStat, Found
 
 PAUSE = 0.5
@@ -20,6 +22,10 @@ LONG_PAUSE = 60
 
 MOST_SKEW = 2 * 86400
 """How far a disk's clock may be ahead of ours. A time beyond that is no time at all."""
+
+_RANKS_SKEW = 5
+"""Seconds. A save that is written over the last one comes much later than this."""
+_OF_A_RANK = re.compile(r"\.distcp$|rank|shard|-of-|_\d+\.\w+$")
 
 _SLOW, _FAST = 20e6, 200e6
 """A disk's speed in bytes per second, for where the time of a file's birth is not known."""
@@ -54,6 +60,12 @@ def save_began_at(found: Found) -> float:
         if (file := found.files[path]).modified_at >= began - LONG_PAUSE:
             began = min(began, began_at(found.path(path), file.size, file.modified_at))
     return began
+
+
+def is_after(path: str, file: FileStat, marker_written_at: float) -> bool:
+    """Whether the file was written after a marker. A rank's may have the time of another machine, in whole seconds."""
+    allowed = max(_RANKS_SKEW, tuning.seconds("clock_skew")) if _OF_A_RANK.search(path) else 0
+    return file.modified_at > marker_written_at + allowed
 
 
 def in_one_burst(files: Iterable[FileStat], pause: float = LONG_PAUSE) -> bool:

@@ -70,6 +70,14 @@ def plain(pattern: str) -> str:
     return pattern.replace("\\", "").replace("|", " or ")
 
 
+def _each_rank_has_its_metadata(_: Facts, paths: Collection[str]) -> str | None:
+    """Ranks that save without talking to one another each end with a metadata file of their own."""
+    ranks = {int(path.split("_")[2]) for path in matching(r"__\d+_\d+\.distcp", paths)}
+    lacking = (f"__{rank}.metadata" for rank in range(max(ranks, default=0) + 1))
+    name = next((name for name in lacking if name not in paths), None)
+    return f"DCP has not written {name} yet" if name and ".metadata" not in paths else None
+
+
 def _deepspeed_facts(folder: Path, paths: Collection[str]) -> Facts:
     models = matching(DEEPSPEED_STATES, paths)
     state = formats.values(folder / models[0]) if models else {}
@@ -157,6 +165,7 @@ LAYOUTS = (
         r"[^/]*\.distcp|(__\d+)?\.metadata",
         markers=(r"(__\d+)?\.metadata",),
         vouches_for=r"[^/]*\.distcp",
+        check=_each_rank_has_its_metadata,
         is_format=True,
     ),
     TrainerLayout(
@@ -251,7 +260,7 @@ ENCLOSES = f"{_ENCLOSING}|{_PIECES}|{_COMPONENT}|{_MODULE}|{INTERMEDIATE}"
 """A folder with such a file is one checkpoint, subfolders and all."""
 
 ONE_MODEL = (
-    rf"{_ENCLOSING}|{_TRAINER}|\.metadata|(.*-of-\d+|optim(izer)?){_TENSORS}"
+    rf"{_ENCLOSING}|{_TRAINER}|(__\d+)?\.metadata|(.*-of-\d+|optim(izer)?){_TENSORS}"
     r"|(pytorch_|adapter_|diffusion_pytorch_)?model\.(safetensors|bin)"
 )
 """Such a file shows that the files around it are the pieces of one save."""

@@ -22,5 +22,6 @@ class HubSettings:
     shards_v2: bool = False  # uploads are registered through /v2/shards, which reports a failure with status 200
     reads_uncommitted: bool = True  # off: a file that no commit or bucket names yet gets 403 by its Xet hash
     lists_tags_by_id: bool = True  # off: the id that `refs` gives for a tag is the tag's own, and names no tree
-    orgs: str = ""  # the user's organizations, with commas between them
+    orgs: str = ""  # the user's organizations, each with a role other than write if need be: "acme,lab=no_access"
+    oauth: bool = False  # the token is a browser login's
     scopes: str = ""  # if set, the token is fine-grained: "me=repo.content.read+repo.write,acme/model="

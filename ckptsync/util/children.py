@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from ckptsync.errors import Cancelled
+from ckptsync.util import memory
 
 _LINGER_SECONDS = 2
+_LOOK_EVERY = 0.05
 
 
 def leave_sigterm_to_the_parent() -> None:
@@ -29,12 +31,16 @@ class ChildDied(Exception):
     """The message says how."""
 
 
+class GaveBackMemory(ChildDied):
+    """It was ended, since the trainer might have been otherwise."""
+
+
 class Child:
     """One process, and the pipes to it. A wait for its answer ends when `cancel` is set."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cancel: threading.Event, nice: int) -> None:
         self.cancel = cancel
-        self._unread = b""
+        self._unread, self._looked_at = b"", 0.0
         # In memory, since a full disk must not stop a transfer.
         self._stderr = os.fdopen(os.memfd_create("stderr"), "w+b")
         # A session of its own keeps the terminal's Ctrl-C away, so that the parent decides when it ends.
@@ -71,7 +77,8 @@ class Child:
                 raise Cancelled
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if select.select([self._output], [], [], 0.1)[0]:
+            self._give_way_to_the_trainer()
+            if select.select([self._output], [], [], _LOOK_EVERY)[0]:
                 if not (data := os.read(self._output.fileno(), 1 << 20)):
                     raise self._died()
                 self._unread += data
@@ -111,6 +118,14 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _give_way_to_the_trainer(self) -> None:
+        """In a container the kernel would not pick this process out, but kill them all."""
+        if time.monotonic() - self._looked_at >= _LOOK_EVERY:
+            self._looked_at = time.monotonic()
+            if not memory.spare():
+                self.close()
+                raise GaveBackMemory("the machine's memory was nearly used up")
 
     def _died(self) -> ChildDied:
         code = self._process.wait()

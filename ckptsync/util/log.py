@@ -5,9 +5,11 @@ import logging
 import structlog
 from structlog.typing import EventDict, WrappedLogger
 
+from ckptsync.util.secrets import redacted
+
 
 def _as_record(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
-    fields = {key: value for key, value in event.items() if value is not None}
+    fields = {key: redacted(v) if isinstance(v, str) else v for key, v in event.items() if v is not None}
     line = " ".join(str(value) if key == "event" else f"{key}={value!r}" for key, value in reversed(fields.items()))
     return {"msg": line, "exc_info": fields.pop("exc_info", None), "extra": {"fields": fields}}
 

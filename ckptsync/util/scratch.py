@@ -6,11 +6,15 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ckptsync.util import owners
+
 _ROOM = 50_000_000
 _PREFIX = "verify-"
+_LONGEST_USE = 3 * 86400
 
 
 def has_room(folder: Path, size: int = 0) -> bool:
@@ -43,24 +47,33 @@ def small_folder(size: int = 0) -> Iterator[Path]:
 def download_folder(home: Path) -> Iterator[Path]:
     """A temporary folder that goes even if this process is killed.
 
-    A shell waits for that and deletes it. If the shell is killed too, the next call finds the folder unlocked.
+    A shell waits for that and deletes it. If the shell is killed too, a later call does. `home` may be shared, so that
+    takes only what is of a process known to have died, or has lain there for longer than any download lasts.
     """
     home.mkdir(parents=True, exist_ok=True)
     for earlier in home.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), locked(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            if any(earlier.iterdir()):
+        with contextlib.suppress(OSError):
+            if owners.has_died(earlier.name) or time.time() - earlier.stat().st_mtime > _LONGEST_USE:
                 shutil.rmtree(earlier)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home))
+    (folder := home / f"{_PREFIX}{owners.new_name()}").mkdir(mode=0o700)
     # A transfer may write for a moment longer than its parent lives.
     wait_and_delete = ["sh", "-c", 'read _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }', str(folder)]
     quiet = subprocess.DEVNULL
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            subprocess.Popen(wait_and_delete, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
-        )
-        with contextlib.suppress(OSError):
-            stack.enter_context(locked(folder, fcntl.LOCK_SH))
+    with subprocess.Popen(wait_and_delete, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
         yield folder
+
+
+def has_links_and_renames(folder: Path) -> tuple[bool, bool]:
+    """Tries both in this folder, which must exist. A mounted bucket has neither."""
+    first, link, renamed = (folder / f".ckptsync-{owners.new_name()}" for _ in range(3))
+    for step in (lambda: first.touch(), lambda: os.link(first, link), lambda: first.rename(renamed)):
+        with contextlib.suppress(OSError):
+            step()
+    found = os.path.lexists(link), os.path.lexists(renamed)
+    for path in (first, link, renamed):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return found
 
 
 @contextlib.contextmanager

@@ -7,11 +7,10 @@ import json
 import os
 import socket
 import tempfile
-import threading
 from pathlib import Path
 from typing import IO, Any
 
-from ckptsync.util import scratch
+from ckptsync.util import owners, scratch
 
 
 def home() -> Path:
@@ -36,7 +35,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def save(path: Path, value: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    draft = path.with_name(f".{path.name}.{owners.new_name()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps(value))

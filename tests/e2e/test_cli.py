@@ -45,7 +45,7 @@ def test_pull_into_the_current_folder(hub, out, tmp_path):
         ("push out me/run --keep-best 1 --metric acc", 2, "--mode max"),
         ("prune me/run --keep -1", 2, "1 or more"),
         ("pull me/run back --step 1 --best", 2, "only one"),
-        ("mark me/run x verified", 2, "ok, keep, bad or clear"),
+        ("mark me/run x verified", 2, "ok, keep, bad, last-good or clear"),
         ("push out me/run", 3, "no checkpoint in"),
         ("pull me/run back", 3, "holds no checkpoint"),
         ("list me/run", 3, "holds no checkpoint"),

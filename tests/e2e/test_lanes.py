@@ -155,5 +155,5 @@ def test_a_rejection_reaches_the_webhook_once_though_the_squash_fails(hub, out, 
     hub.faults()
     daemon.wait_for("recovered")
     assert (daemon.stop(), steps("me/run")) == (0, [3, 1])
-    assert ["checkpoint-3" in body["text"] for body in received if body["event"] == "rejected"] == [False, True]
+    assert ["checkpoint-3" in body["text"] for body in received if body["event"] == "rejected"] == [False]
     assert len(daemon.seen("rejected")) == 2

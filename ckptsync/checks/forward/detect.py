@@ -30,7 +30,7 @@ WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.b
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _SHARDS: dict[Kind, str] = {
-    "dcp": r"\.metadata",
+    "dcp": r"(__0)?\.metadata",
     "zero": r"(zero_pp_rank_0_)?mp_rank_00_model_states\.pt",
     "ranks": r"model_world_size_\d+_rank_0\.pt|pytorch_model_fsdp(_0)?\.bin",
 }

@@ -10,18 +10,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptsync.checks.forward.options import Options
-from ckptsync.checks.forward.worker.protocol import BUSY, proc_bytes
+from ckptsync.checks.forward.worker.protocol import BUSY
 from ckptsync.errors import Cancelled
-from ckptsync.util import scratch
+from ckptsync.util import memory, scratch
 
-_CGROUP_V1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
-_CGROUP_V2 = "sys/fs/cgroup", "memory.max", ("anon", "shmem")
 GIB = 1 << 30
 CONTEXT = GIB
 """What a CUDA context and its libraries' workspaces take, apart from any tensor."""
 WORTHWHILE = GIB
 USUAL_CAP = 4 * GIB
 """A card that is idle now may be a job's that is starting, or is between two phases."""
+LIBRARIES = {"cpu": 3 * GIB // 4, "cuda": 5 * GIB // 2}
+"""The host's memory that torch and transformers take, before any tensor."""
+_FEWEST_TENSORS = GIB // 16
+_NOT_SUPPORTED = 3
+"""NVML's code for that."""
+TOO_LITTLE_MEMORY = "this machine has too little memory for a forward pass just now"
 _MIG = "the GPU is in MIG mode, where a slice's free memory cannot be read"
 
 
@@ -55,7 +59,7 @@ def _gpu(index: int) -> Gpu:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = _memory_of(handle)
         # In exclusive mode, a context of ours would lock out a trainer that is restarting.
         shareable = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_DEFAULT
     except pynvml.NVMLError:
@@ -65,30 +69,24 @@ def _gpu(index: int) -> Gpu:
     with contextlib.suppress(pynvml.NVMLError):
         # Under MIG, the whole card's free memory says nothing about the slice that CUDA would use.
         has_mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-    return Gpu(uuid, name, memory.total, memory.free, shareable and not has_mig, has_mig)
+    return Gpu(uuid, name, total, free, shareable and not has_mig, has_mig)
+
+
+def _memory_of(handle: object) -> tuple[int, int]:
+    """In all, and free. A GPU that shares the host's memory, as in a DGX Spark, has no figures of its own."""
+    import pynvml
+
+    try:
+        figures = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if getattr(error, "value", None) != _NOT_SUPPORTED:
+            raise
+        return memory.total(), memory.available()
+    return figures.total, figures.free
 
 
 def has_rocm(root: Path = Path("/")) -> bool:
     return (root / "dev/kfd").exists()
-
-
-def host_memory(root: Path = Path("/")) -> int:
-    """What is available under every cgroup limit above this process, such as a SLURM job's or a container's."""
-    available = proc_bytes(root / "proc/meminfo", "MemAvailable")
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount, limit, kinds = _CGROUP_V1 if controllers else _CGROUP_V2
-            for group in (own := Path(path.lstrip("/")), *own.parents):
-                folder = root / mount / group
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    # The group's own figure of its use would count the page cache, which the kernel gives back.
-                    used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    room = int((folder / limit).read_text()) - sum(int(used.get(kind, 0)) for kind in kinds)
-                    available = min(available, max(room, 0))
-    return available
 
 
 @dataclass(frozen=True)
@@ -109,14 +107,14 @@ class Unavailable:
 
 def place(options: Options) -> Placement | Unavailable:
     if options.device == "cpu":
-        return choose(options, [], host_memory())
+        return choose(options, [], memory.spare())
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     why_none = None
     if "MIG-" in (setting or ""):
         why_none = _MIG
     elif has_rocm():
         why_none = "the GPUs here are AMD's, and ROCm is not supported"
-    return choose(options, visible(gpus(), setting), host_memory(), why_none)
+    return choose(options, visible(gpus(), setting), memory.spare(), why_none)
 
 
 def grant(gpu: Gpu, options: Options, least: int, most: int) -> int | Unavailable:
@@ -174,16 +172,20 @@ def choose(
     options: Options, gpus: Sequence[Gpu], host_available: int, why_none: str | None = None
 ) -> Placement | Unavailable:
     """The emptiest of the visible GPUs that has room, else the CPU if `options` allow it."""
-    host = min(host_available // 2, options.memory or host_available)
+    half = min(host_available // 2, options.memory or host_available)
+    host = {kind: min(half, host_available - size) for kind, size in LIBRARIES.items()}
+    fits = {kind for kind, size in LIBRARIES.items() if host_available - size >= _FEWEST_TENSORS}
+    too_little = Unavailable(f"{TOO_LITTLE_MEMORY}, with {host_available / GIB:.1f} GiB to spare", retry=True)
     kind, _, number = options.device.partition(":")
     asked = {index: gpu for index, gpu in enumerate(gpus) if kind != "cpu" and (not number or int(number) == index)}
     usable = {index: gpu for index, gpu in asked.items() if gpu.shareable}
     why: Unavailable | None = Unavailable(why_none) if why_none else None
     if usable:
         index, gpu = max(usable.items(), key=lambda item: _room(item[1]))
-        if _room(gpu) >= WORTHWHILE:
-            return Placement(f"cuda:{index}", min(_room(gpu), options.memory or USUAL_CAP), host, gpu)
-        why = Unavailable(f"{BUSY}, with {gpu.free / GIB:.1f} GiB free", retry=True)
+        if _room(gpu) >= WORTHWHILE and "cuda" in fits:
+            return Placement(f"cuda:{index}", min(_room(gpu), options.memory or USUAL_CAP), host["cuda"], gpu)
+        busy = Unavailable(f"{BUSY}, with {gpu.free / GIB:.1f} GiB free", retry=True)
+        why = busy if "cuda" in fits else too_little
         if all(_room(replace(card, free=card.total)) < WORTHWHILE for card in usable.values()):
             why = Unavailable("the GPU is too small to share")
     elif asked:
@@ -192,7 +194,8 @@ def choose(
             _MIG if has_mig else "the GPU cannot be shared, as it is in exclusive mode or gives no figures"
         )
     if kind != "cuda":
-        return Placement("cpu", host, host, why_not_the_gpu=why.reason if why else None)
+        on_the_cpu = Placement("cpu", host["cpu"], host["cpu"], why_not_the_gpu=why.reason if why else None)
+        return on_the_cpu if "cpu" in fits else too_little
     return why or Unavailable(f"no GPU is visible as {options.device}")
 
 

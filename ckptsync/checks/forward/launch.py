@@ -16,7 +16,7 @@ from ckptsync.checks.forward.options import Options
 from ckptsync.checks.forward.worker.protocol import Request, Target, quote
 from ckptsync.config import tuning
 from ckptsync.model.verdict import Forward
-from ckptsync.util.children import Child, ChildDied
+from ckptsync.util.children import Child, ChildDied, GaveBackMemory
 from ckptsync.util.limit import Limit
 from ckptsync.util.scratch import small_folder
 
@@ -73,6 +73,8 @@ class Launch:
         options, gpu, claims = self.options, placement.gpu, list[int]()
         try:
             result = self._ask_a_worker(placement, stall, claims)
+        except GaveBackMemory:
+            return _unavailable(Unavailable(device.TOO_LITTLE_MEMORY, retry=True)), False
         except (ChildDied, ValueError) as error:
             reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
             result = Forward(outcome="skipped", reason=reason)
@@ -124,7 +126,9 @@ class Launch:
 
 
 def _unavailable(why: Unavailable) -> Forward:
-    return Forward(outcome="skipped", reason=f"{why.reason}; --device auto would use the CPU", retry=why.retry)
+    is_the_hosts = why.reason.startswith(device.TOO_LITTLE_MEMORY)
+    remedy = "`ckptsync verify` runs it elsewhere" if is_the_hosts else "--device auto would use the CPU"
+    return Forward(outcome="skipped", reason=f"{why.reason}; {remedy}", retry=why.retry)
 
 
 def _answer(child: Child, deadline: float, stall: float) -> Any:
@@ -154,5 +158,8 @@ def _environment(inherited: Mapping[str, str], placement: Placement, scratch: Pa
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         # Kernels from the Hub are code that the user has not asked to run.
         "USE_HUB_KERNELS": "0",
+        # Triton and torch.compile need a C compiler, which many images lack.
+        "TORCH_DISABLE_NATIVE_JIT": "1",
+        "TORCHDYNAMO_DISABLE": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
     }

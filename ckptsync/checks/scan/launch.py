@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptsync.model.verdict import Scan
-from ckptsync.util.children import ChildDied, Pool
+from ckptsync.util.children import ChildDied, GaveBackMemory, Pool
 from ckptsync.util.limit import Limit
 
 # Generous, since the child yields to the trainer and may read from a busy network file system.
@@ -51,6 +51,8 @@ def scan(
         reason = "ran out of time"
     except OSError as error:
         reason = f"could not start: {error.strerror}"
+    except GaveBackMemory as error:
+        reason = f"gave way, as {error}"
     except ChildDied as error:
         # The reason is published, and this machine's folders are not for others to see.
         reason = "crashed: " + re.sub(r"/[^'\"]*/", "", str(error))

@@ -39,6 +39,8 @@ class Tally:
         """The kinds of file that have been searched for counters."""
         self.counts: dict[str, FileCounts] = {}
         """What other nodes found."""
+        self.named_in_shards: dict[str, set[str]] = {}
+        """By DCP shard, the tensors that it holds under their own names."""
         self._named_pieces: list[ScannedTensor] = []
         self._named: set[tuple[str, int]] = set()
         self._broken_index: str | None = None
@@ -60,7 +62,9 @@ class Tally:
             )
             self._named.add(place)
             self.has_optimizer |= role is TensorRole.OPTIMIZER
-            if item.dtype:
+            if item.is_named and item.name not in self.named_in_shards.get(place[0], [item.name]):
+                self._broken_index = f"{name} names tensor {item.name}, which {place[0]} lacks"
+            if item.dtype and not item.is_named:
                 piece = ScannedTensor(place[0], item.name, role, item.dtype, shape, found.get(place, "finite"), values)
                 self._named_pieces.append(piece)
 

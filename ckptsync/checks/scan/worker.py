@@ -110,9 +110,8 @@ def _scan_tensors(found: Iterable[FoundTensor], tally: Tally) -> int:
     return count
 
 
-def _scan_shard(file: File, name: str, tally: Tally) -> None:
-    # The items are found from the end, and read from the start so that read-ahead works.
-    for offset, tensors in reversed(list(dcp.shard_tensors(file))):
+def _scan_shard(shard: File, name: str, tally: Tally) -> None:
+    for file, offset, tensors in _items_of(shard):
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS and tensor.length]
         measured = [bits.examine(file.read_into, tensor, measure=True) for tensor in floats]
         found = {one.found for one in measured}
@@ -122,9 +121,25 @@ def _scan_shard(file: File, name: str, tally: Tally) -> None:
             tally.unnamed.append(Unnamed(file=name, offset=offset, found="zero"))
         if len(floats) == 1:
             values = (
-                measured[0].values if _SAMPLED_SHARDS.match(file.path.name) else measured[0].values._replace(samples="")
+                measured[0].values
+                if _SAMPLED_SHARDS.match(shard.path.name)
+                else measured[0].values._replace(samples="")
             )
             tally.pieces.append(Piece(name, offset, floats[0].shape, values))
+    named = [] if dcp.is_compressed(shard) else sorted(dcp.named_tensors(shard), key=lambda tensor: tensor.start)
+    _scan_tensors((FoundTensor(name, tensor, shard.read_into) for tensor in named), tally)
+    tally.named_in_shards[name] = {tensor.name for tensor in named}
+
+
+def _items_of(shard: File) -> Iterator[tuple[File, int, list[Tensor]]]:
+    """Each item's offset in the shard, and its tensors with the file that they are in."""
+    if dcp.is_compressed(shard):
+        yield from (
+            (item, at, tensors) for at, item in dcp.decompressed(shard) for _, tensors in dcp.shard_tensors(item)
+        )
+    else:
+        # The items are found from the end, and read from the start so that read-ahead works.
+        yield from ((shard, offset, tensors) for offset, tensors in reversed(list(dcp.shard_tensors(shard))))
 
 
 def _names_optimizer_state(path: Path) -> bool:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from ckptsync.formats import dcp
 from ckptsync.model import naming
 from ckptsync.source import times, trainers
 from ckptsync.source.discover import model_files, names, series
@@ -47,7 +48,7 @@ class Walk:
         others = [*saves, *(found for name, founds in below.items() if name not in parts for found in founds)]
         rest = [*sorting.rest, *(name for name in folder.files if name not in seen and not names.is_weights(name))]
         kinds = {name: seen[name].content.kind for name in sorting.rest}
-        if not (own or parts or _is_enclosed(folder) or (".metadata" in rest and not others)):
+        if not (own or parts or _is_enclosed(folder) or (any(map(dcp.METADATA.fullmatch, rest)) and not others)):
             # `optim_100/` is of step 100, but the number of a run's folder says nothing of the state in it.
             self._add_strays(folder, kinds, NOWHERE if others or not place.number else place)
             return others

@@ -14,9 +14,6 @@ _CONFIGURES = (
     "(model|train|run|exp|generation|token|adapter|lora|peft|quant|(pre|post|video_pre)?process|sentence|scheduler|ds"
     "|deepspeed|fsdp|vision|text|audio|open_clip|encoder|decoder|policy|infer)"
 )
-_PASSWORD = re.compile(
-    r"""(password|passwd|secret|secret_\w*key|api_?key)["']?\s*[:=]\s*["']?(?!null|none)[a-z]""", re.I
-)
 _BELONGS = re.compile(
     "|".join(
         [
@@ -69,9 +66,6 @@ def is_companion(name: str, weights: Collection[str]) -> bool:
 def of_a_model(folder: Path, files: Collection[str], weights: Collection[str]) -> set[str]:
     """Those of a folder's other files that are needed to load its model, or that say how it was made."""
     chosen = {name for name in files if _BELONGS.fullmatch(name) or is_companion(name, weights)}
-    chosen -= {
-        name for name in chosen if re.search("config|params|args", name) and _PASSWORD.search(_text(folder / name))
-    }
     if "README.md" in files and _text(folder / "README.md").startswith("---"):
         chosen.add("README.md")
     waiting = [name for name in chosen if name.endswith((".json", ".py"))]

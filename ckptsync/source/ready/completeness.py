@@ -146,7 +146,8 @@ class CompletenessCheck:
             return False
         if not step or not reached or int(reached[0]) < step.value:
             raise Incomplete(f"{name} has not reached its step")
-        newer = [p for p in data if found.kind_of(p) >= Kind.OPTIMIZER and found.all_files[p].modified_at > written_at]
+        tensors = (path for path in data if found.kind_of(path) >= Kind.OPTIMIZER)
+        newer = [path for path in tensors if times.is_after(path, found.all_files[path], written_at)]
         in_place = any((times.born_at(found.base / path) or written_at) < written_at for path in newer)
         if newer and (in_place or written_at < self.bursts.get(found.stat_hash, _began_at(found)) - times.PAUSE):
             raise Incomplete(f"{name} is left from an earlier save (if this one is complete, touch {name})")
@@ -176,7 +177,8 @@ class CompletenessCheck:
             matters = sure or not found.is_numbered
             if matters and files[newest].modified_at > self.marker_hashes.get(marker_hash, float("inf")) + 1e-6:
                 raise Incomplete(reason)
-            if times.was_rewritten(found, files[marker], files[newest], pauses_count=matters):
+            is_surely_newer = any(times.is_after(path, files[path], files[marker].modified_at) for path in newer)
+            if is_surely_newer and times.was_rewritten(found, files[marker], files[newest], pauses_count=matters):
                 if times.was_fetched(found):
                     continue
                 if sure or len(newer) < len(data):

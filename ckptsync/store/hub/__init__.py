@@ -5,7 +5,8 @@ import threading
 from ckptsync.model.destination import Destination
 from ckptsync.model.record import fingerprint
 from ckptsync.store.hub.bucket import BucketStore
-from ckptsync.store.hub.client import Client, Missing, Vanished, current_token, endpoint, is_offline
+from ckptsync.store.hub.client import Client, Forbidden, Missing, Vanished, endpoint, is_offline
+from ckptsync.store.hub.login import current_token, why_it_will_expire
 from ckptsync.store.hub.movers import Movers
 from ckptsync.store.hub.repo import RepoStore
 from ckptsync.store.hub.store import Change, Edit, Store
@@ -17,6 +18,7 @@ __all__ = [
     "Change",
     "Control",
     "Edit",
+    "Forbidden",
     "Missing",
     "Movers",
     "Store",
@@ -27,6 +29,7 @@ __all__ = [
     "endpoint",
     "is_offline",
     "open_store",
+    "why_it_will_expire",
 ]
 
 

@@ -9,23 +9,26 @@ from ckptsync.store.hub.client import Client, Missing
 
 
 def token_of(whoami: Mapping[str, Any]) -> Mapping[str, Any]:
-    return dict(whoami.get("auth", {}).get("accessToken", {}))
+    """Empty unless it is an access token. A browser login is an OAuth token, whose scopes the Hub does not tell."""
+    auth = whoami.get("auth") or {}
+    return dict(auth.get("accessToken") or {}) if auth.get("type") == "access_token" else {}
 
 
 def why_it_may_be_hidden(whoami: Mapping[str, Any], repo: str) -> str | None:
-    """`None` if the token would see this repo or bucket even if it were private. Names ignore case."""
-    owner, token = repo.partition("/")[0], token_of(whoami)
-    if token.get("role") == "fineGrained":
-        scopes = token.get("fineGrained", {}).get("scoped", [])
-        readable = (
-            s.get("entity", {}).get("name", "") for s in scopes if "repo.content.read" in s.get("permissions", ())
-        )
-        is_covered = {name.lower() for name in readable} & {owner.lower(), repo.lower()}
-        return None if is_covered else "the token's scopes do not allow reading it"
-    accounts = [whoami.get("name", ""), *(org.get("name", "") for org in whoami.get("orgs", ()))]
-    if owner.lower() in map(str.lower, accounts):
-        return None
-    return f"the token is {whoami.get('name', 'someone')}'s, who is not a member of {owner}"
+    """`None` only if the token is known to see this repo or bucket even if it is private. Names ignore case."""
+    owner, token, user = repo.partition("/")[0], token_of(whoami), whoami.get("name", "someone")
+    if token.get("role") not in ("read", "write", "admin", "fineGrained"):
+        return "the token is a login that may not see private repos"
+    roles = {org.get("name", "").lower(): org.get("roleInOrg") for org in whoami.get("orgs", ())}
+    if (role := roles.get(owner.lower())) == "no_access":
+        return f"the token is {user}'s, who has no access to the repos of {owner}"
+    if token["role"] != "fineGrained":
+        may_read = owner.lower() == user.lower() or role in ("read", "contributor", "write", "admin")
+        return None if may_read else f"the token is {user}'s, who is not a member of {owner} that may read"
+    scopes = token.get("fineGrained", {}).get("scoped", [])
+    readable = (s.get("entity", {}).get("name", "") for s in scopes if "repo.content.read" in s.get("permissions", ()))
+    is_covered = {name.lower() for name in readable} & {owner.lower(), repo.lower()}
+    return None if is_covered else "the token's scopes do not allow reading it"
 
 
 def places_of(client: Client, owner: str) -> list[Destination]:

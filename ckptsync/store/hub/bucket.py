@@ -10,9 +10,9 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 from ckptsync.config import tuning
@@ -25,13 +25,14 @@ from ckptsync.model.manifest import PACK, Payload, SafePath
 from ckptsync.model.record import Damaged, Document, fingerprint
 from ckptsync.store.hub.client import Client, Conflict, Missing, Transient, is_quota
 from ckptsync.store.hub.movers import Movers
-from ckptsync.store.hub.store import Change, Edit, Store, Stored, chunks
+from ckptsync.store.hub.store import RUN_RECORD, Change, Edit, Store, Stored, chunks
 from ckptsync.store.hub.transfers import Control, Transfers
 from ckptsync.store.hub.xet_cache import XetCache
 from ckptsync.util.log import log
 
 _SNAPSHOTS = ".ckptsync/run"
 _BASE = "-base-"
+_FOLDERS_TRIED = 5
 
 
 class Intent(Document):
@@ -48,6 +49,8 @@ class BucketStore(Store):
         super().__init__(dest, client, Transfers(client, f"{self._api}/xet-{{}}-token", cache, movers, None))
         self._snapshots: dict[str, Ledger | None] = {}
         self._written_at: dict[str, float] = {}
+        self._records_below: dict[str, Mapping[str, Any]] = {}
+        self._shared_rows: dict[str, Mapping[str, Any]] = {}
 
     def create(self, public: bool) -> None:
         if not self.exists:
@@ -99,9 +102,34 @@ class BucketStore(Store):
         self._delete([*self.stat([UNPACK_SCRIPT]), *self._written_at])
         return True
 
+    def runs(self) -> Sequence[Destination]:
+        self._records_below = {path: row for path, row in self._rows("").items() if RUN_RECORD in path}
+        return self._runs_among(self._records_below)
+
+    def share_with(self, others: Sequence[Self]) -> None:
+        for other in others:
+            rows = (row for row in self._records_below.values() if row["path"].startswith(other.dest.path(RUN_RECORD)))
+            other._shared_rows = {other._relative(row): row for row in rows}
+
+    def may_hold_runs(self) -> bool:
+        """Looks at the start of the bucket, and of its first folders. A run's records come first in its own."""
+
+        def has_records(rows: Iterable[Any]) -> bool:
+            return any(row and ".ckptsync/" in row["path"] for row in rows)
+
+        if has_records(start := [*self.client.pages(f"{self._api}/tree?recursive=true", 2)]) or None not in start:
+            return has_records(start)
+        top = self.client.pages(f"{self._api}/tree?recursive=false", 1)
+        folders = [quote(row["path"], safe="") for row in top if row and row["type"] != "file"][:_FOLDERS_TRIED]
+        if any(has_records(self.client.pages(f"{self._api}/tree/{name}?recursive=true", 1)) for name in folders):
+            return True
+        log.warning("passed over", reason=f"{self.dest} is large and begins with no run; name it to search it all")
+        return False
+
     def _read(self) -> Ledger:
+        shared, self._shared_rows = self._shared_rows, {}
         try:
-            rows = self._rows(_SNAPSHOTS)
+            rows = shared or self._rows(_SNAPSHOTS)
         except Missing as missing:
             return self._absent(missing)
         self.exists = True

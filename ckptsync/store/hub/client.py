@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import re
@@ -13,16 +14,16 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
 import tenacity
-from huggingface_hub import constants, get_token
+from huggingface_hub import constants
 
 from ckptsync.config import tuning
 from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
+from ckptsync.store.hub.login import current_token
 from ckptsync.store.hub.throttle import Throttle
 from ckptsync.util import text
 from ckptsync.util.log import log
@@ -51,6 +52,14 @@ class Conflict(Unreachable):
     """Someone else wrote first."""
 
 
+class Refused(Conflict):
+    """A 409 or a 412, which is how the Hub says that someone else wrote first. `said` are its own words."""
+
+    def __init__(self, message: str, said: str) -> None:
+        super().__init__(message)
+        self.said = said
+
+
 class Vanished(Unreachable):
     """A commit names an object that was deleted after it was uploaded."""
 
@@ -73,15 +82,6 @@ def endpoint() -> str:
 
 def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
-
-
-def current_token() -> str | None:
-    """Read afresh for each request, so that a replaced token needs no restart."""
-    if folder := os.environ.get("CREDENTIALS_DIRECTORY"):
-        with contextlib.suppress(OSError):
-            if token := Path(folder, "hf_token").read_text().strip():
-                return token
-    return get_token()
 
 
 class Client:
@@ -173,18 +173,21 @@ class Client:
     def json(self, method: str, path: str, **options: Any) -> Any:
         return self.retrying(lambda: self.parse(self.request_once(method, path, **options)))
 
-    def pages(self, path: str) -> Iterator[Any]:
+    def pages(self, path: str, most: int | None = None) -> Iterator[Any]:
+        """Yields a listing's rows. If there are more than `most` pages, a `None` takes the place of the rest."""
+
         def page() -> tuple[Any, str | None]:
             response = self.request_once("GET", path)
             return self.parse(response), response.links.get("next", {}).get("url")
 
-        while True:
+        for _ in itertools.islice(itertools.count(), most):
             rows, following = self.retrying(page)
             yield from rows
             if not following:
                 return
             # Only the cursor is taken from the link, so that the token goes to no other host.
             path = f"{path.partition('?')[0]}?{urlsplit(following).query}"
+        yield None
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, *, slow: bool = False, accept: int = 200, **options: Any) -> Iterator[Any]:
@@ -256,7 +259,7 @@ class Client:
         if status == 409 and ("conflicting operation" in said or re.search(_INSIDE_A_BUCKET, response.url.path)):
             return Transient(f"The Hub is busy with {self.subject} ({said})", "try again in a moment")
         if status in (409, 412):
-            return Conflict(f"Other commits to {self.subject} keep coming first; try again when it is quieter.")
+            return Refused(f"Other commits to {self.subject} keep coming first; try again when it is quieter.", said)
         if "LFS pointer" in said:
             return Vanished(f"The Hub lost a file between its upload and its commit to {self.subject}", "try again")
         if status == 402 or re.search("valid (token|Hugging Face secrets)", said):

@@ -64,9 +64,10 @@ class Git:
         rows = self._client.pages(f"{self._api}/tree/{quote(revision, safe='')}{inside}?recursive=true")
         return {row["path"]: Stored.from_row(row) for row in rows if row["type"] == "file"}
 
-    def top(self, revision: str) -> dict[str, Stored]:
-        """What lies at the root, with folders as `FOLDER`."""
-        return _entries(self._client.pages(f"{self._api}/tree/{revision}?recursive=false"))
+    def top(self, revision: str, folder: str = "") -> dict[str, Stored]:
+        """What lies directly in a folder or at the root, with folders as `FOLDER`."""
+        inside = f"/{quote(folder, safe='')}" if folder else ""
+        return _entries(self._client.pages(f"{self._api}/tree/{revision}{inside}?recursive=false"))
 
     def heads(self) -> dict[str, str]:
         """The commits that any branch, tag or pull request points to, each with the name of one of those."""

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 from typing import cast
 
+from ckptsync.config import tuning
+from ckptsync.errors import Unreachable
 from ckptsync.model.manifest import Payload, blob_payload
 from ckptsync.model.record import Damaged, Document
 from ckptsync.store.hub import attributes
-from ckptsync.store.hub.client import Conflict, Missing
+from ckptsync.store.hub.client import Conflict, Missing, Refused
 from ckptsync.store.hub.git import FOLDER, Commit, Git
 from ckptsync.store.hub.store import D, Store, Stored
 
@@ -43,6 +45,9 @@ class Head:
         self._documents: dict[str, tuple[str | None, Document]] = {}
         self._attributes: tuple[str | None, bytes] = None, b""
         self._committed_at = -float("inf")
+        self._is_fresh = False
+        self._refusals: list[tuple[str, float]] = []
+        """The parent and the time of each commit that was refused since the head last moved."""
         with _lock:
             self._known = _knowledge.setdefault(store.dest.id, Knowledge())
 
@@ -50,7 +55,14 @@ class Head:
     def id(self) -> str:
         return self.history[0].id
 
+    def take_from(self, other: "Head") -> None:
+        """Lets what another run of the repo has just read stand in for the next `read`."""
+        self.history, self._documents, self._is_fresh = other.history, dict(other._documents), True
+
     def read(self) -> None:
+        if self._is_fresh:
+            self._is_fresh = False
+            return
         latest = self._git.history("main")
         if not (time.monotonic() - self._committed_at < _LISTINGS_LAG and latest[0] in self.history[1:2]):
             self.history = latest
@@ -104,6 +116,14 @@ class Head:
             put[attributes.PATH] = covering
         try:
             made = self._git.commit("main", self.id, title, put, remove)
+        except Refused as refusal:
+            # After a race the next try has another parent, unless the history lags.
+            self._refusals = [*(r for r in self._refusals if r[0] == self.id), (self.id, time.monotonic())]
+            if len(self._refusals) < 3 or time.monotonic() - self._refusals[0][1] < tuning.seconds("patience") / 2:
+                raise
+            self._refusals = []
+            cause = f"The Hub refuses commits to {self._store.dest} though nobody else commits ({refusal.said})"
+            raise Unreachable(cause, "try again later, or give DEST a new repo") from None
         finally:
             self._committed_at = -float("inf")
         commit, known = self._known.paths

@@ -1,12 +1,16 @@
 """The transfer processes, and the memory and the rate that those of one command or daemon may take together."""
 
+import contextlib
 import math
 import os
 import sys
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ckptsync.store.hub.client import Transient
 from ckptsync.store.hub.throttle import Throttle
-from ckptsync.util import text
+from ckptsync.util import memory, text
 from ckptsync.util.children import Pool
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
@@ -19,7 +23,12 @@ _OWN = 140_000_000
 _PROCESS = 50_000_000
 _DOWNLOADS_SHARE = 0.2
 _BLOCK = 67_000_000
-_PIECE = 8 << 20
+_PIECE, _SMALL_PIECE = 64 << 20, 8 << 20
+"""Each piece of a download takes a request to a route that the Hub limits, so small ones are for where memory is short."""
+_LENT_SHARE = 0.35
+"""Of all the memory, what a download gets beyond its own share while nothing is being uploaded."""
+_HELD = 1.4
+"""The memory that a piece on its way takes, for each of its bytes."""
 _SLOWEST_CONNECTION = 10_000_000
 _NUMPY, _CORE = 15_000_000, 12_000_000
 """What packing and unpacking take: once, and for each core."""
@@ -35,10 +44,19 @@ class Allowance(NamedTuple):
     connections: int
     feeders: int = 1
     """The files that an upload may read at once."""
-    piece: int = _PIECE
+    piece: int = _SMALL_PIECE
     """The bytes that a download asks for at a time."""
     cores: int = 0
     """For packing or unpacking."""
+
+
+def _within_what_is_free(most: float, at_once: int) -> float:
+    """Raises if not even one connection fits, which holds `at_once` bytes in three forms."""
+    if (spare := memory.spare()) < (least := _PROCESS + 3 * at_once):
+        cause = f"A transfer needs {text.size(least)} of memory, and this machine has {text.size(spare)} to spare"
+        raise Transient(cause, "give the job more")
+    # An upload and a download may be sized at the same moment.
+    return min(most, max(least, spare / 2))
 
 
 class Movers:
@@ -49,6 +67,7 @@ class Movers:
         self.records = Limit(2)
         """For a bucket's ledger, manifests and verdicts. They fit into what the other transfers are rounded up by."""
         self.throttle = Throttle()
+        self._loans: list[float] = []
         self.set_limits(memory, rate)
 
     def set_limits(self, memory: int, rate: int | None) -> None:
@@ -59,25 +78,34 @@ class Movers:
         self.uploads.capacity = self._memory - self.downloads.capacity - _OWN
         self.throttle.set_rate(rate)
 
+    @contextlib.contextmanager
+    def turn_to_download(self, sizes: Sequence[int], cancel: threading.Event, *, packs: bool) -> Iterator[Allowance]:
+        """Waits for memory. A large download borrows from the uploads while they are idle."""
+        own = self._cost(sum(sizes), self.downloads.capacity)
+        with self.downloads.turn(cancel, own), contextlib.ExitStack() as stack:
+            is_large, loan = own >= self.downloads.capacity, 0.0
+            if is_large and self._memory >= 2 * LEAST_MEMORY and not self.uploads.is_in_use():
+                stack.enter_context(self.uploads.turn(cancel, loan := self._memory * _LENT_SHARE))
+                self._loans.append(loan)
+                stack.callback(self._loans.remove, loan)
+            yield self._for_download(sizes, self.downloads.capacity + loan, packs=packs)
+
     def for_upload(self, size: int, *, packs: bool = False) -> Allowance:
         # Where there is room, a large upload leaves enough for another run's small one.
-        most = self.uploads.capacity - (self._smallest if self._memory >= 2 * LEAST_MEMORY else 0)
+        most = self.uploads.capacity - max(sum(self._loans), self._smallest if self._memory >= 2 * LEAST_MEMORY else 0)
+        most = _within_what_is_free(most, min(size, _BLOCK))
         feeders = max(1, int(most // 500_000_000))
         cores, packing = self._for_packing(most / feeders) if packs else (0, 0)
         # A feeder holds one block as it was read and one compressed.
         connections = int((most - _PROCESS - feeders * packing) // _BLOCK) - 2 * feeders
         return Allowance(self._cost(size, most), self._within_the_rate(connections), feeders, cores=cores)
 
-    def for_download(self, size: int, *, packs: bool = False) -> Allowance:
-        most = self.downloads.capacity
+    def _for_download(self, sizes: Sequence[int], most: float, *, packs: bool) -> Allowance:
+        most = _within_what_is_free(most, min(sum(sizes), _SMALL_PIECE))
         cores, packing = self._for_packing(most) if packs else (0, 0)
-        # A piece is held compressed and plain.
-        pieces = int((most - _PROCESS - packing) // (2.5 * _PIECE))
-        piece = _PIECE * max(1, pieces // 32)
-        if rate := self.throttle.rate:
-            # What has been asked for leaves the server at the link's own speed, as far as the buffers go.
-            piece = min(piece, max(rate // 12, 250_000))
-        return Allowance(self._cost(size, most), self._within_the_rate(min(pieces, 32)), piece=piece, cores=cores)
+        room, piece = (most - _PROCESS - packing) / _HELD, min(_PIECE, max(_SMALL_PIECE, *sizes))
+        piece = piece if room >= 2 * piece else _SMALL_PIECE
+        return Allowance(most, self._within_the_rate(min(int(room // piece), 32)), piece=piece, cores=cores)
 
     @staticmethod
     def _for_packing(memory: float) -> tuple[int, int]:

@@ -3,8 +3,9 @@
 import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ckptsync.config import tuning
 from ckptsync.errors import Error, NeedsPerson, Unreachable
@@ -160,6 +161,25 @@ class RepoStore(Store):
     def may_hold_runs(self) -> bool:
         return _RECORD in self._git.entries("main", [_RECORD])
 
+    def runs(self) -> Sequence[Destination]:
+        """A sweep's parent is not listed file by file, if its record names each folder in it as a run."""
+        if not self._head.history:
+            self.read()
+        known = [
+            prefix for prefix in (self._record and self._record.runs) or () if prefix.startswith(self.dest.path(""))
+        ]
+        top = self._git.top(self._head.id, self.dest.prefix) if known else {}
+        folders = {path for path, stored in top.items() if stored is FOLDER} - {".ckptsync"}
+        # The record lacks the runs of format 1, and one at the root.
+        if not known or folders - set(known) or self.stat_as_read([_LEDGER]):
+            return super().runs()
+        return [replace(self.dest, prefix=prefix) for prefix in sorted(known) if _is_below_one(prefix, folders)]
+
+    def share_with(self, others: Sequence[Self]) -> None:
+        self._head.entries({path for other in others for path in other._usual_paths()})
+        for other in others:
+            other._head.take_from(self._head)
+
     def forget(self) -> bool:
         def attempt() -> bool:
             ledger, _ = self._read_when_free((), lambda _: None)
@@ -204,12 +224,15 @@ class RepoStore(Store):
             return self._absent(missing)
         self.exists = True
         # One request answers all that a usual change asks about.
-        own = map(self.dest.path, (_LEDGER, _BASE, _UNLISTED, MANIFESTS, _CARD, _PLOT))
-        found = self._head.entries({_RECORD, _CARD, attributes.PATH, *own})
+        found = self._head.entries(self._usual_paths())
         self._record = self._head.document(RepoRecord.decode, _RECORD) or (RepoRecord() if _RECORD in found else None)
         self._unlisted = self._head.document(Unlisted.decode, self.dest.path(_UNLISTED)) or Unlisted()
         has_records = any(self.dest.path(path) in found for path in (_LEDGER, _BASE, MANIFESTS))
         return self._ledger() or (self._rebuilt() if has_records else Ledger())
+
+    def _usual_paths(self) -> set[str]:
+        own = map(self.dest.path, (_LEDGER, _BASE, _UNLISTED, MANIFESTS, _CARD, _PLOT))
+        return {_RECORD, _CARD, attributes.PATH, *own}
 
     def _ledger(self) -> Ledger | None:
         changes, self._base = self._head.document(Ledger.decode, self.dest.path(_LEDGER)), None
@@ -422,6 +445,10 @@ class RepoStore(Store):
 
     def _relative(self, files: Mapping[str, Stored]) -> dict[str, Stored]:
         return {path.removeprefix(self.dest.path("")): stored for path, stored in files.items()}
+
+
+def _is_below_one(prefix: str, folders: Collection[str]) -> bool:
+    return prefix in folders or any(prefix.startswith(f"{folder}/") for folder in folders)
 
 
 def _start_of(file: Path) -> bytes:

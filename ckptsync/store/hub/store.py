@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,14 +20,15 @@ from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.record import Damaged, Document
 from ckptsync.model.verdict import Verdict
 from ckptsync.store.hub import account
-from ckptsync.store.hub.client import Client, Missing, current_token
+from ckptsync.store.hub.client import Client, Missing
+from ckptsync.store.hub.login import current_token
 from ckptsync.store.hub.transfers import Control, ToPack, Transfers, Wanted
 from ckptsync.util.log import log
 
 D = TypeVar("D", bound=Document)
 T = TypeVar("T")
 
-_RUN_RECORD = ".ckptsync/run"
+RUN_RECORD = ".ckptsync/run"
 """The paths of a ledger's files begin like this, in a repo and in a bucket."""
 _MAX_RECORD = 50_000_000
 _CACHED_FILES = 4_000
@@ -151,13 +152,20 @@ class Store(ABC):
 
     def runs(self) -> Sequence[Destination]:
         """As `runs_below`, with this one if it is a run."""
-        records = (f"/{self.dest.path(path)}".partition(f"/{_RUN_RECORD}") for path in self.list(""))
+        return self._runs_among(self.list(""))
+
+    def _runs_among(self, paths: Iterable[str]) -> Sequence[Destination]:
+        records = (f"/{self.dest.path(path)}".partition(f"/{RUN_RECORD}") for path in paths)
         prefixes = {prefix[1:] for prefix, is_record, _ in records if is_record}
         return [replace(self.dest, prefix=prefix) for prefix in sorted(prefixes)]
 
+    @abstractmethod
     def may_hold_runs(self) -> bool:
-        """One request, to save listing a repo that ckptsync has never written to."""
-        return True
+        """A few requests, to save listing a place that ckptsync has never written to."""
+
+    @abstractmethod
+    def share_with(self, others: Sequence[Self]) -> None:
+        """After `runs`, spares the next `read` of each of those runs all requests but the one for its own ledger."""
 
     def other_refs(self) -> Sequence[str]:
         """The tags, branches and pull requests that are not ours, whose files are never deleted."""
@@ -315,7 +323,9 @@ class Store(ABC):
         if not current_token():
             raise NeedsPerson("There is no token; run `hf auth login`, or set HF_TOKEN.")
         if not self.exists:
-            self.check_visible()
+            # Whether a login may create it shows only when that is tried.
+            if account.token_of(self.whoami()):
+                self.check_visible()
             if account.token_of(self.whoami()).get("role") == "read":
                 raise NeedsPerson("The token can only read; make one with write access.")
             return self.dest.bucket or not constants.HF_HUB_DISABLE_XET
@@ -328,7 +338,9 @@ class Store(ABC):
         if not current_token():
             raise NeedsPerson(f"{self.dest} is missing or private; run `hf auth login`, or set HF_TOKEN.")
         if why := account.why_it_may_be_hidden(self.whoami(), self.dest.id):
-            raise NeedsPerson(f"{self.dest} is missing or private, and {why}; check DEST, or use a token for it.")
+            raise NeedsPerson(
+                f"{self.dest} is missing or private, and {why}", "check DEST, or create it, or use a token for it"
+            )
 
     def whoami(self) -> Any:
         """The Hub allows few of these requests."""

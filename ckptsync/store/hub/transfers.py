@@ -18,7 +18,8 @@ from huggingface_hub import constants
 from ckptsync.config import tuning
 from ckptsync.errors import NeedsPerson, QuotaFull
 from ckptsync.model.manifest import Payload
-from ckptsync.store.hub.client import Client, Forbidden, Missing, Transient, current_token, endpoint, is_quota
+from ckptsync.store.hub.client import Client, Forbidden, Missing, Transient, endpoint, is_quota
+from ckptsync.store.hub.login import current_token
 from ckptsync.store.hub.movers import Allowance, Movers, processes
 from ckptsync.store.hub.xet_cache import XetCache
 from ckptsync.store.mover.receiving import receive
@@ -32,6 +33,7 @@ _DISK_ERRORS = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOSPC, errno.ER
 _FEW_FILES = 50
 """The Hub limits plain downloads, so more small files than this are fetched over Xet."""
 _PLAINLY_THE_NETWORK = re.compile(r"\b(5\d\d|40[138]|418|429) [A-Z]|error sending request|connection|timed out", re.I)
+_MAY_BE_THE_QUOTA = "The Hub's storage refuses uploads with a fresh token too (403), so its quota may be full"
 _HEADWAY = 1_000_000
 
 
@@ -79,6 +81,10 @@ class Control:
 
 class _GaveWay(Exception):
     """A transfer stood still while others waited for its memory."""
+
+
+class _Denied(Transient):
+    """A 403 on an upload. A token that has expired gets one, and so does a full quota, whose text Xet drops."""
 
 
 class _Rerouted(Exception):
@@ -211,7 +217,7 @@ class Transfers:
         patient: bool = True,
     ) -> None:
         """Has a mover carry out `job` for all the rows. Each new try takes only the files that have not arrived."""
-        left, furthest = dict(rows), 0
+        left, furthest, denied_at = dict(rows), 0, None
         stall = tuning.seconds("timeout")
         stall_with_queue = stall / 6
 
@@ -240,9 +246,8 @@ class Transfers:
         def take_turn() -> None:
             # The requests for this come before the turn, so that one which hangs holds no other run's memory.
             order: Row = job() | {"files": [row | {"name": name} for name, row in left.items()]}
-            limit, allowance = self._limit_for(order)
-            order |= allowance._asdict() | {"config": _xet_config(allowance) | order.get("config", {})}
-            with limit.turn(control.cancel, allowance.memory), self._cache.in_use() as cache:
+            with self._turn_for(order, control.cancel) as (limit, allowance), self._cache.in_use() as cache:
+                order |= allowance._asdict() | {"config": _xet_config(allowance) | order.get("config", {})}
                 proxy, environment = self._movers.throttle.url, self._movers.throttle.applied_to(_environment(cache))
                 with processes.child(environment, control.cancel) as child:
                     child.send(order)
@@ -250,13 +255,18 @@ class Transfers:
 
         def attempt() -> None:
             # Both limits double when they are hit: the Hub may really need longer, as it can for a very large file.
-            nonlocal stall, stall_with_queue
+            nonlocal stall, stall_with_queue, denied_at
             while left:
                 try:
                     take_turn()
                     return
                 except _Rerouted:
                     pass
+                except _Denied:
+                    if denied_at == len(left):
+                        raise QuotaFull(_MAY_BE_THE_QUOTA, "free some storage, or check the token's rights") from None
+                    denied_at = len(left)
+                    raise
                 except _GaveWay:
                     stall_with_queue *= 2
                 except TimeoutError:
@@ -270,14 +280,19 @@ class Transfers:
         else:
             attempt()
 
-    def _limit_for(self, order: Row) -> tuple[Limit, Allowance]:
-        movers, size = self._movers, sum(row["bytes"] for row in order["files"])
+    @contextlib.contextmanager
+    def _turn_for(self, order: Row, cancel: threading.Event) -> Iterator[tuple[Limit, Allowance]]:
+        movers, sizes = self._movers, [row["bytes"] for row in order["files"]]
         packs = any(row.get("pack") or row.get("unpack") for row in order["files"])
         if order["do"] == "fetch":
-            return movers.downloads, movers.for_download(size, packs=packs)
+            with movers.turn_to_download(sizes, cancel, packs=packs) as allowance:
+                yield movers.downloads, allowance
+            return
+        limit, allowance = movers.uploads, movers.for_upload(sum(sizes), packs=packs)
         if all("text" in row for row in order["files"]):
-            return movers.records, movers.for_upload(size)._replace(memory=1)
-        return movers.uploads, movers.for_upload(size, packs=packs)
+            limit, allowance = movers.records, allowance._replace(memory=1)
+        with limit.turn(cancel, allowance.memory):
+            yield limit, allowance
 
     def _failure(self, order: Row, message: Row) -> Exception:
         # Signed URLs are credentials.
@@ -291,6 +306,8 @@ class Transfers:
         if order["do"] == "upload" and not _PLAINLY_THE_NETWORK.search(said):
             self.forget()
         self._tokens.clear()
+        if order["do"] == "upload" and re.search(r"\b403\b", said):
+            return _Denied(f"A transfer failed ({said})", "try again later")
         return Transient(f"A transfer failed ({said})", "try again later")
 
     def _access(self, right: str) -> Row:

@@ -1,9 +1,9 @@
-"""Downloads. Files are asked for in pieces, several at once, since Xet by itself would hold 64 MB for each."""
+"""Downloads. Files are asked for in pieces, several at once, and only as many as make it faster."""
 
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import hf_xet
@@ -12,7 +12,8 @@ from ckptsync.store.mover.job import Job, Row
 from ckptsync.store.mover.receiving import receive, resume_point
 
 Span = tuple[int, int]
-_FEWEST_AT_ONCE = 3
+_SMALLEST_STEP = 24 << 20
+"""Bytes that are asked for ahead for each of the ramp's connections, if pieces are smaller."""
 _TRIES_FOR_THE_CAUSE = 10
 
 
@@ -58,13 +59,18 @@ def _in_order(job: Job, group: Any, wanted: Iterator[tuple[Row, Span]]) -> Itera
     for file, (start, end) in wanted:
         ahead.append((pool.submit(_piece, group, file, start, end, tries), end - start))
         while ahead and (len(ahead) >= 2 * most or _is_enough(job, sum(size for _, size in ahead))):
-            yield ahead.popleft()[0].result()
+            # A piece may take seconds, and the ramp does not wait for it.
+            if wait([ahead[0][0]], 0.05).done:
+                yield ahead.popleft()[0].result()
     while ahead:
         yield ahead.popleft()[0].result()
 
 
 def _is_enough(job: Job, asked: int) -> bool:
-    return bool(asked >= min(_FEWEST_AT_ONCE * job.ramp.connections, job.order["connections"]) * job.order["piece"])
+    """One piece more than the ramp has connections, so that the link is busy while a piece is hashed."""
+    piece = job.order["piece"]
+    wanted = max((job.ramp.connections + 1) * piece, job.ramp.connections * _SMALLEST_STEP)
+    return bool(asked >= min(wanted, job.order["connections"] * piece))
 
 
 def _piece(group: Any, file: Row, start: int, end: int, tries: int) -> list[bytes] | None:

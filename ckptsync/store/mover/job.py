@@ -38,17 +38,30 @@ class Job:
         """Feeds the ramp. Returns a number that changes for as long as a slow link or a slow disk moves."""
         read = 0
         for entry in Path("/proc/self/fd").iterdir():
-            with contextlib.suppress(OSError, struct.error):
+            with contextlib.suppress(OSError):
                 if (target := str(entry.readlink())).startswith("socket:"):
                     self._by_socket[target] = _carried(int(entry.name))
                 elif int(entry.name) > 2:
                     read += os.lseek(int(entry.name), 0, os.SEEK_CUR)
-        self.ramp.observe(carried := sum(self._by_socket.values()), time.monotonic())
-        return carried + read
+        if carried := sum(self._by_socket.values()):
+            self.ramp.observe(carried, time.monotonic())
+        elif self._by_socket:
+            # Linux counts even a handshake. gVisor counts nothing, so there is nothing to go by.
+            self.ramp.connections = self.order["connections"]
+        return (carried or _on_all_interfaces()) + read
 
 
 def _carried(descriptor: int) -> int:
-    """The bytes that the peer has taken or sent."""
+    """The bytes that the peer has taken or sent. Raises `OSError` unless it is a TCP connection."""
     with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
-        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+        connection.getpeername()
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136).ljust(136, b"\0")
         return int(sum(struct.unpack_from("QQ", info, 120)))  # tcpi_bytes_acked, tcpi_bytes_received
+
+
+def _on_all_interfaces() -> int:
+    """The megabytes that this machine or container has received. Without them, a slow piece would seem to hang."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        rows = Path("/proc/net/dev").read_text().splitlines()[2:]
+        return sum(int(row.partition(":")[2].split()[0]) for row in rows) // 1_000_000
+    return 0

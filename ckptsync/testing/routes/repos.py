@@ -19,8 +19,10 @@ def whoami(hub: Hub, _: WebRequest) -> object:
         scopes = (scope.split("=") for scope in hub.settings.scopes.split(","))
         scoped = [{"entity": {"name": name}, "permissions": rights.split("+")} for name, rights in scopes]
         token |= {"role": "fineGrained", "fineGrained": {"scoped": scoped}}
-    orgs = [{"name": name} for name in hub.settings.orgs.split(",") if name]
-    return {"type": "user", "name": USER, "orgs": orgs, "auth": {"type": "access_token", "accessToken": token}}
+    roles = (org.partition("=") for org in hub.settings.orgs.split(",") if org)
+    orgs = [{"name": name, "roleInOrg": role or "write"} for name, _, role in roles]
+    auth = {"type": "oauth"} if hub.settings.oauth else {"type": "access_token", "accessToken": token}
+    return {"type": "user", "name": USER, "orgs": orgs, "auth": auth}
 
 
 @route("POST", "/api/repos/create", writes=True)

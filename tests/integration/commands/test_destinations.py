@@ -74,7 +74,7 @@ def test_late_files_join_their_checkpoint(dest, out):
 
 def test_rules_are_stored_and_a_flag_changes_only_its_own(dest, out):
     for step in range(1, 7):
-        save(out, step * 50, eval_loss=abs(step - 3) + 1)
+        save(out, step * 50, eval_loss=abs(step - 3) / 100 + 1)
     push(out, dest, keep=3, keep_every=100, keep_best=1, metric="eval_loss")
     assert steps(dest) == [300, 250, 200, 150, 100]
     lose_local_state()

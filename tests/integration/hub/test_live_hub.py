@@ -123,7 +123,7 @@ def test_a_checkpoint_of_many_files_comes_and_goes_in_small_commits_and_is_never
 
     hub.faults()
     lose_local_state()
-    assert push(folder, "me/run", keep=1).checkpoints[0].path == "checkpoint-1"
+    assert push(folder, "me/run", keep=1, health="off").checkpoints[0].path == "checkpoint-1"
     hub.reset()
     assert pulled("me/run") == contents(folder) and requests(hub, "/resolve/") < 250
 

@@ -170,7 +170,7 @@ def test_three_writers_and_a_pruner_lose_nothing_that_was_acknowledged(hub, tmp_
 
 def test_an_object_that_is_reclaimed_between_upload_and_commit_is_sent_again(hub, out):
     tensors((first := save(out, 1)) / "frozen.safetensors", 0)
-    push(first, REPO, keep=1)
+    push(first, REPO, keep=1, health="off")
     push(save(out, 2), REPO)
     tensors((third := save(out, 3)) / "frozen.safetensors", 0)
     hub.faults({"match": "commit/main", "do": 400, "message": "an LFS pointer pointed to a file that does not exist"})

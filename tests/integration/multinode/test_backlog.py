@@ -53,7 +53,7 @@ def scored_part(root, node, step, loss):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_the_best_of_a_backlog_lands_though_only_one_node_knows_the_metric(hub, tmp_path, node_push, first):
-    for step, loss in enumerate([3.0, 1.0, 2.0, 4.0], 1):
+    for step, loss in enumerate([1.03, 1.0, 1.02, 1.04], 1):
         for node in (0, 1):
             scored_part(tmp_path, node, step, loss)
     rules = {"keep": 1, "keep_best": 1, "metric": "eval_loss"}

@@ -3,8 +3,9 @@
 import pytest
 
 from ckptsync.checks.forward import Options
-from ckptsync.checks.forward.device import GIB, Gpu, Placement, Unavailable, choose, has_rocm, host_memory, visible
+from ckptsync.checks.forward.device import GIB, Gpu, Placement, Unavailable, choose, has_rocm, visible
 from ckptsync.errors import UsageError
+from ckptsync.util import memory
 
 HOST = 64 * GIB
 
@@ -55,6 +56,17 @@ def test_the_memory_setting_leaves_the_trainer_its_headroom():
     assert choose(Options(memory=99 * GIB), [card(19)], HOST) == Placement("cuda:0", 10 * GIB, 32 * GIB, card(19))
 
 
+@pytest.mark.parametrize("device", ["auto", "cpu", "cuda"])
+def test_a_pass_waits_while_its_libraries_do_not_fit(device):
+    answer = choose(Options(device), [card(80)], 300_000_000)
+    assert isinstance(answer, Unavailable) and "too little memory" in answer.reason and answer.retry
+
+
+def test_the_libraries_count_against_the_hosts_memory():
+    placement = choose(Options(), [card(80)], GIB)
+    assert (placement.device, placement.memory) == ("cpu", GIB // 4) and "too little" in placement.why_not_the_gpu
+
+
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
@@ -93,7 +105,7 @@ def test_a_jobs_memory_limit_counts(tmp_path, limit, expected):
         "sys/fs/cgroup/job/memory.max": f"{limit}\n",
         "sys/fs/cgroup/job/memory.stat": "anon 1000000\nfile 3000000\nshmem 1000\n",
     }
-    assert host_memory(machine_with(tmp_path, files)) == expected
+    assert memory.available(machine_with(tmp_path, files)) == expected
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(2**63 - 4096, 8_192_000), (5_000_000, 3_999_000)])
@@ -103,7 +115,7 @@ def test_a_limit_of_cgroup_v1_counts(tmp_path, limit, expected):
         "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes": f"{limit}\n",
         "sys/fs/cgroup/memory/slurm/job_7/memory.stat": "total_cache 3000000\ntotal_rss 1000000\ntotal_shmem 1000\n",
     }
-    assert host_memory(machine_with(tmp_path, files)) == expected
+    assert memory.available(machine_with(tmp_path, files)) == expected
 
 
 def test_rocm_is_known_by_its_device_file(tmp_path):

@@ -15,7 +15,8 @@ SIDE, TOKENS = 8, 8
 
 def load(request: Request, target: Target) -> Any:
     folder = request.path(target)
-    name = json.loads((folder / "config.json").read_bytes())["_class_name"]
+    config = json.loads((folder / "config.json").read_bytes())
+    name = config["_class_name"]
     cls: Any = getattr(diffusers, name, None)
     if diffusers.ModelMixin not in getattr(cls, "__mro__", ()):
         raise Skipped(f"diffusers {diffusers.__version__} has no model {name}; upgrade it, or {USE_LOADER}")
@@ -26,6 +27,8 @@ def load(request: Request, target: Target) -> Any:
         ignore_mismatched_sizes=True,
         variant=variant_of(weights),
         torch_dtype=_dtype(folder, weights),
+        # Left to itself, a quantiser puts the weights straight onto the trainer's GPU.
+        device_map={"": "cpu"} if config.get("quantization_config") else None,
     )
     keys.require_present(info["missing_keys"], info["unexpected_keys"])
     if mismatched := min(info["mismatched_keys"], default=None):

@@ -58,7 +58,7 @@ def _blame(message: str, files: list[Path]) -> None:
     keys.require_present(listed("Missing"), listed("Unexpected"))
     if missing := re.search(r"Error: Missing key in checkpoint state_dict: (\S+?)\.?$", message, re.MULTILINE):
         # DCP does not say what it has instead.
-        if any(file.name == ".metadata" and b"_orig_mod." in file.read_bytes() for file in files):
+        if any(file.name.endswith(".metadata") and b"_orig_mod." in file.read_bytes() for file in files):
             raise keys.wrapped("_orig_mod.")
         raise Failed(f"tensor {missing[1]} is missing")
     shape = r"torch\.Size\(\[(?P<{}>[\d, ]*)\]\)"

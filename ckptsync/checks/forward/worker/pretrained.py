@@ -94,6 +94,9 @@ def from_pretrained(cls: Any, source: str | None, config: Any, **settings: Any) 
         settings["torch_dtype"] = "auto"
     if getattr(config, "auto_map", None):
         settings["trust_remote_code"] = True
+    if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
+        # Left to itself, a quantiser puts the weights straight onto the trainer's GPU.
+        settings["device_map"] = {"": "cpu"}
     model, info = cls.from_pretrained(
         source, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **settings
     )

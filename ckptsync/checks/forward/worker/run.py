@@ -102,8 +102,10 @@ class _Pass:
         """The model, on the CPU unless a loader has moved it, and its inputs if they are given."""
         request, target, keeper = self._request, self._target, layers.Keeper(self._request.host_memory // 2)
         with keeper.for_new_parameters():
-            if target.kind == "loader":
+            # Code that is not a library's may use the GPU as soon as it is imported.
+            if target.kind == "loader" or request.trust_remote_code:
                 self._claim_gpu(0, request.memory)
+            if target.kind == "loader":
                 return loader.load(request, self._memory)
             if target.kind == "trial":
                 return torch.nn.TransformerEncoderLayer(256, 4, 512, batch_first=True), torch.randn(2, 16, 256)

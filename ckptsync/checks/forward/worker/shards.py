@@ -1,13 +1,14 @@
 """Puts the tensors of DCP, FSDP and ZeRO checkpoints together, one at a time and only when asked."""
 
 import io
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -19,23 +20,26 @@ Makers = dict[str, Callable[[], torch.Tensor]]
 
 
 def in_dcp(folder: Path, names: Sequence[str]) -> Makers:
-    with (folder / ".metadata").open("rb") as file:
-        metadata = inert.unpickled(file).state
-    pieces = defaultdict(list)
-    for index, place in metadata["storage_data"].items():
-        if index.state.get("offset") is not None:
-            pieces[index.state["fqn"]].append((index.state["offset"], place.state))
+    """There is one metadata file, or one for each rank if they saved without talking to one another."""
+    pieces: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
+    shapes = {}
+    for path in _by_rank(folder, names, r"(?:__(\d+))?\.metadata"):
+        with path.open("rb") as file:
+            metadata = inert.unpickled(file).state
+        for index, place in metadata["storage_data"].items():
+            if index.state.get("offset") is not None:
+                name = index.state["fqn"]
+                pieces[name].setdefault(tuple(index.state["offset"]), place.state)
+                shapes[name] = metadata["state_dict_metadata"][name].state["size"]
 
     def whole(name: str) -> torch.Tensor:
         tensor, filled = None, 0
-        for offsets, place in pieces[name]:
+        for offsets, place in pieces[name].items():
             if place["relative_path"] not in names:
                 raise Skipped("some of its shards are on other machines; `ckptsync verify` runs it on all of them")
-            with (folder / place["relative_path"]).open("rb") as file:
-                file.seek(place["offset"])
-                piece = torch.load(io.BytesIO(file.read(place["length"])), map_location="cpu", weights_only=True)
+            piece = _dcp_piece(folder / place["relative_path"], place, name)
             if tensor is None:
-                tensor = torch.empty(metadata["state_dict_metadata"][name].state["size"], dtype=piece.dtype)
+                tensor = torch.empty(shapes[name], dtype=piece.dtype)
             tensor[tuple(slice(start, start + size) for start, size in zip(offsets, piece.shape, strict=True))] = piece
             filled += piece.numel()
         if tensor is None or filled < tensor.numel():
@@ -43,6 +47,30 @@ def in_dcp(folder: Path, names: Sequence[str]) -> Makers:
         return tensor
 
     return {name: partial(whole, name) for name in pieces}
+
+
+def _dcp_piece(shard: Path, place: dict[str, Any], name: str) -> Any:
+    with shard.open("rb") as file:
+        file.seek(place["offset"])
+        if (head := file.read(10))[4:] == b'\0\0\0\0{"':
+            return _from_safetensors(file, head, name)
+        data = (head + file.read(place["length"]))[: place["length"]]
+    if place.get("transform_descriptors"):
+        import zstandard
+
+        data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _from_safetensors(file: BinaryIO, head: bytes, name: str) -> Any:
+    """The library reads only a whole file, and this one starts inside the shard. So it is given one of that tensor."""
+    import safetensors.torch
+
+    entry = json.loads(head[8:] + file.read(int.from_bytes(head[:8], "little") - 2))[name]
+    start, end = entry["data_offsets"]
+    header = json.dumps({name: entry | {"data_offsets": [0, end - start]}}).encode()
+    file.seek(start, io.SEEK_CUR)
+    return safetensors.torch.load(len(header).to_bytes(8, "little") + header + file.read(end - start))[name]
 
 
 def in_zero(folder: Path, names: Sequence[str]) -> Makers:
