@@ -4,10 +4,10 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$(($$(nproc) + 1))
 # Wide samples of models, layouts and networks, and whole runs. Without them, `make test` stays under five minutes.
 LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e/test_network.py \
-  $(addprefix tests/integration/checks/test_,forward_models.py forward_kinds.py sharing_a_gpu.py probe.py) \
+  $(addprefix tests/integration/checks/test_,forward_models.py forward_kinds.py sharing_a_gpu.py probe.py dcp_forms.py) \
   tests/integration/source/test_layouts.py tests/integration/hub/test_live_hub.py tests/e2e/test_sweeps.py \
   tests/integration/testing tests/integration/run/test_packing.py \
-  $(addprefix tests/integration/commands/test_,finishing.py resume.py) tests/e2e/test_on_good.py \
+  $(addprefix tests/integration/commands/test_,finishing.py resume.py unkind_machines.py) tests/e2e/test_on_good.py \
   tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
   $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
 

@@ -5,6 +5,7 @@ cap. It knows nothing of kernels or the driver, so a pass here does not show tha
 """
 
 import contextlib
+import os
 import types
 import weakref
 from unittest import mock
@@ -45,11 +46,12 @@ class Card:
 
     def __init__(self):
         self.cap, self.used, self.peak = TOTAL, 0, 0
-        self.is_watching = True
+        self.is_watching, self.must_be_claimed = True, bool(os.environ.get("SIMULATED_GPU"))
 
     def take(self, tensor):
         storage = _storage(tensor)
         if storage is not None and not _is_on_gpu(tensor):
+            assert not self.must_be_claimed, "the GPU was used before it was claimed"
             if self.used + storage.nbytes() > self.cap:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             storage.is_on_gpu = True
@@ -70,7 +72,7 @@ class Card:
 
     def limit(self, fraction, device):
         assert isinstance(fraction, float) and 0 <= fraction <= 1 and device == 0
-        self.cap = fraction * TOTAL
+        self.cap, self.must_be_claimed = fraction * TOTAL, False
 
     def _free(self, size):
         self.used -= size

@@ -19,9 +19,11 @@ def why_it_may_be_hidden(whoami: Mapping[str, Any], repo: str) -> str | None:
     owner, token, user = repo.partition("/")[0], token_of(whoami), whoami.get("name", "someone")
     if token.get("role") not in ("read", "write", "admin", "fineGrained"):
         return "the token is a login that may not see private repos"
-    roles = {org.get("name", "").lower(): org.get("roleInOrg") for org in whoami.get("orgs", ())}
-    if (role := roles.get(owner.lower())) == "no_access":
+    org: Mapping[str, Any] = next((o for o in whoami.get("orgs", ()) if o.get("name", "").lower() == owner.lower()), {})
+    if (role := org.get("roleInOrg")) == "no_access":
         return f"the token is {user}'s, who has no access to the repos of {owner}"
+    if (org.get("isEnterprise") or org.get("plan")) and role != "admin":
+        return f"{owner} may keep it in a resource group that {user} is not in"
     if token["role"] != "fineGrained":
         may_read = owner.lower() == user.lower() or role in ("read", "contributor", "write", "admin")
         return None if may_read else f"the token is {user}'s, who is not a member of {owner} that may read"

@@ -24,8 +24,8 @@ _PROCESS = 50_000_000
 _DOWNLOADS_SHARE = 0.2
 _BLOCK = 67_000_000
 _PIECE, _SMALL_PIECE = 64 << 20, 8 << 20
-"""Each piece of a download takes a request to a route that the Hub limits, so small ones are for where memory is short."""
-_LENT_SHARE = 0.35
+"""Each piece of a download takes a request that the Hub limits, so small ones are only for little memory."""
+_LENT_SHARE = 0.17
 """Of all the memory, what a download gets beyond its own share while nothing is being uploaded."""
 _HELD = 1.4
 """The memory that a piece on its way takes, for each of its bytes."""
@@ -46,6 +46,8 @@ class Allowance(NamedTuple):
     """The files that an upload may read at once."""
     piece: int = _SMALL_PIECE
     """The bytes that a download asks for at a time."""
+    block: int = _SMALL_PIECE
+    """What one connection fetches of those."""
     cores: int = 0
     """For packing or unpacking."""
 
@@ -104,8 +106,10 @@ class Movers:
         most = _within_what_is_free(most, min(sum(sizes), _SMALL_PIECE))
         cores, packing = self._for_packing(most) if packs else (0, 0)
         room, piece = (most - _PROCESS - packing) / _HELD, min(_PIECE, max(_SMALL_PIECE, *sizes))
-        piece = piece if room >= 2 * piece else _SMALL_PIECE
-        return Allowance(most, self._within_the_rate(min(int(room // piece), 32)), piece=piece, cores=cores)
+        piece = piece if room >= 3 * piece else _SMALL_PIECE
+        block = min(piece, _PIECE // 2)
+        connections = self._within_the_rate(min(int(room // block), 32))
+        return Allowance(most, connections, piece=piece, block=block, cores=cores)
 
     @staticmethod
     def _for_packing(memory: float) -> tuple[int, int]:

@@ -386,4 +386,5 @@ def _environment(cache: Path) -> dict[str, str]:
         # Getting the memory for each piece from the kernel anew would take a quarter of a fast download.
         "MALLOC_MMAP_THRESHOLD_": "32000000",
         "MALLOC_TRIM_THRESHOLD_": "64000000",
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     }

@@ -1,9 +1,11 @@
 """Downloads. Files are asked for in pieces, several at once, and only as many as make it faster."""
 
+import contextlib
 import itertools
+import queue
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import hf_xet
@@ -12,6 +14,8 @@ from ckptsync.store.mover.job import Job, Row
 from ckptsync.store.mover.receiving import receive, resume_point
 
 Span = tuple[int, int]
+Arrivals = queue.SimpleQueue[bytes | Exception | None]
+"""A piece's blocks, and then `None` or what went wrong."""
 _SMALLEST_STEP = 24 << 20
 """Bytes that are asked for ahead for each of the ramp's connections, if pieces are smaller."""
 _TRIES_FOR_THE_CAUSE = 10
@@ -27,19 +31,14 @@ def fetch(job: Job) -> None:
     plan = [(file, _spans(file, job.order["piece"])) for file in job.order["files"]]
     pieces = _in_order(job, group, ((file, span) for file, spans in plan for span in spans))
 
-    def sha256_of(file: Row, its_pieces: Iterator[list[bytes] | None]) -> str:
-        def blocks(_: int) -> Iterator[bytes]:
-            for piece in its_pieces:
-                if piece is None:
-                    raise _Missing
-                yield from piece
-
-        try:
-            sha256 = receive(file, blocks, lambda count: done.update({file["name"]: count}), job.order["cores"])
-        except _Missing:
-            sha256 = ""
+    def sha256_of(file: Row, its_pieces: Iterator[Iterator[bytes]]) -> str:
+        blocks, sha256 = itertools.chain.from_iterable(its_pieces), ""
+        with contextlib.suppress(_Missing):
+            sha256 = receive(file, lambda _: blocks, lambda n: done.update({file["name"]: n}), job.order["cores"])
         # What is left of a bad file must not be taken for the next one's.
-        deque(its_pieces, maxlen=0)
+        for rest in itertools.chain([blocks], its_pieces):
+            with contextlib.suppress(_Missing):
+                deque(rest, maxlen=0)
         return sha256
 
     for file, spans in plan:
@@ -47,42 +46,64 @@ def fetch(job: Job) -> None:
 
 
 def _spans(file: Row, piece: int) -> list[Span]:
+    """Xet stores blocks of a large piece's size. A piece that lies across two comes over two connections."""
     if file["ranges"]:
         return [(start, end) for start, end in file["ranges"]]
-    return [(start, min(start + piece, file["size"])) for start in range(resume_point(file), file["size"], piece)]
+    start, size = resume_point(file), file["size"]
+    cuts = [cut for cut in range(piece // 2, size - piece, piece) if cut > start]
+    return list(itertools.pairwise([start, *cuts, size])) if start < size else []
 
 
-def _in_order(job: Job, group: Any, wanted: Iterator[tuple[Row, Span]]) -> Iterator[list[bytes] | None]:
-    """Asks ahead for as many bytes as the ramp allows, so small files go many at a time."""
+def _in_order(job: Job, group: Any, wanted: Iterator[tuple[Row, Span]]) -> Iterator[Iterator[bytes]]:
+    """Yields each piece's blocks. It asks ahead for as many bytes as the ramp allows, be they of many files."""
     most, tries = job.order["connections"], _TRIES_FOR_THE_CAUSE if job.order["patient"] else 1
-    pool, ahead = ThreadPoolExecutor(most), deque[tuple[Future[list[bytes] | None], int]]()
-    for file, (start, end) in wanted:
-        ahead.append((pool.submit(_piece, group, file, start, end, tries), end - start))
-        while ahead and (len(ahead) >= 2 * most or _is_enough(job, sum(size for _, size in ahead))):
-            # A piece may take seconds, and the ramp does not wait for it.
-            if wait([ahead[0][0]], 0.05).done:
-                yield ahead.popleft()[0].result()
+    pool, ahead = ThreadPoolExecutor(most), deque[tuple[Arrivals, int]]()
+
+    def ask_ahead() -> None:
+        while len(ahead) < 2 * most and not _is_enough(job, sum(size for _, size in ahead)):
+            if not (piece := next(wanted, None)):
+                return
+            file, (start, end) = piece
+            ahead.append((arrivals := Arrivals(), end - start))
+            pool.submit(_fetch_piece, group, file, (start, end), tries, arrivals)
+
+    def blocks_of_the_first() -> Iterator[bytes]:
+        while True:
+            # A block may take seconds, and the ramp does not wait for it.
+            ask_ahead()
+            with contextlib.suppress(queue.Empty):
+                if not isinstance(block := ahead[0][0].get(timeout=0.05), bytes):
+                    break
+                yield block
+        ahead.popleft()
+        if block:
+            raise block
+
+    ask_ahead()
     while ahead:
-        yield ahead.popleft()[0].result()
+        yield blocks_of_the_first()
+        ask_ahead()
 
 
 def _is_enough(job: Job, asked: int) -> bool:
-    """One piece more than the ramp has connections, so that the link is busy while a piece is hashed."""
-    piece = job.order["piece"]
-    wanted = max((job.ramp.connections + 1) * piece, job.ramp.connections * _SMALLEST_STEP)
-    return bool(asked >= min(wanted, job.order["connections"] * piece))
+    """More is asked for than the ramp's connections carry, so that the link is busy while a piece is hashed."""
+    each, connections = job.order["block"], job.ramp.connections
+    return bool(
+        asked >= min(max((connections + 2) * each, connections * _SMALLEST_STEP), job.order["connections"] * each)
+    )
 
 
-def _piece(group: Any, file: Row, start: int, end: int, tries: int) -> list[bytes] | None:
-    """`None` if the Hub lacks the file."""
-    # When a request fails, Xet's stream may just end, with no error. Taken for data, that would look like damage.
-    for _ in range(tries):
-        try:
-            blocks = list(group.download_stream(hf_xet.XetFileInfo(file["xet_hash"], file["size"]), start, end))
-        except Exception as error:
-            if type(error).__name__ != "XetObjectNotFoundError" and "404 Not Found" not in str(error):
-                raise
-            return None
-        if sum(map(len, blocks)) >= end - start:
-            return blocks
-    raise ConnectionError("a download ended early")
+def _fetch_piece(group: Any, file: Row, span: Span, tries: int, arrivals: Arrivals) -> None:
+    (start, end), info = span, hf_xet.XetFileInfo(file["xet_hash"], file["size"])
+    try:
+        # When a request fails, Xet's stream may just end, with no error. Taken for data, that would look like damage.
+        for _ in range(tries):
+            for block in group.download_stream(info, start, end):
+                arrivals.put(block)
+                start += len(block)
+            if start >= end:
+                return arrivals.put(None)
+        raise ConnectionError("a download ended early")
+    except Exception as error:
+        is_missing = type(error).__name__ == "XetObjectNotFoundError" or "404 Not Found" in str(error)
+        return arrivals.put(_Missing() if is_missing else error)

@@ -12,10 +12,11 @@ import pytest
 import torch
 from support import ROOT, cli, cli_json, listed, push, save, start
 
-from ckptsync.checks.forward.device import GIB
+from ckptsync.checks.forward.device import GIB, gpus
 from ckptsync.checks.forward.worker.run import WORKSPACE
+from ckptsync.util import memory
 
-from .test_forward import llama, loader_of, said
+from .test_forward import adapter, llama, loader_of, said
 from .test_forward_child import HEALTHY, run
 
 NVML = ROOT / "tests/startup/nvml"
@@ -91,6 +92,58 @@ def test_two_processes_take_turns_on_a_card(cards, hub, tmp_path):
     )
     pushes = [start(["push", save(tmp_path / name, 1), f"me/{name}", *settings], 1, 2, with_nvml()) for name in "ab"]
     assert [process.wait() for process in pushes] == [0, 0]
+
+
+def test_a_gpu_that_shares_the_hosts_memory_has_the_hosts_figures(cards):
+    cards({"unified": True})
+    [gpu] = gpus()
+    assert gpu.shareable and gpu.total == memory.total() > gpu.free > 0
+
+
+def test_a_pass_needs_no_compiler(cards, tmp_path):
+    cards({"free": [80]})
+    body = "assert os.environ['TORCH_DISABLE_NATIVE_JIT']; torch.compile(torch.sin, backend=None)(torch.ones(1))"
+    assert said(run(tmp_path, device="cuda", loader=loader_of(tmp_path, f"{body}; {HEALTHY}"))) == "passed"
+
+
+# It does what the quantisers of bitsandbytes do when they are given no place.
+QUANTISER = """
+import torch
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+@register_quantization_config("greedy")
+class Config(QuantizationConfigMixin):
+    def __init__(self, **_):
+        self.quant_method = "greedy"
+
+@register_quantizer("greedy")
+class Quantiser(HfQuantizer):
+    is_trainable = True
+
+    def is_serializable(self, *_, **__):
+        return True
+
+    def update_device_map(self, device_map):
+        self.workspace = device_map or torch.ones(8, device="cuda")
+        return device_map
+"""
+
+
+def test_a_quantised_base_stays_off_the_gpu_until_that_is_claimed(cards, tmp_path):
+    cards({"free": [80]})
+    folder = adapter(tmp_path)
+    base = Path(json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"], "config.json")
+    base.write_text(json.dumps(json.loads(base.read_text()) | {"quantization_config": {"quant_method": "greedy"}}))
+    (tmp_path / "quantiser.py").write_text(QUANTISER)
+    start = "import quantiser, runpy, simulated_gpu, sys; gpu = simulated_gpu.simulated_gpu(); gpu.__enter__()"
+    (python := tmp_path / "python").write_text(
+        f"#!/bin/sh\ncd {tmp_path}\n"
+        f'exec {sys.executable} -c \'{start}; runpy.run_path(sys.argv[1], run_name="__main__")\' "$1"\n'
+    )
+    python.chmod(0o755)
+    result = run(folder, device="cuda", python=str(python))
+    assert (said(result), result.device) == ("passed", "cuda:0")
 
 
 def test_mig_is_named(cards, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ NVML_COMPUTEMODE_DEFAULT, NVML_DEVICE_MIG_ENABLE = 0, 1
 
 
 class NVMLError(Exception):
-    pass
+    value = 3  # NOT_SUPPORTED
 
 
 def _cards():
@@ -21,6 +21,8 @@ def _cards():
 
 def _memory(index):
     cards = _cards()
+    if cards[index].get("unified"):
+        raise NVMLError("not supported")
     free, *later = cards[index]["free"]
     if later:
         cards[index]["free"] = later
