@@ -25,7 +25,7 @@ _DOWNLOADS_SHARE = 0.2
 _BLOCK = 67_000_000
 _PIECE, _SMALL_PIECE = 64 << 20, 8 << 20
 """Each piece of a download takes a request that the Hub limits, so small ones are only for little memory."""
-_LENT_SHARE = 0.17
+_LENT_SHARE = 0.27
 """Of all the memory, what a download gets beyond its own share while nothing is being uploaded."""
 _HELD = 1.4
 """The memory that a piece on its way takes, for each of its bytes."""

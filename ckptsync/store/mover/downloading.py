@@ -19,6 +19,7 @@ Arrivals = queue.SimpleQueue[bytes | Exception | None]
 _SMALLEST_STEP = 24 << 20
 """Bytes that are asked for ahead for each of the ramp's connections, if pieces are smaller."""
 _TRIES_FOR_THE_CAUSE = 10
+_MEGABYTE_IN_MIB = 10**6 / 2**20
 
 
 class _Missing(Exception):
@@ -50,7 +51,9 @@ def _spans(file: Row, piece: int) -> list[Span]:
     if file["ranges"]:
         return [(start, end) for start, end in file["ranges"]]
     start, size = resume_point(file), file["size"]
-    cuts = [cut for cut in range(piece // 2, size - piece, piece) if cut > start]
+    cuts = [cut for cut in range(piece // 2, size, piece) if cut > start]
+    # The half piece at the start must not cost a request more.
+    cuts = cuts[1:] if len(cuts) * piece * _MEGABYTE_IN_MIB >= size - start else cuts
     return list(itertools.pairwise([start, *cuts, size])) if start < size else []
 
 

@@ -188,12 +188,9 @@ def test_a_token_that_only_reads_verifies_without_recording(hub, out, dest):
     hub.set(read_only=True)
     assert "not recorded" in cli("verify", dest).stderr
     assert ckptsync.verify_all(dest).problems == []
-    hub.damage(dest.removeprefix("hf://").removesuffix("/run" * ("buckets" in dest)), _weights(dest))
+    place, prefix = ("buckets/me/store", "run/") if "buckets" in dest else (dest, "")
+    hub.damage(place, f"{prefix}{ckptsync.list_checkpoints(dest)[0].path.rpartition('/')[2]}/model.safetensors")
     assert "differs from the manifest" in cli("verify", dest, code=4).stderr
-
-
-def _weights(dest):
-    return "run/" * ("buckets" in dest) + "checkpoint-1/model.safetensors"
 
 
 @pytest.mark.parametrize("parent", ["hf://me/sweep", "hf://buckets/me/store/sweep"])
@@ -219,3 +216,11 @@ def test_runs_does_not_list_a_large_bucket_of_other_files(hub, out):
     hub.reset()
     assert [run.dest for run in ckptsync.runs()] == ["hf://buckets/me/mixed/runs/a"]
     assert sum("/me/data/" in line for line in hub.stats()["log"]) <= 4
+
+
+def test_a_download_takes_one_reconstruction_for_each_64_mb(hub, out, tmp_path):
+    push(folder := save(out, 1, size=120_000_000, optimizer=False), "me/run", read_back="sampled")
+    hub.reset()
+    ckptsync.pull("me/run", tmp_path / "back", max_rate="200MB")
+    assert sum("reconstruction" in line for line in hub.stats()["log"]) == 2
+    assert contents(tmp_path / "back") == contents(folder)
