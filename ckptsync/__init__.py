@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         status,
         verify,
         verify_all,
+        watch,
     )
     from ckptsync.checks.forward.reference import save_reference
 
@@ -74,6 +75,7 @@ __all__ = [
     "status",
     "verify",
     "verify_all",
+    "watch",
 ]
 
 

@@ -22,6 +22,7 @@ from ckptsync.commands import runs as runs_command
 from ckptsync.commands import status as status_command
 from ckptsync.commands import verify as verify_command
 from ckptsync.commands.run_status import keeping_up_to_date
+from ckptsync.commands.watch import Watching
 from ckptsync.config import Settings, values
 from ckptsync.errors import NoCheckpoint, UsageError
 from ckptsync.model.destination import Destination
@@ -55,6 +56,19 @@ def push(
     Raises `BadCheckpoint` if the newest is incomplete, suspect or rejected, and `NoCheckpoint` if the source has none.
     """
     return push_command.push(config.settings(source=source, dest=dest, **settings), progress, dry_run=dry_run)
+
+
+def watch(source: StrPath, dest: str, **settings: Any) -> Watching:
+    """Starts a daemon that sends checkpoints as this process saves them, and returns at once.
+
+    It sends the last save when its `with` block ends, at its `stop()`, or when this process ends. Trouble is logged.
+    """
+    loaded = config.load(None, settings | {"source": source, "dest": dest})
+    if given := sorted(loaded.service.model_fields_set & {"resume", "restarts", "if_bad"}):
+        raise UsageError(f"{given[0]} is for a trainer that `ckptsync watch` starts; see `ckptsync.resume` and on_bad.")
+    if loaded.runs[0].dest.is_sweep:
+        raise UsageError(f"{dest} stands for several runs; call watch for each.")
+    return Watching(loaded)
 
 
 def prune(dest: str, *, dry_run: bool = False, **settings: Any) -> Pruned:

@@ -141,6 +141,8 @@ class Resumed:
     checkpoint: Checkpoint | None
     """`None` for a local one that the Hub does not have, or was not asked about."""
     notes: list[str] = field(default_factory=list)
+    step: int | None = field(default=None, kw_only=True)
+    saved_at: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ckptsync.errors import Error, NoCheckpoint, UsageError, explained
 from ckptsync.model.destination import Destination
 
 F = TypeVar("F", bound=Callable[..., None])
-_NEED_FILES = frozenset({"check_python", "check_launcher", "loader", "probe", "on_good"})
+_NEED_FILES = frozenset({"check_python", "check_launcher", "loader", "probe", "on_good", "on_bad"})
 """Settings that name a program or a file, which a machine that only prunes or lists may lack."""
 
 

@@ -135,11 +135,11 @@ def push(
 @app.command(
     epilog=_examples(
         "watch out/ me/run --keep 2 --keep-every 10000",
-        "watch out/ me/run -- python train.py",
+        "watch out/ me/run --keep 2 --resume --restarts 3 --if-bad rollback -- python train.py",
         "watch 'sweep/*' 'hf://me/sweep/{name}' --keep 2",
     )
 )
-@with_settings(*_SENDING, "Daemon")
+@with_settings("Trainer", *_SENDING, "Daemon")
 def watch(
     words: Annotated[list[str] | None, typer.Argument(metavar="SOURCE DEST [-- COMMAND]", show_default=False)] = None,
     config_file: ConfigFile = None,
@@ -156,15 +156,17 @@ def watch(
     if len(places) > 2:
         raise UsageError(f"{places[2]!r} is one argument too many; put -- before the trainer's command.")
     flags |= dict(zip(("source", "dest"), places, strict=False))
-    load(config_file, flags, needs_source=True)
-    from ckptsync.daemon.service import Daemon, become_the_trainer
-    from ckptsync.store import hub
+    loaded = load(config_file, flags, needs_source=True)
+    from ckptsync.daemon.service import Daemon
+    from ckptsync.daemon.supervisor import Supervisor, check_the_flags
 
-    if command and hub.is_offline():
-        become_the_trainer(command)
+    check_the_flags(loaded, command)
     # The trainer's own output would tear a live display.
-    with output.progress(enabled=not command) as progress:
-        code = Daemon(lambda: load(config_file, flags), command, progress).run()
+    with (
+        output.progress(enabled=not command) as progress,
+        Daemon(lambda: load(config_file, flags), command, progress) as daemon,
+    ):
+        code = Supervisor(daemon, command).run() if command else daemon.serve()
     # A request that hangs would hold up an orderly exit past the grace time.
     with contextlib.suppress(OSError):
         sys.stderr.flush()

@@ -23,11 +23,11 @@ class Runs:
 
 
 def begin(json_wanted: bool, *, quiet: bool = False) -> None:
-    from ckptsync.cli import logs
+    from ckptsync.util import log_lines
 
     global as_json
     as_json = json_wanted
-    logs.configure(as_json=as_json, quiet=quiet)
+    log_lines.configure(as_json=as_json, quiet=quiet)
 
 
 def result(value: object) -> None:

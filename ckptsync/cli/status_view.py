@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from ckptsync.cli import columns, output
 from ckptsync.commands import status
@@ -36,11 +37,12 @@ def _colour(run: RunStatus) -> int:
     red, green, yellow = 31, 32, 33
     if run.trouble:
         return yellow if run.transfer else red
-    return yellow if run.troubles else green
+    return yellow if run.troubles or run.stalled else green
 
 
 def _lines(run: RunStatus) -> Iterator[str]:
-    word = run.trouble or "safe" + ", but its training is in trouble" * bool(run.troubles)
+    caveat = run.stalled or ("its training is in trouble" if run.troubles else None)
+    word = run.trouble or (f"safe, but {caveat}" if caveat else "safe")
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         word = f"\x1b[1;{_colour(run)}m{word}\x1b[0m"
     yield f"{text.printable(run.dest)}: {word}"
@@ -61,6 +63,10 @@ def _rows(run: RunStatus) -> Iterator[tuple[str, str]]:
             if run.mode == "push"
             else ("daemon", f"{run.process}, last seen {ago} ago{remedy}")
         )
+    for start in run.starts:
+        outcome = ": ".join(filter(None, [start.get("ending"), start.get("reason")])) or "running"
+        began = f"{text.duration(time.time() - datetime.fromisoformat(start['began_at']).timestamp())} ago"
+        yield "trainer", began + (f" from {start['resumed_from']}" if "resumed_from" in start else "") + f"; {outcome}"
     if good := run.newest_good:
         age = text.duration(time.time() - (run.newest_good_at or 0))
         caveat = f"; {good['reason']}" if re.search("not scanned|cannot resume", good["reason"] or "") else ""

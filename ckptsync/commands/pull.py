@@ -20,8 +20,9 @@ from ckptsync.source import takeovers
 
 def pull(run: Run, task: Task, folder: Path, choice: Choice, include: Sequence[str] = ()) -> Pulled:
     def use(entry: Entry, notes: list[str]) -> Pulled:
-        payloads = _only(run.store.manifest(entry), run, include)
-        return deliver(run, task, choice, entry, payloads, folder, notes)
+        payloads = _only(manifest := run.store.manifest(entry), run, include)
+        entry = deliver(run, task, choice, entry, payloads, folder)
+        return _tally(run, entry, payloads, folder, notes, manifest.payloads.keys() - payloads.keys())
 
     return choice.use_first_good(run, task, use)
 
@@ -45,10 +46,8 @@ def _only(manifest: Manifest, run: Run, include: Sequence[str]) -> dict[str, Pay
     return {path: payload for path, payload in payloads.items() if path in wanted}
 
 
-def deliver(
-    run: Run, task: Task, choice: Choice, entry: Entry, payloads: Mapping[str, Payload], folder: Path, notes: list[str]
-) -> Pulled:
-    """Makes these of its files appear in `folder`, which may hold nothing but that checkpoint's own."""
+def deliver(run: Run, task: Task, choice: Choice, entry: Entry, payloads: Mapping[str, Payload], folder: Path) -> Entry:
+    """Makes these of its files appear in `folder`, which may hold no others. Returns the entry, checked if need be."""
     everything = run.store.manifest(entry).payloads
     others = {name: payload for name, payload in everything.items() if name not in payloads}
     with staging_for(folder, str(run.settings.node or "") if others else "") as staging:
@@ -68,7 +67,7 @@ def deliver(
     if run.settings.node or not others:
         takeovers.note(folder.resolve(), entry.digest)
     run.log.info("pulled", checkpoint=entry.name, folder=str(folder))
-    return _tally(run, entry, payloads, folder, notes, others)
+    return entry
 
 
 def compare(run: Run, folder: Path, name: str | None) -> Pulled:

@@ -1,116 +1,130 @@
 """`resume`: the newest checkpoint that training can go on from, and the best one that Trainer will want at its end."""
 
-import dataclasses
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync.commands import pull
 from ckptsync.errors import BadCheckpoint, NoCheckpoint, UsageError
 from ckptsync.model import lines
 from ckptsync.model.entry import Entry, Unsent
+from ckptsync.model.record import iso
 from ckptsync.multinode import parts
 from ckptsync.report import rows, status
-from ckptsync.restore import placement, selection
+from ckptsync.restore import companions, placement, selection
 from ckptsync.restore.local_saves import LocalSaves, path_of
-from ckptsync.restore.placement import files_in, move_in
+from ckptsync.restore.placement import files_in, move_in, set_aside_and_say
 from ckptsync.restore.selection import Choice
 from ckptsync.restore.staging import staging_for
 from ckptsync.results import Resumed
 from ckptsync.run import Run, Task, download
 from ckptsync.source import takeovers
-from ckptsync.source.ready.completeness import is_same_save
 from ckptsync.store import hub
+
+Chosen = tuple[Entry, Path, list[str]]
+"""A checkpoint, where it now lies, and notes."""
 
 
 def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) -> Resumed:
     """Raises `NoCheckpoint` if training must start from scratch."""
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file; give the folder that the trainer saves to.")
-    find = _offline if hub.is_offline() else _in_place if in_place else _apart
+    is_offline = hub.is_offline() or (choice.restart and choice.restart.is_offline)
+    find = _offline if is_offline else _in_place if in_place else _apart
     try:
-        resumed = find(run, task, root, choice)
+        entry, path, notes = find(run, task, root, choice)
     except NoCheckpoint as none:
         if choice.name or choice.step is not None:
             raise BadCheckpoint(str(none)) from None
-        if in_place:
+        if in_place and not choice.restart:
             for path, why in LocalSaves(run, task, root).in_the_way_of_a_first_start().items():
-                _set_aside(run, [path], root, why)
+                set_aside_and_say(run, [path], root, why)
         raise NoCheckpoint(f"Training starts from scratch, as {none}") from None
-    path, notes = Path(resumed.path), [*resumed.notes]
     if in_place and path != root:
-        for later, is_complete in LocalSaves(run, task, root).later_than(path).items():
+        saves = LocalSaves(run, task, root)
+        for later, is_complete in saves.later_than(path).items():
             why = "it is complete, but not known to be a good save of this run" if is_complete else "it is not complete"
-            notes += _set_aside(run, [later], root, f"{why}, and the trainer would take it in place of {resumed.name}")
-        if path.is_dir():
-            placement.write_trackers(path, files_in(path))
-        else:
-            notes += _give_it_its_other_names(run, resumed, root)
-    if resumed.checkpoint and not resumed.checkpoint.resumable:
-        notes.append(_without_optimizer(run, resumed.name))
+            notes += set_aside_and_say(
+                run, [later], root, f"{why}, and the trainer would take it in place of {entry.name}"
+            )
+        notes += companions.bring_back(run, task, entry, path, root, saves.pointers_to(path))
+    checkpoint = None if isinstance(entry, Unsent) else rows.checkpoint(run.dest, entry, run.rules)
+    if not (checkpoint.resumable if checkpoint else entry.has_optimizer):
+        notes.append(_without_optimizer(run, entry.name))
+    resumed = Resumed(str(path), entry.name, checkpoint, notes, step=entry.step, saved_at=iso(entry.saved_at))
     notes += _with_no_optimizer_since(run, resumed) if choice == Choice(resumable=True) else []
     for trouble in _with_the_best(run, task, resumed, root):
         run.log.warning("the best checkpoint may be missed", cause=trouble)
         notes.append(trouble)
-    return dataclasses.replace(resumed, notes=notes)
+    return resumed
 
 
-def _apart(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
+def _apart(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
     """Uses a copy that is there, and otherwise pulls into a hidden folder."""
     hidden = root / ".ckptsync-resume"
 
-    def use(entry: Entry, notes: list[str]) -> Resumed:
+    def use(entry: Entry, notes: list[str]) -> Chosen:
         if any(path.is_symlink() for path in (hidden, hidden / entry.folder)):
             raise UsageError(f"{hidden} is or holds a link where ckptsync keeps what it pulls; delete that.")
         manifest, folder = run.store.manifest(entry), root / entry.name.rpartition("/")[2]
         is_there = files_in(folder) == manifest.payloads.keys()
         if not (is_there and all(download.matches(folder / name, file) for name, file in manifest.payloads.items())):
             folder = hidden / entry.folder
-        pulled = pull.deliver(run, task, choice, entry, parts.files_for(manifest, run.settings.node), folder, notes)
-        return Resumed(pulled.folder, entry.name, pulled.checkpoint, notes)
+        return (
+            pull.deliver(run, task, choice, entry, parts.files_for(manifest, run.settings.node), folder),
+            folder,
+            notes,
+        )
 
     saves = LocalSaves(run, task, root)
-    resumed = choice.use_first_good(run, task, use, lambda: saves.choices(with_unsent=False))
+    chosen = choice.use_first_good(run, task, use, lambda: saves.choices(with_unsent=False))
     for earlier in hidden.glob("[!.]*"):
-        if str(earlier) != resumed.path:
+        if earlier != chosen[1]:
             shutil.rmtree(earlier, ignore_errors=True)
-    return resumed
+    return chosen
 
 
-def _in_place(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
+def _in_place(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
     """A job that was killed may have saved once more than was sent, and must not be set back."""
-    saves = LocalSaves(run, task, root)
+    saves, restart = LocalSaves(run, task, root), choice.restart
 
     def among() -> list[Entry]:
-        if not run.ledger.listed():
+        if not (run.ledger.listed() or restart):
             selection.check_is_empty(run)
-        return saves.choices(with_unsent=True)
+        entries = saves.choices(with_unsent=True)
+        if restart and not (entries := list(filter(restart.allows, entries))):
+            raise NoCheckpoint(f"{root} has no good checkpoint.")
+        return entries
 
-    def use(entry: Entry, notes: list[str]) -> Resumed:
-        if isinstance(entry, Unsent):
-            return _use_local(run, saves, entry, "it is not on the Hub yet, and has had no forward pass", notes)
+    def use(entry: Entry, notes: list[str]) -> Chosen:
+        # The daemon will finish the checks of one that is pending, and the trainer need not wait for that.
+        local = saves.copy_of(entry) if restart and entry.status == "pending" else None
+        if local or isinstance(entry, Unsent):
+            why = f"it is not {'checked' if entry.digest else 'on the Hub'} yet, and has had no forward pass"
+            return _use_local(run, saves, choice, local or entry, why, notes)
         return _restore(run, task, choice, entry, root, notes)
 
     try:
         return choice.use_first_good(run, task, use, among)
     except BadCheckpoint:
         # With nothing stored, a first save that is bad is no reason to fail.
-        selection.listed(run)
+        if not restart:
+            selection.listed(run)
+        elif not any(entry.is_trusted for entry in among()):
+            raise NoCheckpoint(f"{root} has no good checkpoint.") from None
         raise
 
 
-def _use_local(run: Run, saves: LocalSaves, entry: Entry, why: str, notes: list[str]) -> Resumed:
-    if damage := saves.damage_in(entry):
+def _use_local(run: Run, saves: LocalSaves, choice: Choice, entry: Entry, why: str, notes: list[str]) -> Chosen:
+    if damage := saves.damage_in(entry, is_a_rollback=bool(choice.restart and choice.restart.is_a_rollback)):
         raise BadCheckpoint(f"{entry.name} is passed over ({damage})")
     run.log.warning("using a local checkpoint", checkpoint=entry.name, reason=why)
-    notes = [*notes, f"{entry.name} is used from this disk: {why}"]
-    notes += [] if entry.has_optimizer else [_without_optimizer(run, entry.name)]
-    return Resumed(str(path_of(saves.found[entry.folder])), entry.name, None, notes)
+    return entry, path_of(saves.found[entry.folder]), [*notes, f"{entry.name} is used from this disk: {why}"]
 
 
-def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, notes: list[str]) -> Resumed:
+def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, notes: list[str]) -> Chosen:
     """Puts it where its trainer had it. Whatever else lies there is set aside, once the files have arrived."""
     manifest = run.store.manifest(entry)
     payloads = parts.files_for(manifest, run.settings.node)
@@ -134,7 +148,7 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
         if missing:
             notes = [
                 *notes,
-                *_set_aside(run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the Hub's"),
+                *set_aside_and_say(run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the Hub's"),
             ]
             for name in [name for name in missing if place.files[name] != place.folder / name]:
                 place.files[name].parent.mkdir(parents=True, exist_ok=True)
@@ -144,38 +158,7 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
             move_in(staging, place.folder, missing)
             run.log.info("pulled", checkpoint=entry.name, folder=str(place.folder))
     takeovers.note(root, entry.digest)
-    return Resumed(str(place.path), entry.name, rows.checkpoint(run.dest, entry, run.rules), notes)
-
-
-def _give_it_its_other_names(run: Run, resumed: Resumed, root: Path) -> list[str]:
-    """A trainer may resume from `latest.pth` or `last.ckpt`, start at step 0 without it, and take a wrong one."""
-    path, listed = Path(resumed.path), run.ledger.listed()
-    entry = next((e for e in listed if resumed.checkpoint and run.dest.path(e.folder) == resumed.checkpoint.path), None)
-    # Any of a line's saves was its `last` once, but not its `best`.
-    of_its_line = (name for e in listed if entry and e.line == entry.line for name in e.also_named)
-    names = {*(entry.also_named if entry else ()), *filter(placement.says_last, of_its_line)}
-    with staging_for(path.with_name(".names"), "") as staging:
-        lasts = placement.lasts_beside(path)
-        source = placement.source_of(entry, listed, root) if entry else root
-        wanted = {source / name for name in names} | ({path.with_name("last.ckpt")} if lasts else set())
-        others = [
-            other for other in {*wanted, *lasts} - {path} if os.path.lexists(other) and not is_same_save(other, path)
-        ]
-        notes = _set_aside(run, sorted(others), root, f"it is not the same save as {path.name}")
-        for other in sorted(other for other in wanted if not other.exists()):
-            # Through a link, the trainer's next save could overwrite the checkpoint itself.
-            other.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(shutil.copy2(path, staging), other)
-    return notes
-
-
-def _set_aside(run: Run, paths: Iterable[Path], root: Path, why: str) -> list[str]:
-    """Returns a note on each."""
-    notes = []
-    for path, target in placement.set_aside(paths, root):
-        run.log.warning("set aside", checkpoint=str(path.relative_to(root)), reason=why, folder=str(target))
-        notes.append(f"{path.relative_to(root)} is now {target}, as {why}")
-    return notes
+    return entry, place.path, notes
 
 
 def _with_no_optimizer_since(run: Run, resumed: Resumed) -> list[str]:
@@ -196,23 +179,25 @@ def _without_optimizer(run: Run, name: str) -> str:
     return note
 
 
-def _offline(run: Run, task: Task, root: Path, choice: Choice) -> Resumed:
+def _offline(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
     """A daemon that shares this home folder may have noted that the newest saves are not to be trusted."""
     here = (one for one in status.read_all() if one.dest == str(run.dest))
     doubtful = {
         p.name: one.newest_good_at or 0 for one in here for p in one.of_kind("suspect", "rejected", "marked bad")
     }
-    why = "HF_HUB_OFFLINE is set, so the Hub was not asked, and this is the newest complete one here"
+    cause = "HF_HUB_OFFLINE is set, so the Hub was not asked" if hub.is_offline() else "the Hub cannot be asked"
+    why = f"{cause}, and this is the newest complete one here"
     saves, notes = LocalSaves(run, task, root), list[str]()
     for entry in (complete := lines.of_one_run(saves.choices(with_unsent=True))):
         is_meant = choice.name in (None, entry.name) and choice.step in (None, entry.step)
+        is_meant = is_meant and (not choice.restart or choice.restart.allows(entry))
         if is_meant and entry.name not in doubtful and entry.saved_at <= min(doubtful.values(), default=math.inf) + 1:
             try:
-                return _use_local(run, saves, entry, why, notes)
+                return _use_local(run, saves, choice, entry, why, notes)
             except BadCheckpoint as error:
                 run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
                 notes.append(error.cause)
-    if complete:
+    if complete and not choice.restart:
         raise BadCheckpoint(f"No checkpoint in {root} is sound; run `ckptsync resume` where the Hub can be reached.")
     raise NoCheckpoint(
         f"HF_HUB_OFFLINE is set and {root} has no complete checkpoint; "

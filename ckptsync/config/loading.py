@@ -110,7 +110,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _expanded(key: str, value: object, folder: Path) -> object:
     """Fills in variables, and takes paths from the file's own folder, so that a service finds what a shell does."""
-    if key == "on_good" and isinstance(value, str | list):
+    if key in ("on_good", "on_bad") and isinstance(value, str | list):
         with contextlib.suppress(ValueError):
             words = shlex.split(value) if isinstance(value, str) else list(map(str, value))
             words = [str(_expanded("", word, folder)) for word in words]

@@ -120,8 +120,11 @@ class Settings(_Schema):
     on_good: Annotated[str | None, BeforeValidator(values.command)] = _setting(
         "This machine", "COMMAND", "Run this for each new good checkpoint, which CKPTSYNC_PATH names."
     )
+    on_bad: Annotated[str | None, BeforeValidator(values.command)] = _setting(
+        "This machine", "COMMAND", "Run this when a save is rejected, or is the second suspect in a row."
+    )
     on_good_timeout: Annotated[Duration, Field(gt=0)] = _setting(
-        "This machine", "TIME", "End that command after this long. Default: 30m.", 1800
+        "This machine", "TIME", "End either command after this long. Default: 30m.", 1800
     )
     spool: Annotated[Path | None, BeforeValidator(values.path)] = _setting(
         "This machine", "FOLDER", "Where checkpoints are pinned until they are checked."
@@ -142,6 +145,9 @@ class Settings(_Schema):
         "Daemon", "TIME", "Scan this often even when no file event comes.", 5
     )
     behind: Duration = _setting("Daemon", "TIME", "A run is behind once a checkpoint has waited this long.", 3600)
+    stalled: Annotated[float | None, BeforeValidator(values.duration), Field(gt=0)] = _setting(
+        "Daemon", "TIME", "A run has stalled after this long without a save, and its trainer is restarted."
+    )
 
     @classmethod
     def public_names(cls) -> dict[str, str]:
@@ -162,6 +168,13 @@ class Settings(_Schema):
 class Service(_Schema):
     """What a daemon's runs share."""
 
+    resume: bool = _setting("Trainer", "", "First put the newest checkpoint in SOURCE, and in CKPTSYNC_RESUME.", False)
+    restarts: Annotated[int | None, Field(ge=0)] = _setting(
+        "Trainer", "N", "Start the trainer again up to N times, counted afresh after each new good checkpoint."
+    )
+    if_bad: Literal["continue", "stop", "rollback"] = _setting(
+        "Trainer", "continue|stop|rollback", "What to do with a trainer whose saves have gone bad.", "continue"
+    )
     grace: Duration = _setting("Daemon", "TIME", "After SIGTERM, spend this long on what is left to send.", 25)
     prometheus: Annotated[tuple[str, int] | None, BeforeValidator(values.address)] = _setting(
         "Daemon", "[HOST:]PORT", "Serve metrics here, on loopback unless HOST is given."

@@ -39,15 +39,15 @@ class Webhook:
         name, problem = event.entry.name, problem_of(event.entry)
         match event:
             case WentBack():
-                self._post(str(dest), "went back", f"at {name}, {event.words}")
+                self.post(str(dest), "went back", f"at {name}, {event.words}")
             case NewLine(entry=entry, other=other) if entry.series == other.series and not entry.order.generation:
-                self._post(str(dest), "new line", event.words(dest))
+                self.post(str(dest), "new line", event.words(dest))
             case Judged(alarm=str(alarm)):
-                self._post(str(dest), problem.kind if problem else "unusual", alarm)
+                self.post(str(dest), problem.kind if problem else "unusual", alarm)
 
     def observe(self, worker: Worker, status: RunStatus) -> None:
         """Posts what has changed since the last status. Only the main thread calls this."""
-        if not (self.url and worker.has_tried):
+        if not (self.url and (worker.has_tried or status.stalled)):
             return
         # What was raised is kept on disk, so that a restart does not raise it again.
         memory = state.home() / "alerts" / f"{fingerprint([status.dest, status.source, state.host()])}.json"
@@ -57,6 +57,8 @@ class Webhook:
         if status.behind:
             waited = text.duration(time.time() - (status.waiting_since or 0))
             now["behind"] = f"a checkpoint has waited {waited} for a good copy. {status.error or ''}".strip()
+        if status.stalled:
+            now["stalled"] = status.stalled
         for problem in status.of_kind("gone", "marked bad", "stuck"):
             now[problem.kind] = str(problem.as_error(status.dest))
         if isinstance(worker.error, NeedsPerson):
@@ -64,11 +66,11 @@ class Webhook:
         elif worker.error and "needs a person" in before:
             now["needs a person"] = before["needs a person"]
         for event in now.keys() - before.keys():
-            self._post(status.dest, event, now[event])
+            self.post(status.dest, event, now[event])
         if not now and status.of_kind("rejected", "suspect", "damaged", "pending"):
             now = before
         if before and not now:
-            self._post(status.dest, "recovered", "it is in order again")
+            self.post(status.dest, "recovered", "it is in order again")
         if now.keys() != before.keys():
             self._raised[status.dest] = now
             state.save(memory, now)
@@ -78,7 +80,7 @@ class Webhook:
         while self._queue.unfinished_tasks and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _post(self, dest: str, event: str, message: str) -> None:
+    def post(self, dest: str, event: str, message: str) -> None:
         if self.url and self._queue.qsize() < 100:
             line = text.printable(secrets.redacted(f"ckptsync {dest}: {message}"))[:1900]
             # Slack reads `text` and Discord `content`. Neither may take a checkpoint's name for a mention or a link.

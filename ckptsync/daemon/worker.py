@@ -2,17 +2,20 @@
 
 import ctypes
 import dataclasses
+import math
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 from ckptsync import multinode
 from ckptsync.config import Settings, tuning
 from ckptsync.daemon.file_events import FileEvents
+from ckptsync.daemon.pace import Pace
 from ckptsync.engine.engine import Engine
+from ckptsync.engine.run_state import RunState
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import Error, Unreachable, UsageError, explained
 from ckptsync.model.destination import Destination
@@ -27,11 +30,20 @@ from ckptsync.store.hub import Movers
 _SCAN_SHARE = 1 / 400
 """The most of one core that periodic scans may take."""
 _STUCK_AFTER = 1800
+_STARTS_SHOWN = 10
 _POLL_IN_GRACE = 0.2
 _POLL_FOR_THE_SOURCE = 1
 """No event comes when a source that is missing is made."""
 # glibc keeps what a scan has freed, unless it is asked.
 _give_back_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+
+class TrainingJob(NamedTuple):
+    """What a worker knows about the trainer."""
+
+    mode: Literal["watch", "wrapper"]
+    starts: Sequence[Segment]
+    acts_on_bad: bool
 
 
 class Worker:
@@ -43,7 +55,7 @@ class Worker:
     def __init__(
         self,
         settings: Settings,
-        segment: Segment | None,
+        job: TrainingJob,
         movers: Movers,
         file_events: FileEvents,
         progress: Progress | None,
@@ -52,9 +64,10 @@ class Worker:
         self.settings, self._file_events, self._listener = settings, file_events, listener
         self._source_exists = True
         self._run = Run(settings, sets_rules=True, listener=self._on_event, movers=movers)
-        self._publisher = multinode.publisher_for(self._run, segment)
-        self._engine = Engine(self._publisher, Phase.WATCHING, progress)
-        self._mode: Literal["watch", "wrapper"] = "wrapper" if segment else "watch"
+        self._publisher = multinode.publisher_for(self._run, job.starts)
+        self._engine = Engine(self._publisher, Phase.WATCHING, progress, acts_on_bad=job.acts_on_bad)
+        self._mode, self.pace = job.mode, Pace(settings.stalled, has_trainer=bool(job.starts))
+        self._closing: tuple[float, float] = 0, math.inf
         self._status = self._engine.state.status(settings, self._mode)
         self._errors: list[Error] = []
         self.has_tried = False
@@ -88,6 +101,13 @@ class Worker:
             raise next(error for error in run_state.errors if isinstance(error, UsageError))
 
     @property
+    def state(self) -> RunState:
+        return self._engine.state
+
+    def take_note_of(self, starts: Sequence[Segment]) -> None:
+        self._publisher.starts = starts
+
+    @property
     def retries(self) -> int:
         return self._run.store.client.retries
 
@@ -108,6 +128,8 @@ class Worker:
             self._status,
             transfer=dataclasses.asdict(transfer) if transfer else None,
             error=str(error) if error else None,
+            stalled=None if self._ending else self.pace.why_it_has_stalled(),
+            starts=[start.as_json() for start in self._publisher.starts[-_STARTS_SHOWN:]],
         )
 
     def save(self, status: RunStatus) -> None:
@@ -135,8 +157,9 @@ class Worker:
         shortfall = self._engine.state.shortfall(self.settings.dest)
         return (self.error or shortfall) if isinstance(shortfall, Unreachable) else shortfall
 
-    def stop(self) -> None:
-        """Asks it to end now."""
+    def stop(self, patience: float = 0, dropping_since: float = math.inf) -> None:
+        """Asks it to end now. The arguments are those of `Engine.close`."""
+        self._closing = patience, dropping_since
         self._stopped.set()
         self._engine.wake()
 
@@ -144,7 +167,7 @@ class Worker:
         """Waits so long for it to end, and records that it has."""
         if self._thread.is_alive():
             self._thread.join(seconds)
-        self.save(dataclasses.replace(self.status(), process="stopped", transfer=None))
+        self.save(dataclasses.replace(self.status(), process="stopped", transfer=None, stalled=None))
 
     def _serve(self) -> None:
         assert self.settings.source
@@ -163,7 +186,7 @@ class Worker:
                 engine.sleep(_POLL_IN_GRACE if is_grace else poll, at_least=min(max(0.02, cost), 1))
         finally:
             self._file_events.leave(engine.nudge)
-            engine.close()
+            engine.close(*self._closing)
 
     def _turn(self, ending: tuple[Phase, Training] | None) -> bool:
         """Returns whether nothing is left to do. Whatever goes wrong, the daemon says so once and stays up."""
@@ -173,6 +196,7 @@ class Worker:
                 self._engine.finish(*ending)
             self._source_exists = self._file_events.renew(self._publisher.notes.add)
             run_state = self._engine.turn()
+            self.pace.observe(run_state)
             self._status = run_state.status(self.settings, self._mode, self._status)
         except Exception as error:
             self._report([error, *self._engine.state.errors])

@@ -1,5 +1,6 @@
 """A daemon's workers: one for each run of its config, and one for each folder that a sweep matches."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -57,8 +58,10 @@ class Workers:
     def follow_sweeps_now(self) -> None:
         self._follow(sweeps.expanded(self._configured))
 
-    def close(self) -> None:
-        self._end(self.all)
+    def close(self, patience: float = 0, dropping_since: float = math.inf) -> None:
+        """The arguments are those of `Engine.close`."""
+        self._configured, self._look = (), None
+        self._end(self.all, patience, dropping_since)
 
     def _follow(self, runs: Sequence[Settings]) -> None:
         # A folder that was deleted may have left checkpoints in the spool.
@@ -84,11 +87,11 @@ class Workers:
         root = settings.source if settings.source.is_symlink() else next(roots, settings.source)
         return self._file_events.setdefault(root, FileEvents(root))
 
-    def _end(self, workers: Sequence[Worker]) -> None:
+    def _end(self, workers: Sequence[Worker], patience: float = 0, dropping_since: float = math.inf) -> None:
         """All are told first, so that the waits for their threads do not add up."""
         for worker in workers:
-            worker.stop()
-        deadline = time.monotonic() + 3
+            worker.stop(patience, dropping_since)
+        deadline = time.monotonic() + 3 + patience
         for worker in workers:
             worker.close(max(0, deadline - time.monotonic()))
         self.all = [worker for worker in self.all if worker not in workers]

@@ -34,10 +34,11 @@ from ckptsync.engine.pipeline import Publisher
 from ckptsync.engine.plan import Plan, plan, plan_the_front
 from ckptsync.engine.run_state import RunState
 from ckptsync.engine.schedule import Activity, schedule
+from ckptsync.engine.sentinel import Sentinel
 from ckptsync.engine.situation import Phase, Situation
 from ckptsync.engine.work import Report, Ticket, Work
 from ckptsync.errors import UsageError
-from ckptsync.hooks.on_good import OnGood
+from ckptsync.hooks.user_commands import UserCommand
 from ckptsync.model.record import fingerprint
 from ckptsync.results import Progress
 from ckptsync.run.verdicts import options_id
@@ -75,7 +76,9 @@ class Engine:
     Other threads may call `wake` and `nudge`, and read `board` and the latest `run_state`.
     """
 
-    def __init__(self, publisher: Publisher, phase: Phase, progress: Progress | None = None) -> None:
+    def __init__(
+        self, publisher: Publisher, phase: Phase, progress: Progress | None = None, *, acts_on_bad: bool = False
+    ) -> None:
         self._publisher, self._run = publisher, publisher.run
         settings, log, daemon = self._run.settings, self._run.log, phase is Phase.WATCHING
         home = spool_home(settings)
@@ -112,8 +115,14 @@ class Engine:
         self._has_read = self._has_tried = False
         self._read_at = 0.0
         self._head_start: HeadStart | None = None
-        self._on_good = OnGood(self._run, self._spool, lambda entry: self._situation.files_of(entry), self.wake)
-        self._run.listen(self._on_good.on_event)
+        self._commands = [
+            UserCommand(flag, self._run, self._spool, lambda entry: self._situation.files_of(entry), self.wake)
+            for flag in ("on-good", "on-bad")
+        ]
+        self._sentinel = Sentinel(self._run, self.wake) if acts_on_bad or settings.on_bad else None
+        self._helpers: list[UserCommand | Sentinel] = [*self._commands, *filter(None, [self._sentinel])]
+        for listener in self._helpers:
+            self._run.listen(listener.on_event)
         self.state = RunState(self._situation)
 
     def turn(self) -> RunState:
@@ -140,8 +149,12 @@ class Engine:
         for job in orders.start:
             self._start(job, batches.companions(job, next_jobs, situation, self._lanes.pace[Lane.of(job)]))
         self.send_ahead()
+        if self._sentinel and situation.daemon and situation.phase is not Phase.GRACE:
+            self._sentinel.look(situation, next_jobs)
         self._wake_at = min(orders.wake_at, self._survey_all_at if next_jobs.later else math.inf)
-        is_busy = self._lanes.running() or self._on_good.is_busy or orders.waits_for_a_copy or orders.cancel
+        is_busy = (
+            self._lanes.running() or orders.waits_for_a_copy or orders.cancel or any(c.is_busy for c in self._commands)
+        )
         return self._new_state(is_idle=not is_busy)
 
     def look(self) -> RunState:
@@ -198,13 +211,16 @@ class Engine:
     def request_tidy(self) -> None:
         self._maintenance = dataclasses.replace(self._maintenance, must_tidy=True)
 
-    def close(self) -> None:
-        """Ends the jobs, and releases the pins that the trainer still has."""
-        self._run.close()
+    def close(self, patience: float = 0, dropping_since: float = math.inf) -> None:
+        """Ends the jobs, and releases the pins that the trainer still has, and those of saves from that time on."""
+        self._run.close(patience)
         self._end_head_start()
         self._lanes.close(1)
-        self._on_good.close()
+        for helper in self._helpers:
+            helper.close()
         self._inventory.close(self._situation.snapshot)
+        for key in (key for key, local in self._situation.local.items() if local.save.saved_at >= dropping_since):
+            self._spool.release(key)
         self._slot.close()
 
     def _collect(self) -> bool:

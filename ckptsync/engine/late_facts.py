@@ -12,6 +12,7 @@ from ckptsync.model.ledger import Ledger
 from ckptsync.source import attachments, metrics
 from ckptsync.source.log_owners import LogOwners
 from ckptsync.source.metrics import Moment
+from ckptsync.source.pointers import Pointers
 from ckptsync.source.scanner import Snapshot
 
 
@@ -46,17 +47,27 @@ def with_late_metrics(
 
 
 def with_late_names(ledger: Ledger, situation: Situation) -> list[Entry]:
-    """Returns those entries that the source now has under more names, as when an evaluation copies one to `best.pt`."""
+    """Returns those entries that the source now has under more names, as when an evaluation copies one to `best.pt`.
+
+    A trainer may also write its first pointer well after its first save.
+    """
     names: dict[str, set[str]] = defaultdict(set)
-    for key, found in situation.snapshot.found.items():
+    pointers: dict[str, tuple[str, Pointers]] = {}
+    snapshot = situation.snapshot
+    for key, found in snapshot.found.items():
         is_a_copy = found.is_one_file and not found.number and not found.problem
         if (found.also_named or is_a_copy) and (entry := situation.stored_as.get(key)):
             names[entry.folder].update(found.also_named, [found.name] * (is_a_copy and entry.files == 1))
-    listed = (ledger.checkpoints[folder] for folder in names.keys() & ledger.checkpoints.keys())
+        if found.family in snapshot.pointers and (entry := situation.stored_as.get(key)) and not entry.removed_at:
+            pointers[entry.line] = entry.folder, snapshot.pointers[found.family]
+    known = {e.line for e in ledger.checkpoints.values() if e.pointers} if pointers else ()
+    late = dict(value for line, value in pointers.items() if line not in known)
+    listed = (ledger.checkpoints[folder] for folder in {*names, *late} & ledger.checkpoints.keys())
     return [
-        entry.replace(also_named=sorted({*entry.also_named, *more}))
+        entry.replace(also_named=sorted({*entry.also_named, *more}), pointers=late.get(entry.folder, entry.pointers))
         for entry in listed
-        if not entry.removed_at and (more := names[entry.folder] - {entry.name, *entry.also_named})
+        if not entry.removed_at
+        and ((more := names[entry.folder] - {entry.name, *entry.also_named}) or entry.folder in late)
     ]
 
 

@@ -24,7 +24,7 @@ from ckptsync.model.manifest import Payload, carried, digest
 from ckptsync.model.record import Damaged
 from ckptsync.model.verdict import ReadBack, Verdict
 from ckptsync.results import Waiting
-from ckptsync.run import Run, Task, pruning, upload, verdicts
+from ckptsync.run import Run, Task, provenance, pruning, upload, verdicts
 from ckptsync.run.comparing import Backlog
 from ckptsync.run.download import BadCopy
 from ckptsync.run.events import Sent
@@ -203,8 +203,9 @@ class Publisher:
     sees_all_files = True
     """Whether what this machine has of a checkpoint is all that there is."""
 
-    def __init__(self, run: Run, segment: Segment | None = None) -> None:
-        self.run, self.segment, self.notes = run, segment, Notes(run.log)
+    def __init__(self, run: Run, starts: Sequence[Segment] = ()) -> None:
+        """`starts` are those of the trainer, if it is ours. Another thread may replace them."""
+        self.run, self.starts, self.notes = run, starts, Notes(run.log)
 
     def recognised(self, situation: Situation) -> Mapping[str, Match]:
         """Returns those of the matches that show their files to be stored."""
@@ -232,7 +233,9 @@ class Publisher:
         attachments = Attachments(self.run, task, self.notes)
 
         def edit(ledger: Ledger) -> Change | None:
-            scored = with_late_facts(ledger, self.run.settings, situation)
+            scored = provenance.with_endings(
+                self.run, with_late_facts(ledger, self.run.settings, situation), self.starts
+            )
             change = attachments.added_to(Change("Update attached files", scored))
             return change if change.ledger != ledger else None
 
@@ -258,9 +261,9 @@ class CheckpointPipeline(Pipeline):
     def __init__(
         self, publisher: Publisher, job: CheckpointJob, files: Files, assignment: Assignment, spool: Spool
     ) -> None:
-        subject = Subject(files.folder, files.stats, files.stats, beside=publisher.folder_of(job.entry))
+        subject = Subject(files.folder, files.stats, files.stats, beside=publisher.folder_of(job.entry), key=job.key)
         super().__init__(publisher.run, assignment.task, spool, job, files, subject)
-        self._segment, self._notes = publisher.segment, publisher.notes
+        self._starts, self._notes = publisher.starts, publisher.notes
         self._roles = assignment.situation.local[job.key].candidate.roles
         self.entry = job.entry if isinstance(job, Check) else None
 
@@ -283,7 +286,7 @@ class CheckpointPipeline(Pipeline):
             manifest = upload.new_manifest(
                 run, ledger, twin or save, payloads, self._roles, twin.folder if twin else None
             )
-            change = upload.listing(run, ledger, manifest, contents, self._segment)
+            change = upload.listing(run, ledger, manifest, contents, self._starts)
             return attachments.added_to(change) if attachments else change
 
         return edit

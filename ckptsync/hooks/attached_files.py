@@ -23,6 +23,7 @@ class Attachments:
 
     def __init__(self, run: Run, task: Task, notes: Notes) -> None:
         self._run, self._notes = run, notes
+        self._outside: set[str] = set()
         # Every node of a job may have a log of the same name.
         self._uploads = self._upload(task) if run.settings.attach and run.settings.leads else {}
 
@@ -39,7 +40,9 @@ class Attachments:
                 self._notes.add(f"{name} is not attached, since the Hub has another file at that path")
             elif not earlier or earlier.sha256 != payload.sha256:
                 put[name] = content
-                attached[name] = Written(**payload.model_dump(), written_at=time.time())
+                attached[name] = Written(
+                    **payload.model_dump(), written_at=time.time(), is_from_outside=name in self._outside
+                )
                 if earlier and not earlier.git_blob:
                     remove[name] = earlier
         return Change(change.title, change.ledger.replace(attached=attached), put, remove)
@@ -47,6 +50,9 @@ class Attachments:
     def _upload(self, task: Task) -> dict[str, tuple[Payload, Payload | bytes]]:
         run = self._run
         files, copies = _find(run.settings), {}
+        assert run.settings.source
+        root = run.settings.source.resolve()
+        self._outside = {name for name, path in files.items() if not path.is_relative_to(root)}
         with scratch.small_folder(sum(map(_size, files.values()))) as folder:
             for number, (name, path) in enumerate(files.items()):
                 with self._unless_it_fails(name):

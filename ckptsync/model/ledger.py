@@ -7,7 +7,7 @@ the same however long the run is. A short run has no base, and its one file is t
 import base64
 import zlib
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -35,6 +35,8 @@ class Written(Payload):
     """A file that belongs to the run and to no checkpoint."""
 
     written_at: Time
+    is_from_outside: bool = False
+    """It did not lie in the source, so `resume` has no place for it."""
 
 
 class Segment(Record):
@@ -44,6 +46,12 @@ class Segment(Record):
     first_step: int | None = None
     last_step: int | None = None
     provenance: dict[str, str] = Field(default_factory=dict)
+    resumed_from: str | None = None
+    """The checkpoint that `watch` gave it."""
+    ended_at: Time | None = None
+    ending: Literal["finished", "stopped", "failed", "stalled", "went bad"] | None = None
+    exit_code: int | None = None
+    reason: str | None = None
 
 
 class Ledger(Document):

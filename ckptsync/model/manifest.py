@@ -108,6 +108,14 @@ class Order(NamedTuple):
     sequence: int
 
 
+class Pointer(Record):
+    """A small file or a link that names a run's latest save."""
+
+    text: str
+    """With `<<name>>`, `<<stem>>`, `<<step>>` and `<<folder>>` where it has those of the save."""
+    is_link: bool = False
+
+
 class Save(Record):
     """What is known about a checkpoint from the trainer's disk alone."""
 
@@ -133,6 +141,8 @@ class Save(Record):
     """It has the weights of another save of its line, as a final model has, and is not counted."""
     also_named: tuple[SafePath, ...] = ()
     """The other files in the source that held this same save, such as `last.ckpt`."""
+    pointers: dict[SafePath, Pointer] | None = None
+    """By path in the source, those by which the trainer finds a save of this series."""
     bytes: int
     files: int
     file_kinds: dict[str, int] | None = None

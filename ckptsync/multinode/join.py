@@ -54,7 +54,7 @@ def unjoined(run: Run) -> list[Entry]:
 
 
 def join_all(
-    run: Run, task: Task, segment: Segment | None = None, *, checked_here: bool = False
+    run: Run, task: Task, starts: Sequence[Segment] = (), *, checked_here: bool = False
 ) -> list[tuple[Part, BadCheckpoint]]:
     """Publishes each checkpoint that has all its parts. Returns a part of each that was refused, with the reason.
 
@@ -65,7 +65,7 @@ def join_all(
     # The oldest first, so that a join knows which earlier parts will never make a checkpoint.
     for parts in complete_saves(run.ledger):
         try:
-            _join(run, task, parts, refused, segment, options_id(run.settings) if checked_here else None)
+            _join(run, task, parts, refused, starts, options_id(run.settings) if checked_here else None)
         except BadCheckpoint as problem:
             # Another writer may have joined them, and removed the parts that were being read.
             if not isinstance(problem, Damaged) or parts[0].id in run.refresh().parts:
@@ -77,7 +77,12 @@ def join_all(
 
 
 def _join(
-    run: Run, task: Task, parts: Sequence[Part], refused: Collection[str], segment: Segment | None, options: str | None
+    run: Run,
+    task: Task,
+    parts: Sequence[Part],
+    refused: Collection[str],
+    starts: Sequence[Segment],
+    options: str | None,
 ) -> None:
     manifests, save = _manifests(run, parts), combined(parts)
     payloads, origins = union(parts, manifests)
@@ -98,7 +103,7 @@ def _join(
             return Change(removal.title, ledger.with_entries(twin), remove=removal.remove)
         manifest = upload.new_manifest(run, ledger, save, payloads, roles_in(manifests))
         manifest = manifest.replace(parts=tuple(part.held for part in manifests))
-        change = upload.listing(run, ledger, manifest, contents, segment)
+        change = upload.listing(run, ledger, manifest, contents, starts)
         entry = change.ledger.checkpoints[manifest.folder]
         entry = entry.replace(checked_with=options if forward and not forward.retry else None)
         return verdicts.with_verdict(

@@ -41,7 +41,7 @@ class JoiningPublisher(Publisher):
         return parts.waiting(ledger)
 
     def _join(self, task: Task) -> None:
-        join.join_all(self.run, task, self.segment)
+        join.join_all(self.run, task, self.starts)
 
 
 class PartPublisher(JoiningPublisher):
@@ -49,8 +49,8 @@ class PartPublisher(JoiningPublisher):
 
     sees_all_files = False
 
-    def __init__(self, run: Run, segment: Segment | None, node: Node) -> None:
-        super().__init__(run, segment)
+    def __init__(self, run: Run, starts: Sequence[Segment], node: Node) -> None:
+        super().__init__(run, starts)
         self._node = node
         self._joins = Limit(1)
         """Both lanes may come to join. The two fields below are replaced during a turn, and never changed."""
@@ -115,7 +115,7 @@ class PartPublisher(JoiningPublisher):
         """Also logs, once each, what keeps parts from being joined."""
         log = self.run.log
         with self._joins.turn(task.cancel):
-            refusals = join.join_all(self.run, task, self.segment, checked_here=True)
+            refusals = join.join_all(self.run, task, self.starts, checked_here=True)
             # What a job of another size left behind is no fault of this one.
             problems = {part.name: problem for part, problem in refusals if part.nodes == self._node.of}
             troubles = frozenset(parts.troubles(self.run.ledger))

@@ -68,6 +68,9 @@ class RunStatus:
     checkpoints: int = 0
     stored_bytes: int = 0
     error: str | None = None
+    stalled: str | None = None
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    """The latest starts of its trainer, as a receipt has them."""
     notes: list[str] = field(default_factory=list)
     host: str = field(default_factory=state.host)
     pid: int = field(default_factory=os.getpid)
@@ -100,6 +103,8 @@ class RunStatus:
         if grave := self.of_kind("rejected", "suspect", "damaged", "gone"):
             damaged = f"{text.count(len(self.of_kind('damaged')), 'checkpoint')} cannot be restored"
             return damaged if grave[0].kind == "damaged" else grave[0].headline
+        if self.starts and self.starts[-1].get("ending") in ("failed", "stalled", "went bad"):
+            return f"training has ended, as {self.starts[-1]['reason']}"
         if self.behind:
             return f"behind by {text.duration(time.time() - (self.waiting_since or 0))}"
         return "failing" if self.error else next((problem.headline for problem in self.problems), None)

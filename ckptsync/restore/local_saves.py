@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptsync.checks.scan import scan as scan_tensors
 from ckptsync.engine.plan import copied
 from ckptsync.errors import BadCheckpoint, Error
-from ckptsync.model import placing
+from ckptsync.model import placing, restarts
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.health import COMPARISON
 from ckptsync.restore import placement
@@ -22,6 +22,7 @@ from ckptsync.source.candidate import Files
 from ckptsync.source.describing import candidate_of, describe
 from ckptsync.source.discover import model_files, names
 from ckptsync.source.discover.found import Found
+from ckptsync.source.pointers import Pointers
 from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.scanner import Snapshot, scan
 
@@ -78,7 +79,7 @@ class LocalSaves:
         named_after_it = {head.line for head in heads if placement.source_of(head, listed, self._root) != self._root}
         return own or named_after_it, placing.place(known, fresh, claims, as_one=self._run.rules.group_by == "none")
 
-    def damage_in(self, entry: Entry) -> str | None:
+    def damage_in(self, entry: Entry, *, is_a_rollback: bool = False) -> str | None:
         """What the tensor scan, and the comparison with the last good one, have against one that was not sent."""
         run, found = self._run, self.found[entry.folder]
         self._task.begin("checking", found.name)
@@ -90,7 +91,20 @@ class LocalSaves:
             return damage
         health = Predecessors(run, self._task, entry, run.ledger.listed(), NO_BACKLOG).assess(scanned.summary).health
         is_unproved = any(trouble.is_fresh and COMPARISON in trouble.awaits for trouble in health.troubles)
-        return health.reason if is_unproved or (health.outcome == "ruined" and run.rules.holds) else None
+        has_diverged = is_a_rollback and restarts.loss_had_left_its_range(health.troubles)
+        return (
+            health.reason if is_unproved or has_diverged or (health.outcome == "ruined" and run.rules.holds) else None
+        )
+
+    def copy_of(self, entry: Entry) -> Entry | None:
+        """The save in the folder that a stored checkpoint was made from, with that one's line."""
+        same = (save for save in self._saves if save.folder in entry.stat_hashes)
+        return next((save.replace(line=entry.line, order=entry.order) for save in same), None)
+
+    def pointers_to(self, path: Path) -> Pointers:
+        """Those in the folder that name a save like this one."""
+        families = (found.family for found in self.found.values() if path_of(found) == path)
+        return self._snapshot.pointers.get(next(families, ""), {})
 
     def is_complete(self, folder: Path) -> bool:
         return any(path_of(found).is_relative_to(folder) and not self._lack(found) for found in self.found.values())
@@ -101,7 +115,7 @@ class LocalSaves:
         chosen = next((found for found in self.found.values() if path_of(found) == path), None)
         for found in self.found.values() if chosen and chosen.number else ():
             if chosen and found.family == chosen.family and (found.number or ()) > (chosen.number or ()):
-                later |= {path: not self._lack(found) for path in _own_paths(found) if _is_the_trainers(path)}
+                later |= {path: not self._lack(found) for path in own_paths(found) if _is_the_trainers(path)}
         return dict(sorted(later.items()))
 
     def in_the_way_of_a_first_start(self) -> dict[Path, str]:
@@ -121,11 +135,13 @@ class LocalSaves:
                 f"No checkpoint in {self._root} can be used ({newest.name}: {self._objection(newest)})",
                 "repair one, or move them away to start from scratch",
             )
-        paths = {path: why for f in numbered if (why := self._proof_against(f)) for path in _own_paths(f)}
+        paths = {path: why for f in numbered if (why := self._proof_against(f)) for path in own_paths(f)}
         for path in () if self._settings.checkpoints else self._root.glob("checkpoint*"):
             is_a_save = _TRAINERS_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
             if is_a_save and _is_the_trainers(path) and not self.is_complete(path):
                 paths.setdefault(path, "it is not complete")
+        for found in (found for found in numbered if path_of(found) in paths):
+            paths |= {self._root / name: "it names that save" for name in self.pointers_to(path_of(found))}
         return {path: why for path, why in paths.items() if path != self._root}
 
     @cached_property
@@ -139,7 +155,7 @@ class LocalSaves:
         """The folder may also hold a teacher or a base model."""
         is_named = found.has_optimizer or found.is_numbered or names.says_save(found.basename)
         is_another = names.says_another_model(path_of(found).relative_to(self._root).as_posix())
-        return is_named and not is_another and all(map(_is_the_trainers, _own_paths(found)))
+        return is_named and not is_another and all(map(_is_the_trainers, own_paths(found)))
 
     @cached_property
     def _likeliest(self) -> dict[str, Found]:
@@ -234,5 +250,5 @@ def _is_the_trainers(path: Path) -> bool:
     return not files or any(not names.is_document(name) or model_files.is_a_models(name) for name in files)
 
 
-def _own_paths(found: Found) -> list[Path]:
+def own_paths(found: Found) -> list[Path]:
     return list(map(found.path, found.own_files)) if found.loose else [found.base]

@@ -15,6 +15,7 @@ from ckptsync.model import naming
 from ckptsync.model.destination import storable
 from ckptsync.model.manifest import Save
 from ckptsync.restore.staging import STAGING
+from ckptsync.run import Run
 from ckptsync.source import takeovers, trainers
 from ckptsync.util import owners
 
@@ -94,11 +95,11 @@ def lasts_beside(path: Path) -> list[Path]:
     return sorted(other for other in found if re.fullmatch(r"last(-v\d+)?\.ckpt", other.name) and other != path)
 
 
-def set_aside(paths: Iterable[Path], root: Path) -> Iterator[tuple[Path, Path]]:
+def _set_aside(paths: Iterable[Path], root: Path) -> Iterator[tuple[Path, Path]]:
     """Moves them into a hidden folder, and yields where each was and is."""
     # Accelerate takes every entry of its `checkpoints` for a save.
     home = (root.parent if root.name == "checkpoints" else root) / _SET_ASIDE / time.strftime("%Y%m%d-%H%M%S")
-    for path in paths:
+    for path in filter(os.path.lexists, paths):
         target = home / path.relative_to(root)
         while os.path.lexists(target):
             target = target.with_name(f"{target.name}+")
@@ -107,6 +108,15 @@ def set_aside(paths: Iterable[Path], root: Path) -> Iterator[tuple[Path, Path]]:
         with contextlib.suppress(FileNotFoundError):
             shutil.move(path, target)
             yield path, target
+
+
+def set_aside_and_say(run: Run, paths: Iterable[Path], root: Path, why: str) -> list[str]:
+    """Logs each that it has moved, and returns a note on each."""
+    notes = []
+    for path, target in _set_aside(paths, root):
+        run.log.warning("set aside", checkpoint=str(path.relative_to(root)), reason=why, folder=str(target))
+        notes.append(f"{path.relative_to(root)} is now {target}, as {why}")
+    return notes
 
 
 def write_trackers(folder: Path, files: Collection[str]) -> None:

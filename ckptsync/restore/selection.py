@@ -5,13 +5,14 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ckptsync.config import Settings, sweeps
 from ckptsync.errors import BadCheckpoint, NeedsPerson, NoCheckpoint, Unreachable, UsageError
-from ckptsync.model import lines, retention
+from ckptsync.model import lines, restarts, retention
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
+from ckptsync.model.restarts import Point
 from ckptsync.multinode import join, parts
 from ckptsync.restore.staging import LostItsTurn
 from ckptsync.run import Run, Task, auditing, download, rules, verdicts
@@ -143,6 +144,23 @@ def named(run: Run, name: str | None) -> list[Entry]:
     raise BadCheckpoint(f"{run.dest} has no checkpoint named {wanted!r}; `ckptsync list` shows those that it has.")
 
 
+class Restart(NamedTuple):
+    """What `watch` asks of `resume` when it starts its trainer again. Only the folder's own lines count then."""
+
+    before: Point | None = None
+    """Later saves are passed over, unless they have been found good."""
+    is_strict: bool = False
+    """Even those are."""
+    is_a_rollback: bool = False
+    """So are good ones whose loss had already left its range."""
+    is_offline: bool = False
+
+    def allows(self, entry: Entry) -> bool:
+        if entry.bad or entry.suspect or (self.is_a_rollback and restarts.loss_had_left_its_range(entry.troubles)):
+            return False
+        return not self.before or Point.of(entry).is_before(self.before) or (entry.good and not self.is_strict)
+
+
 @dataclass(frozen=True)
 class Choice:
     """With nothing given, the newest."""
@@ -151,6 +169,7 @@ class Choice:
     step: int | None = None
     best: bool = False
     resumable: bool = False
+    restart: Restart | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.step, str):
@@ -220,7 +239,7 @@ class Choice:
         """Good or not, in order of preference. Training never goes on from another experiment than the latest."""
         entries, step = (among and self.name is None and among()) or named(run, self.name), self.step
         if self.name is None and step is None and not self.best:
-            usable = {entry.line for entry in entries if self.resumable or not entry.bad}
+            usable = {entry.line for entry in entries if (self.resumable and not entry.mark) or not entry.bad}
             entries = [entry for entry in entries if entry.line in usable] or entries
             entries = lines.of_one_run(entries, run.rules, resumable=self.resumable)
         if step is not None and not (entries := [entry for entry in entries if entry.step == step]):

@@ -21,7 +21,7 @@ from ckptsync.util import owners
 from ckptsync.util.log import log
 
 STAGING = ".ckptsync-pull-"
-_NOBODYS = "left"
+_NOBODYS = "files"
 _SURELY_SILENT = 3600
 """Seconds by which the clocks of two nodes are taken never to differ."""
 
@@ -85,7 +85,7 @@ def _wait_for_a_turn(own: Path, folder: Path) -> None:
 def _others_at_work(own: Path, signs: dict[Path, tuple[float, float]]) -> bool:
     """Clears away those that are not. `signs` has each one's last sign of life, and when we first saw that."""
     found = False
-    for other in (path for path in own.parent.glob("*") if path != own and path.name != _NOBODYS):
+    for other in (path for path in own.parent.glob("*") if path != own and path.name != _NOBODYS and path.is_dir()):
         try:
             sign = other.lstat().st_mtime
         except OSError:

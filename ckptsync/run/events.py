@@ -1,7 +1,7 @@
 """What happened to a run.
 
 Whatever the ledger shows is read off the difference between two ledgers, so no event is lost when a later step fails.
-Only `Sent` and `Changed`, which it does not show, are reported by a job.
+Only `Sent`, `Changed` and `WentBad`, which it does not show, are reported by a job.
 """
 
 import shlex
@@ -68,6 +68,10 @@ class Judged(Event):
     """It has never been good before."""
     alarm: str | None = None
     """What has gone wrong and what to do about it, unless the saves next to it have shown that already."""
+
+
+class WentBad(Event):
+    """A save is rejected, or is the second suspect in a row. It may not be stored yet."""
 
 
 class Removed(Event):
@@ -167,6 +171,8 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
             log.warning("new line", checkpoint=entry.name, reason=event.words(dest))
         case Removed():
             log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
+        case WentBad():
+            log.error("went bad", checkpoint=entry.name, reason=entry.reason)
         case Changed():
             log.warning("changed while it was being sent", checkpoint=entry.name)
         case Judged(verdict=verdict, alarm=alarm):

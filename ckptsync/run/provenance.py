@@ -42,21 +42,39 @@ def of_trainer(command: Sequence[str]) -> Segment:
     return Segment(began_at=began_at, provenance=facts)
 
 
-def with_history(run: Run, ledger: Ledger, save: Save, segment: Segment | None) -> Ledger:
+def with_history(run: Run, ledger: Ledger, save: Save, starts: Sequence[Segment]) -> Ledger:
     """The ledger, once it knows which job saved this checkpoint and what the run started from."""
-    ledger = ledger.replace(started_from=ledger.started_from or _origin(run, ledger))
+    ledger = with_endings(run, ledger.replace(started_from=ledger.started_from or _origin(run, ledger)), starts)
     # Some disks keep whole seconds.
-    if not segment or save.saved_at + (save.saved_at % 1 == 0) < segment.began_at:
+    saved_by = save.saved_at + (save.saved_at % 1 == 0)
+    if not (start := next((start for start in reversed(starts) if start.began_at <= saved_by), None)):
         return ledger
-    key = iso(segment.began_at)
-    if key not in ledger.segments:
-        # A cluster is often named after one of its hosts.
-        facts = {k: v for k, v in segment.provenance.items() if k != "cluster" or not run.store.is_public()}
-        segment = segment.replace(provenance=facts)
-    segment = ledger.segments.get(key, segment)
+    segment = _as_stored(run, ledger, start)
     steps = [step for step in (segment.first_step, segment.last_step, save.step) if step is not None]
     segment = segment.replace(first_step=min(steps, default=None), last_step=max(steps, default=None))
-    return ledger.replace(segments=ledger.segments | {key: segment})
+    return ledger.replace(segments=ledger.segments | {_key(start): segment})
+
+
+def with_endings(run: Run, ledger: Ledger, starts: Sequence[Segment]) -> Ledger:
+    """The ledger, once it knows how each of these starts ended, even one that saved nothing."""
+    changed = {}
+    for start in (start for start in starts if start.ending):
+        ending = {name: getattr(start, name) for name in ("ended_at", "ending", "exit_code", "reason")}
+        if (segment := _as_stored(run, ledger, start).replace(**ending)) != ledger.segments.get(_key(start)):
+            changed[_key(start)] = segment
+    return ledger.replace(segments=ledger.segments | changed) if changed else ledger
+
+
+def _key(start: Segment) -> str:
+    return iso(start.began_at)
+
+
+def _as_stored(run: Run, ledger: Ledger, start: Segment) -> Segment:
+    if stored := ledger.segments.get(_key(start)):
+        return stored
+    # A cluster is often named after one of its hosts.
+    facts = {key: value for key, value in start.provenance.items() if key != "cluster" or not run.store.is_public()}
+    return start.replace(provenance=facts)
 
 
 def note_pull(run: Run, entry: Entry, folder: Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ckptsync.config import Settings
+from ckptsync.errors import Cancelled
 from ckptsync.model.entry import Rules
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import PACK, blob_payload
@@ -20,6 +21,7 @@ from ckptsync.report import card
 from ckptsync.results import Action, Progress, Transfer
 from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
+from ckptsync.run.passes import Passes
 from ckptsync.store import hub
 from ckptsync.store.hub import Change, Control, Edit, Movers
 from ckptsync.util import secrets
@@ -69,7 +71,7 @@ class Run:
         self.store = hub.open_store(self.dest, self.movers, self._closed)
         self.store.root_card = functools.partial(card.of_root, self.dest.id)
         self._ledger, self.read_at = Ledger(), 0.0
-        self._turns = Limit(1)
+        self._turns, self.passes = Limit(1), Passes()
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
         self._sets_rules, self._flags_are_stored = sets_rules, False
         self._listeners = [listener]
@@ -130,8 +132,16 @@ class Run:
         """Adds one, before any other thread has the run."""
         self._listeners.append(listener)
 
-    def close(self) -> None:
-        """Ends every request of the run, and announces what has landed."""
+    def close(self, patience: float = 0) -> None:
+        """Ends every request of the run, and announces what has landed.
+
+        A write gets `patience` seconds to end first, since one that is cut short may leave its lease behind.
+        """
+        if patience:
+            (timer := threading.Timer(patience, self._closed.set)).start()
+            with contextlib.suppress(Cancelled), self._turns.turn(self._closed):
+                self._closed.set()
+            timer.cancel()
         self._closed.set()
         self._announce_all()
 

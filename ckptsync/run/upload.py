@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -140,7 +140,7 @@ def new_manifest(
 
 
 def listing(
-    run: Run, ledger: Ledger, manifest: Manifest, contents: Mapping[str, Payload | bytes], segment: Segment | None
+    run: Run, ledger: Ledger, manifest: Manifest, contents: Mapping[str, Payload | bytes], starts: Sequence[Segment]
 ) -> Change:
     """The change that stores the files and the manifest. A new checkpoint is pending; a listed one keeps its status."""
     encoded, replaced = manifest.encode(), dict[str, Payload | None]()
@@ -155,7 +155,7 @@ def listing(
             replaced = run.store.possible_bases(listed)
     elif (incomplete := ledger.checkpoints.get(manifest.replaces or "")) and incomplete.mark == "bad":
         entry = entry.replace(mark="bad", marked_at=incomplete.marked_at)
-    ledger = provenance.with_history(run, ledger.with_entries(entry), manifest, segment)
+    ledger = provenance.with_history(run, ledger.with_entries(entry), manifest, starts)
     put = placed(entry.folder, manifest.payloads, contents) | {entry.manifest_path: encoded}
     if entry.packed_bytes:
         put[UNPACK_SCRIPT] = resources.files("ckptsync.packing").joinpath("unpack.py").read_bytes()
@@ -191,7 +191,7 @@ def repair_file(run: Run, task: Task, entry: Entry, name: str, file: Path) -> En
     payloads = manifest.payloads | {name: payload}
     manifest, contents = manifest.replace(payloads=payloads, **totals(payloads)), {name: carried(file, payload)}
     # Nothing shows whether it has landed, and putting the same bytes twice does no harm.
-    ledger = run.update(lambda now: listing(run, now, manifest, contents, None) if now.still_listed(entry) else None)
+    ledger = run.update(lambda now: listing(run, now, manifest, contents, ()) if now.still_listed(entry) else None)
     return ledger.still_listed(entry)
 
 

@@ -26,7 +26,7 @@ from ckptsync.store.hub.store import Edit
 from ckptsync.util import cores, secrets
 from ckptsync.util.threads import in_background
 
-_NO_PASS = Forward(outcome="skipped", reason="no node ran it on all of its files; `ckptsync verify` does")
+NO_PASS = Forward(outcome="skipped", reason="no node ran it on all of its files; `ckptsync verify` does")
 
 
 class Findings(NamedTuple):
@@ -68,6 +68,8 @@ class Subject:
     """They are one node's, and cannot be published before they are checked. In a hurry they get no pass."""
     beside: Path | None = None
     """The folder in which the trainer saved it."""
+    key: str | None = None
+    """Its stat hash, for files on this machine."""
 
 
 class Checks:
@@ -75,7 +77,7 @@ class Checks:
 
     def __init__(self, name: str, subject: Subject, run: Run, task: Task) -> None:
         self._name, self._subject, self._options, self._task = name, subject, options(run.settings), task
-        self._throttle, self._log = run.movers.throttle, run.log
+        self._throttle, self._log, self._passes = run.movers.throttle, run.log, run.passes
         self._is_due = threading.Event()
         self._future: futures.Future[Findings] | None = None
 
@@ -95,7 +97,7 @@ class Checks:
         if findings.forward or self._subject.is_part:
             return findings
         # The pass began early, and gave way to an upload.
-        return findings._replace(forward=self._forward(self._task.cancel))
+        return findings._replace(forward=self.forward(self._task.cancel))
 
     def _start(self) -> futures.Future[Findings]:
         self._future = self._future or in_background(self._check)
@@ -104,20 +106,28 @@ class Checks:
     def _check(self) -> Findings:
         subject, task = self._subject, self._task
         cores.wait_for_a_free_one(self._is_due, task.cancel, task.hurry)
-        scanned = scan(subject.folder, list(subject.scanned), task.cancel, subject.is_part, python=self._options.python)
-        if scanned.hollow:
+        if (scanned := self.scan()).hollow:
             return Findings(scanned, Forward(outcome="skipped", reason=scanned.hollow))
         if scanned.outcome in ("failed", "skipped") and not subject.is_part:
             return Findings(scanned, Forward(outcome="skipped", reason="the tensor scan did not pass"))
         stop = task.cancel if self._is_due.is_set() and not subject.is_part else task.hurry
         with contextlib.suppress(Cancelled):
             if subject.model and scanned.outcome in ("passed", "unread"):
-                return Findings(scanned, self._forward(stop))
+                return Findings(scanned, self.forward(stop))
         if task.cancel.is_set():
             raise Cancelled
         return Findings(scanned, None)
 
-    def _forward(self, stop: threading.Event) -> Forward:
+    def scan(self) -> Scan:
+        subject = self._subject
+        return scan(
+            subject.folder, list(subject.scanned), self._task.cancel, subject.is_part, python=self._options.python
+        )
+
+    def forward(self, stop: threading.Event) -> Forward:
+        return self._passes.once(self._subject.key, stop, lambda: self._run_a_pass(stop))
+
+    def _run_a_pass(self, stop: threading.Event) -> Forward:
         if stop.is_set():
             raise Cancelled
         # It may have to download an adapter's base model.
@@ -142,7 +152,7 @@ def verdict_on(
     found_by_a_node: Health | None = None,
 ) -> Verdict:
     """Judges a checkpoint by itself, and then beside those before it, whether they are stored or in the `backlog`."""
-    scan, forward, found = findings.scan, findings.forward or _NO_PASS, None
+    scan, forward, found = findings.scan, findings.forward or NO_PASS, None
     entry = entry.with_probe(forward.probe)
     if retention.troubles_of([other for other in run.ledger.listed() if other.line == entry.line]):
         # A person may have accepted them while the checks ran.

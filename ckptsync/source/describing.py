@@ -109,6 +109,7 @@ def _places(found: Found, snapshot: Snapshot) -> dict[str, object]:
         "source_folder": inside(found.base) if is_loose else None,
         "source_paths": apart or None,
         "also_named": found.also_named,
+        "pointers": snapshot.pointers.get(found.family),
     }
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ckptsync.config import Settings
-from ckptsync.source import attachments, metrics, takeovers, times
+from ckptsync.source import attachments, metrics, pointers, takeovers, times
 from ckptsync.source.discover import names
 from ckptsync.source.discover.discovery import discover
 from ckptsync.source.discover.found import Found
 from ckptsync.source.discover.kinds import Known
+from ckptsync.source.pointers import Pointers
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Snapshot:
     """The paths of all that may be logs in it, attached or not."""
     log_problems: Mapping[str, str] = field(default_factory=dict)
     """By name, a note on each attached log that cannot be read in full."""
+    pointers: Mapping[str, Pointers] = field(default_factory=dict)
+    """By `Found.family`."""
     root_is_file: bool = False
     sources: tuple[str, ...] = ()
     sites: tuple[str, ...] = ()
@@ -96,6 +99,7 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         notes=frozenset({*discovery.notes, *notes}),
         logs=discovery.logs,
         log_problems=log_problems,
+        pointers=pointers.by_family(found.values(), settings.source.resolve()),
         root_is_file=settings.source.is_file(),
         known=discovery.known,
     )

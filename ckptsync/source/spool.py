@@ -63,7 +63,7 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
     if chosen:
         if chosen.resolve().is_relative_to(source):
             raise UsageError(f"The spool {chosen} is inside the source, which would upset the trainer; move it out.")
-        if _what_works_in(chosen) == (False, False) and os.access(_nearest(chosen), os.W_OK):
+        if not any(_what_works_in(chosen)) and os.access(_nearest(chosen), os.W_OK | os.X_OK):
             raise UsageError(f"Files cannot be renamed in {chosen}, as in a mounted bucket; give --spool another.")
         return chosen
     device = _device(source)

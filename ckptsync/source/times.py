@@ -23,8 +23,8 @@ LONG_PAUSE = 60
 MOST_SKEW = 2 * 86400
 """How far a disk's clock may be ahead of ours. A time beyond that is no time at all."""
 
-_RANKS_SKEW = 5
-"""Seconds. A save that is written over the last one comes much later than this."""
+_COARSEST = 2
+"""Seconds to which a file system may round its times."""
 _OF_A_RANK = re.compile(r"\.distcp$|rank|shard|-of-|_\d+\.\w+$")
 
 _SLOW, _FAST = 20e6, 200e6
@@ -64,7 +64,7 @@ def save_began_at(found: Found) -> float:
 
 def is_after(path: str, file: FileStat, marker_written_at: float) -> bool:
     """Whether the file was written after a marker. A rank's may have the time of another machine, in whole seconds."""
-    allowed = max(_RANKS_SKEW, tuning.seconds("clock_skew")) if _OF_A_RANK.search(path) else 0
+    allowed = _COARSEST + tuning.seconds("clock_skew") if _OF_A_RANK.search(path) else 0
     return file.modified_at > marker_written_at + allowed
 
 

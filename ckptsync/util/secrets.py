@@ -48,6 +48,7 @@ _STANDS_FOR_ONE = re.compile(
     rb"[<\[{$%*?&!|>].*|(?i:null|none|true|false|empty|unset|redacted|x+|your.*)|.*\.\.\.|[A-Z_]*(?:KEY|TOKEN|PASS|SECRET)[A-Z_]*"
 )
 _IS_CODE_OR_A_PATH = re.compile(rb"[\w.]+[(\[].*|(?:self|args|cfg|config|os)\.[\w.]+|[~.]*/[^A-Z]*")
+_MAY_BE_A_KEY = re.compile(rb"\S{8,}|(?=.*\d)\S{6,}")
 _LOOKS_RANDOM = re.compile(rb"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]*(?:[A-Za-z0-9]{20}|[0-9a-f-]{36})[\w+/=.-]*")
 
 
@@ -115,7 +116,7 @@ def _kind(name: bytes, value: bytes) -> str | None:
         return None
     if named["password"]:
         return "a password" if len(value) >= 4 else None
-    is_one = len(value) >= 8 and b" " not in value if named["key"] else _LOOKS_RANDOM.fullmatch(value)
+    is_one = _MAY_BE_A_KEY.fullmatch(value) if named["key"] else _LOOKS_RANDOM.fullmatch(value)
     return "a secret key or token" if is_one else None
 
 

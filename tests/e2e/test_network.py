@@ -99,7 +99,7 @@ def test_a_pull_that_is_killed_goes_on_within_its_file(hub, out, tmp_path, xet):
     # The last piece never comes.
     hub.faults({"match": "GET /blob/", "do": "hang", "skip": 3})
     pull = start(["pull", "me/run", tmp_path / "back"], 1, 2)
-    until(lambda: sum(path.stat().st_size for path in tmp_path.glob(".ckptsync-pull-*/files/model*")) > 0.3 * size)
+    until(lambda: sum(path.stat().st_size for path in tmp_path.glob(".ckptsync-pull-*/*/files/model*")) > 0.3 * size)
     pull.kill()
     pull.wait()
     hub.faults()

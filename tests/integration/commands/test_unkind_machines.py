@@ -99,7 +99,7 @@ def test_a_spool_needs_renames_and_is_placed_only_where_links_work(hub, out, tmp
     assert choose_home(out / "a/b", state, None).parent == out / "a" and without_links.strip() == f"{state}/spool"
 
 
-@pytest.mark.parametrize(("late", "is_sent"), [(0.1, True), (1, True), (3, True), (120, False)])
+@pytest.mark.parametrize(("late", "is_sent"), [(0.1, True), (1, True), (2, True), (10, False)])
 def test_a_shard_may_be_a_little_later_than_its_metadata(hub, out, late, is_sent):
     import torch.distributed.checkpoint as dcp
 

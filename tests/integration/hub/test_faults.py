@@ -93,8 +93,8 @@ def test_a_slow_link_that_keeps_moving_is_left_alone(hub, out, monkeypatch, capl
     [
         ({"match": ".", "do": 503}, 5, "try again later"),
         ({"match": ".", "do": "reset"}, 5, "Cannot reach the Hub"),
-        ({"match": "commit/", "do": 412}, 5, "keep coming first"),
-        ({"match": "commit/", "do": 409}, 5, "keep coming first"),
+        ({"match": "commit/", "do": 412}, 5, "nobody else commits"),
+        ({"match": "commit/", "do": 409}, 5, "nobody else commits"),
         ({"match": "commit/", "do": 429, "message": "Too many repository commits. Retry in about 1 hour"}, 5, "60 min"),
         ({"match": "xorbs/", "do": 500}, 5, "A transfer failed"),
         ({"match": "commit/", "do": 400, "message": "You have exceeded your public storage space"}, 6, "needs"),
@@ -364,7 +364,7 @@ def test_an_interrupted_pull_does_not_fetch_its_finished_files_again(dest, hub, 
     push(out, dest)
     hub.faults({"match": "resolve.*trainer_state", "do": "hang"})
     with subprocess.Popen([CKPTSYNC, "pull", dest, tmp_path / "back"]) as process:
-        until(lambda: any(path.stat().st_size > 5 * BIG for path in tmp_path.glob(".*/files/large*")))
+        until(lambda: any(path.stat().st_size > 5 * BIG for path in tmp_path.glob(".*/*/files/large*")))
         process.kill()
     assert not (tmp_path / "back").exists()
     hub.faults()

@@ -1,4 +1,4 @@
-"""`--on-good`: runs the user's command for each checkpoint that this process finds good. Nothing waits for it."""
+"""`--on-good` and `--on-bad`: run the user's command for what this process finds. Nothing waits for it."""
 
 import contextlib
 import errno
@@ -11,18 +11,19 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Literal
 
 from ckptsync.errors import Cancelled, Error, NeedsPerson, explained
 from ckptsync.model.entry import Entry
 from ckptsync.run import Run, Task, download
-from ckptsync.run.events import Event, Judged
+from ckptsync.run.events import Event, Judged, WentBad
 from ckptsync.source.candidate import Files
 from ckptsync.source.spool import Spool
 from ckptsync.util import text
 from ckptsync.util.threads import in_background
 
 
-class OnGood:
+class UserCommand:
     """One command runs at a time, in the order of the verdicts. Any thread may use it.
 
     `copies_of` returns a checkpoint's files in the trainer's folder and those to link to.
@@ -31,12 +32,14 @@ class OnGood:
 
     def __init__(
         self,
+        flag: Literal["on-good", "on-bad"],
         run: Run,
         spool: Spool,
         copies_of: Callable[[Entry], tuple[Files | None, Files | None]],
         wake: Callable[[], None],
     ) -> None:
         self._run, self._spool, self._copies_of, self._wake = run, spool, copies_of, wake
+        self._flag, self._command = flag, run.settings.on_good if flag == "on-good" else run.settings.on_bad
         self._task, self._lock = Task(), threading.Lock()
         self._last: Future[None] | None = None
 
@@ -46,7 +49,8 @@ class OnGood:
 
     def on_event(self, event: Event) -> None:
         """Runs on the thread of the job, which still has its pin."""
-        if not (self._run.settings.on_good and isinstance(event, Judged) and event.is_newly_good):
+        is_good = isinstance(event, Judged) and event.is_newly_good
+        if not (self._command and (is_good if self._flag == "on-good" else isinstance(event, WentBad))):
             return
         entry, (own, pinned) = event.entry, self._copies_of(event.entry)
         linked = pinned and self._spool.has_room(0) and self._spool.link(_pin_name(entry), pinned)
@@ -64,7 +68,7 @@ class OnGood:
         try:
             own = own if own and own.is_unchanged() else None
             safe = linked if linked and linked.is_unchanged() else own
-            pin = _path_of(safe) if safe else self._fetched(entry)
+            pin = _path_of(safe) if safe else self._fetched(entry) if entry.good else ""
             problem = self._call(entry, _path_of(own) if own else pin, pin)
         except Cancelled:
             problem = "ckptsync was stopped first"
@@ -76,9 +80,9 @@ class OnGood:
         finally:
             self._spool.release(_pin_name(entry))
         if problem:
-            self._run.log.warning("on-good failed", checkpoint=entry.name, cause=problem)
+            self._run.log.warning(f"{self._flag} failed", checkpoint=entry.name, cause=problem)
         else:
-            self._run.log.info("on-good done", checkpoint=entry.name)
+            self._run.log.info(f"{self._flag} done", checkpoint=entry.name)
 
     def _fetched(self, entry: Entry) -> Path:
         if not self._spool.has_room(entry.bytes):
@@ -88,16 +92,16 @@ class OnGood:
         download.fetch(self._run, self._task, entry, payloads, folder)
         return folder / next(iter(payloads)) if len(payloads) == 1 else folder
 
-    def _call(self, entry: Entry, path: Path, pin: Path) -> str | None:
+    def _call(self, entry: Entry, path: Path | str, pin: Path | str) -> str | None:
         """Returns what went wrong, if anything did."""
         settings = self._run.settings
         facts = {"DEST": settings.dest, "NAME": entry.name, "STEP": "" if entry.step is None else entry.step}
-        facts |= {"STATUS": entry.status, "PATH": path, "PIN": pin}
+        facts |= {"STATUS": entry.status, "PATH": path, "PIN": pin, "REASON": entry.reason or ""}
         environment = {name: value for name, value in os.environ.items() if name != "CKPTSYNC_WEBHOOK"}
         environment |= {f"CKPTSYNC_{name}": str(value) for name, value in facts.items()}
         deadline = time.monotonic() + settings.on_good_timeout
         self._run.store.client.sleep(0, self._task.cancel)
-        with _started(shlex.split(settings.on_good or ""), environment) as process:
+        with _started(shlex.split(self._command or ""), environment) as process:
             while process.poll() is None:
                 if time.monotonic() > deadline:
                     return f"it ran for {text.duration(settings.on_good_timeout)}; raise --on-good-timeout"
@@ -119,7 +123,7 @@ def _started(command: list[str], environment: dict[str, str]) -> Iterator[subpro
 
 
 def _pin_name(entry: Entry) -> str:
-    return f"on-good-{entry.folder}"
+    return f"on-{'good' if entry.good else 'bad'}-{entry.folder}"
 
 
 def _path_of(files: Files) -> Path:

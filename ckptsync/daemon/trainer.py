@@ -1,0 +1,99 @@
+"""One start of the trainer: its process, and all the processes that come from it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ckptsync.errors import UsageError
+from ckptsync.util import owners
+
+_MARK = "CKPTSYNC_START"
+"""Ranks leave our process group and outlive their launcher, but they keep its environment."""
+_OURS = ("CKPTSYNC_RESUME", "CKPTSYNC_ATTEMPT", "CKPTSYNC_ROLLBACKS")
+_TIME_TO_END, _TIME_FOR_SRUN = 5, 90
+"""Seconds. `srun` must live until the tasks on other nodes have ended."""
+
+
+class Trainer:
+    """Belongs to the main thread."""
+
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
+        self._mark = owners.new_name()
+        with _explaining(command):
+            environment = _environment(variables) | {_MARK: self._mark}
+            self._process = subprocess.Popen(command, close_fds=False, env=environment)
+
+    @property
+    def exit_code(self) -> int | None:
+        """As a shell gives it, once it has ended."""
+        code = self._process.poll()
+        return code if code is None or code >= 0 else 128 - code
+
+    def pass_on(self, number: int, *, went_to_our_group: bool) -> None:
+        # It may have left our process group. One that has ended is there until it is waited for.
+        if not (went_to_our_group and os.getpgid(self._process.pid) == os.getpgrp()):
+            self._process.send_signal(number)
+
+    def end(self) -> None:
+        """Ends it with all its ranks, or those that it has left behind. What ignores SIGTERM is killed."""
+        began_at, family = time.monotonic(), self._family({})
+        _signal_all(family, signal.SIGTERM)
+        while family := self._family(family):
+            patience = _TIME_FOR_SRUN if b"srun" in family.values() else _TIME_TO_END
+            if (waited := time.monotonic() - began_at) > patience + 60:
+                # One that hangs in a driver cannot be killed.
+                break
+            if waited > patience:
+                _signal_all(family, signal.SIGKILL)
+            time.sleep(0.05)
+        self._process.poll()
+
+    def _family(self, known: Mapping[int, bytes]) -> dict[int, bytes]:
+        """By id, the names of those of its processes that are alive."""
+        alive, parents, found = {}, {}, {*known, *([self._process.pid] if self.exit_code is None else [])}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                head, _, facts = (folder / "stat").read_bytes().rpartition(b")")
+                state, parent = facts.split()[:2]
+                if state == b"Z":
+                    # As a container's first process, we have inherited the orphans.
+                    if (pid := int(folder.name)) in known and pid != self._process.pid:
+                        os.waitpid(pid, os.WNOHANG)
+                    continue
+                alive[pid := int(folder.name)], parents[pid] = head.partition(b"(")[2], int(parent)
+                if f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes():
+                    found.add(pid)
+        while children := {pid for pid, parent in parents.items() if parent in found} - found:
+            found |= children
+        return {pid: alive[pid] for pid in found if pid in alive}
+
+
+def become_the_trainer(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    with _explaining(command):
+        os.execvpe(command[0], list(command), _environment(variables))
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """A job that is submitted from within another inherits that one's."""
+    return {name: value for name, value in os.environ.items() if name not in _OURS} | dict(variables)
+
+
+def _signal_all(pids: Mapping[int, bytes], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+@contextlib.contextmanager
+def _explaining(command: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot run {command[0]!r} ({error.strerror}); check the command after --.") from None

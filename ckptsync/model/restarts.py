@@ -1,0 +1,85 @@
+"""When a trainer is stopped, how often it is started again, and from how far back. It is all pure."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from ckptsync.model.entry import Entry
+from ckptsync.model.record import iso
+from ckptsync.model.trouble import Trouble
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 2, 120
+_INTERVALS_MISSED, _LEAST_STALL = 4, 30
+_RECENT = 6
+
+
+class Point(NamedTuple):
+    """How far training had come at a save."""
+
+    step: int | None
+    saved_at: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls(entry.step, iso(entry.saved_at))
+
+    def is_before(self, other: "Point") -> bool:
+        if self.step is None or other.step is None:
+            return self.saved_at < other.saved_at
+        return self.step < other.step
+
+
+@dataclass(frozen=True)
+class Tries:
+    """What has been tried since training last got further."""
+
+    used: int = 0
+    furthest: Point | None = None
+    """The newest good checkpoint that there has been."""
+    rolled_back_to: Point | None = None
+    """Where the last rollback went, unless training has passed `furthest` since."""
+    has_gone_further_back: bool = False
+
+    def with_newest_good(self, newest: Point | None) -> "Tries":
+        """A checkpoint that is only made again after a rollback is no progress, or a lasting fault would never end."""
+        if not newest or (self.furthest and not self.furthest.is_before(newest)):
+            return self
+        # Without steps, nothing tells such a checkpoint from a new one.
+        return self if self.has_gone_further_back and newest.step is None else Tries(furthest=newest)
+
+    def after_a_restart(self) -> Self:
+        return replace(self, used=self.used + 1)
+
+    def after_a_rollback(self, to: Point | None) -> Self:
+        is_further = bool(to and self.furthest and to.is_before(self.furthest))
+        return replace(self, used=self.used + 1, rolled_back_to=to, has_gone_further_back=is_further)
+
+    @property
+    def pause(self) -> float:
+        """Seconds to wait after a crash."""
+        return float(min(_FIRST_PAUSE * 4**self.used, _LONGEST_PAUSE))
+
+
+def has_gone_bad(entry: Entry, others: Iterable[Entry]) -> bool:
+    """Whether this verdict is one to act on: a rejection or a second suspect in a row, with nothing good after it."""
+    line = [other for other in others if other.line == entry.line and not other.is_alias]
+    if any(other.good and other.order > entry.order for other in line):
+        return False
+    before = (other for other in line if other.name != entry.name or other.order != entry.order)
+    return entry.status == "rejected" or (entry.suspect and any(map(entry.was_compared_across, before)))
+
+
+def loss_had_left_its_range(troubles: Iterable[Trouble]) -> bool:
+    """Whether a good save already shows the divergence that came after it, and so is no place to go back to."""
+    fresh = (trouble for trouble in troubles if trouble.is_fresh and not trouble.is_quiet)
+    return any("loss" in figure.lower() for trouble in fresh for figure in trouble.awaits)
+
+
+def longest_silence(saved_at: Sequence[float]) -> float | None:
+    """The seconds without a save after which a run has stalled, going by the times of its saves so far."""
+    gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(saved_at))]
+    # Copies of old saves all arrive at once.
+    recent = [gap for gap in gaps if gap > 0.5][-_RECENT:]
+    return max(_INTERVALS_MISSED * statistics.median_high(recent), _LEAST_STALL) if recent else None
