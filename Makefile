@@ -8,6 +8,7 @@ LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e
   tests/integration/source/test_layouts.py tests/integration/hub/test_live_hub.py tests/e2e/test_sweeps.py \
   tests/integration/testing tests/integration/run/test_packing.py \
   $(addprefix tests/integration/commands/test_,finishing.py resume.py unkind_machines.py) tests/e2e/test_on_good.py \
+  tests/e2e/test_a_real_night.py tests/e2e/test_restarts.py tests/e2e/test_notebook.py \
   tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
   $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
 

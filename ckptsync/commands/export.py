@@ -39,8 +39,9 @@ def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exporte
             if bad := auditing.bad_copy(run.store, entry):
                 raise bad
             files = _model_files(run, entry, manifest := run.store.manifest(entry))
-            files, left_out = _screened(run, there, task, entry, files, folder)
-            notes = [*notes, *left_out]
+            found = _secrets_in(run, there, task, entry, files, folder)
+            files = {name: file for name, file in files.items() if name not in found}
+            notes = [*notes, *itertools.starmap(screening.left_out, found.items())]
             sent = _fill(run, there, task, entry, files, folder)
         if not _can_be_loaded(manifest):
             notes = [*notes, f"{entry.name} has no config that from_pretrained knows, so load it with your own code"]
@@ -70,27 +71,27 @@ def _can_be_loaded(manifest: Manifest) -> bool:
     return not {"transformers", "peft", "diffusers"}.isdisjoint(manifest.libraries)
 
 
-def _screened(
+def _secrets_in(
     run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Payload], folder: Path
-) -> tuple[dict[str, Payload], list[str]]:
-    """Fetches the files, and returns those that may go, with a note on each that may not.
+) -> dict[str, str]:
+    """Fetches and searches the files, and returns what each holds that may not go. Raises if that is in the weights.
 
-    They were searched on their way up, but perhaps by an earlier release, or with --allow-secrets. Fetching also proves
-    them: the Hub copies damaged bytes as readily as sound ones, and the run may be deleted next.
+    Only large files are spared that, and only if they are known to have been searched on their way up.
     """
-    download.fetch(run, task, entry, files, folder)
+    manifest = run.store.manifest(entry)
+    doubtful = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB or not manifest.was_searched}
+    download.fetch(run, task, entry, doubtful, folder)
     there.store.read()
-    found = {name: secret for name in files if (secret := screening.forbidden_in(there, folder / name, name))}
+    found = {name: secret for name in doubtful if (secret := screening.forbidden_in(there, folder / name, name))}
     for name, secret in found.items():
-        if run.store.manifest(entry).role_of(name) in MAY_BE_WEIGHTS:
+        if manifest.role_of(name) in MAY_BE_WEIGHTS:
             # A `BadCheckpoint` would have an older checkpoint exported in its place.
-            raise UsageError(str(screening.refusal(there, name, secret)))
-    kept = {name: file for name, file in files.items() if name not in found}
-    return kept, list(itertools.starmap(screening.left_out, found.items()))
+            raise UsageError(str(screening.refusal(name, secret)))
+    return found
 
 
 def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Payload], folder: Path) -> int:
-    """`folder` has the files. Returns how many bytes were uploaded."""
+    """`folder` has the small files. Returns how many bytes were uploaded."""
     repo = ModelRepo(there.store)
     # Whether the target holds a small file already shows only from its bytes.
     plain = run.store.manifest(entry).files_with(None)
@@ -101,7 +102,10 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     there.store.create(run.settings.public)
     large = {f"{entry.folder}/{name}": file for name, file in lacking.items() if name not in small}
     copied = {path.partition("/")[2] for path in repo.copy_from(run.store, large)}
+    if run.settings.read_back == "full":
+        _read_again(run, task, entry, {name: files[name] for name in copied})
     passing = {name: file for name, file in lacking.items() if name not in copied}
+    download.fetch(run, task, entry, passing, folder)
     size, proof = sum(file.bytes for file in passing.values()), Proof(there, task, entry.name, None)
     sent = there.store.upload({name: folder / name for name in passing}, task.begin("sending", entry.name, size))
     put = {name: carried(folder / name, file) for name, file in sent.items()} | {name: files[name] for name in copied}
@@ -112,3 +116,9 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     if wrong := wrong or proof.finish("", sent | {name: files[name] for name in copied}):
         raise Error(f"{wrong[0]} did not arrive in {there.dest} as it was sent; delete that repo, and export again.")
     return size
+
+
+def _read_again(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) -> None:
+    """The Hub copies damaged bytes as readily as sound ones, and the run may be deleted next."""
+    if files and (bad := Proof(run, task, entry.name, None).finish(entry.folder, files)):
+        raise download.BadCopy(entry.name, bad[0], files[bad[0]].sha256)

@@ -165,7 +165,11 @@ def _with_no_optimizer_since(run: Run, resumed: Resumed) -> list[str]:
     """Returns a note if later checkpoints were passed over for that."""
     listed = run.ledger.listed()
     chosen = next((e for e in listed if resumed.checkpoint and e.digest == resumed.checkpoint.digest), None)
-    later = (e for e in listed if chosen and e.line == chosen.line and e.order > chosen.order and not e.is_alias)
+    later = (
+        e
+        for e in listed
+        if chosen and chosen.has_optimizer and e.line == chosen.line and e.order > chosen.order and not e.is_alias
+    )
     if not (newest := next((entry for entry in later if entry.good and not entry.has_optimizer), None)):
         return []
     note = f"{newest.name} has no optimizer state, so training goes on from {resumed.name}"

@@ -286,6 +286,7 @@ class CheckpointPipeline(Pipeline):
             manifest = upload.new_manifest(
                 run, ledger, twin or save, payloads, self._roles, twin.folder if twin else None
             )
+            manifest = manifest if run.settings.allow_secrets or repair else manifest.replace(was_searched=True)
             change = upload.listing(run, ledger, manifest, contents, self._starts)
             return attachments.added_to(change) if attachments else change
 

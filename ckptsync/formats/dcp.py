@@ -6,6 +6,7 @@ The writer can be asked to compress each zip, or to put a shard's tensors into o
 import contextlib
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Item(NamedTuple):
     """Of the whole tensor."""
     corner: tuple[int, ...] = ()
     """Where this piece begins in it."""
+    elements: int | None = None
+    """Of this piece."""
     is_named: bool = False
     """It is among its shard's `named_tensors`. Its offset and length then say nothing about the shard's size."""
 
@@ -44,6 +47,15 @@ def items(metadata: File) -> list[Item]:
         case StandIn(state={"state_dict_metadata": dict(described), "storage_data": dict(places)}):
             return [_item(index, place, described) for index, place in places.items()]
     raise Unsupported
+
+
+def ranks_needed(first_ranks_metadata: File) -> int:
+    """How many ranks it takes to cover the largest tensor with shares like this rank's."""
+    shares: Counter[tuple[int, str]] = Counter()
+    for item in items(first_ranks_metadata):
+        shares[math.prod(item.shape), item.name] += item.elements or 0
+    whole, name = max(+shares, default=(1, ""))
+    return math.ceil(whole / (shares[whole, name] or 1))
 
 
 def shard_tensors(shard: File) -> Iterator[tuple[int, list[Tensor]]]:
@@ -155,16 +167,18 @@ def _item(index: Any, place: Any, described: dict[Any, Any]) -> Item:
         ) if is_count(offset) and is_count(length):
             item = Item(name, shard, offset, length, *_describe(described.get(name)), _corner(index.state))
             is_plain = item.dtype and not place.state.get("transform_descriptors")
-            return item._replace(is_named=bool(is_plain) and length == _bare_length(item, index.state, described[name]))
+            elements = _elements(index.state, described[name]) if item.dtype else None
+            # A zip of the elements is longer than they are.
+            is_bare = elements is not None and length == elements * ITEM_SIZES.get(item.dtype or "", 1)
+            return item._replace(elements=elements, is_named=bool(is_plain) and is_bare)
     raise Unsupported
 
 
-def _bare_length(item: Item, index: dict[str, Any], description: StandIn) -> int | None:
-    """The bytes of this piece's elements alone. A zip of them is longer."""
+def _elements(index: dict[str, Any], description: StandIn) -> int | None:
     chunks, number = description.state.get("chunks"), index.get("index")
     match chunks[number] if isinstance(chunks, list) and is_count(number) and number < len(chunks) else None:
         case StandIn(state={"sizes": StandIn(args=(shape,))}) if is_shape(shape):
-            return math.prod(shape) * ITEM_SIZES.get(item.dtype or "", 1)
+            return math.prod(shape)
     return None
 
 

@@ -1,5 +1,6 @@
 """The parts of a file in which a trainer may have put text: all but its tensors, however large those are."""
 
+import codecs
 import contextlib
 import re
 import zlib
@@ -14,6 +15,9 @@ _SMALL_TENSOR = 16_000
 """Bytes. One as small as this may be a config in disguise."""
 _EITHER_END = 8_000_000
 """How much is read at each end of a binary file in another format. GGUF, ONNX and tar keep their text there."""
+_GZIP = b"\x1f\x8b"
+_WIDE_TEXT = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x93NUMPY")
+"""How files begin whose letters take two or four bytes each."""
 _HOLDS_TENSORS = re.compile(r".*(/data/[^/]+|\.(npy|h5|safetensors))")
 
 Wanted = Callable[[bytes], bool]
@@ -28,8 +32,12 @@ def texts(file: File, is_wanted: Wanted) -> Iterator[bytes]:
         yield from _of_a_known_format(file, is_wanted)
     except (Torn, Unsupported):
         head = file.head(4096)
+        if head.startswith(_GZIP):
+            yield _inflated(file, 0, file.size, zlib.MAX_WBITS + 16)
         is_mixed = head.startswith((hdf5.MAGIC, *contents.PICKLE_STARTS))
-        if is_mixed or contents.is_text(head) or file.size <= 2 * _EITHER_END:
+        if head.startswith(_WIDE_TEXT) and file.size <= 2 * _EITHER_END:
+            yield from (block.replace(b"\0", b"") for block in _blocks(file, 0, file.size))
+        elif is_mixed or contents.is_text(head) or file.size <= 2 * _EITHER_END:
             yield from _blocks(file, 0, file.size)
         else:
             yield from _blocks(file, 0, _EITHER_END)
@@ -66,13 +74,24 @@ def _of_a_zip(file: File, archive: zips.Zip, is_wanted: Wanted) -> Iterator[byte
         if length > _SMALL_TENSOR and _HOLDS_TENSORS.fullmatch(name):
             continue
         if is_compressed:
-            with contextlib.suppress(zlib.error):
-                deflated = file.read(start, min(length, _EITHER_END), name)
-                yield zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, _EITHER_END)
+            yield _narrowed(_inflated(file, start, length, -zlib.MAX_WBITS))
         elif name.endswith(".pkl"):
             yield from _of_a_pickle(file, start, start + length, is_wanted)
         else:
-            yield from _blocks(file, start, start + length)
+            yield from map(_narrowed, _blocks(file, start, start + length))
+
+
+def _inflated(file: File, start: int, length: int, window: int) -> bytes:
+    """The start of what is compressed there."""
+    with contextlib.suppress(zlib.error):
+        return zlib.decompressobj(window).decompress(
+            file.read(start, min(length, _EITHER_END), "its text"), _EITHER_END
+        )
+    return b""
+
+
+def _narrowed(data: bytes) -> bytes:
+    return data.replace(b"\0", b"") if data.startswith(_WIDE_TEXT) else data
 
 
 def _of_a_pickle(file: File, start: int, end: int, is_wanted: Wanted) -> Iterator[bytes]:

@@ -213,6 +213,8 @@ class Manifest(Document, Save):
     """Formats 1 and 2 have none. Read them through `role_of`."""
     parts: tuple[tuple[str, ...], ...] | None = None
     """For a checkpoint that several nodes sent, the paths that each one held."""
+    was_searched: bool | None = None
+    """All its files were searched for secrets, and none was let through."""
 
     @property
     def objects(self) -> dict[str, Payload]:

@@ -18,7 +18,7 @@ def what_may_leave(run: Run, candidate: Candidate, files: Files, notes: Notes) -
         if not (secret := forbidden_in(run, path, f"{candidate.name}/{name}")):
             continue
         if candidate.one_file or name in candidate.weights:
-            raise refusal(run, name, secret)
+            raise refusal(name, secret)
         notes.add(left_out(f"{candidate.name}/{name}", secret))
         del kept[name]
     return Files(files.folder, kept, files.elsewhere)
@@ -37,6 +37,6 @@ def left_out(name: str, secret: str) -> str:
     return f"{redacted(name)} holds {secret}, so it is left out"
 
 
-def refusal(run: Run, name: str, secret: str) -> BadCheckpoint:
-    other_way = "choose a destination that is not public" if run.settings.allow_secrets else "give --allow-secrets"
-    return BadCheckpoint(f"{redacted(name)} holds {secret} beside the weights", f"save it without that, or {other_way}")
+def refusal(name: str, secret: str) -> BadCheckpoint:
+    remedy = "save it without that, or give --allow-secrets and a destination that is not public"
+    return BadCheckpoint(f"{redacted(name)} holds {secret} beside the weights", remedy)

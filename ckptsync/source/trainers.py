@@ -4,12 +4,15 @@ Every entry that fits a folder of a checkpoint applies to it, so Trainer over De
 Patterns are regular expressions for whole paths inside that folder.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptsync import formats
+from ckptsync.formats import dcp
+from ckptsync.formats.file import Unsupported
 
 Facts = Mapping[str, int]
 
@@ -70,10 +73,18 @@ def plain(pattern: str) -> str:
     return pattern.replace("\\", "").replace("|", " or ")
 
 
-def _each_rank_has_its_metadata(_: Facts, paths: Collection[str]) -> str | None:
+def _dcp_facts(folder: Path, paths: Collection[str]) -> Facts:
+    with contextlib.suppress(OSError, formats.Torn, Unsupported):
+        if "__0.metadata" in paths:
+            with formats.File(folder / "__0.metadata") as metadata:
+                return {"ranks": dcp.ranks_needed(metadata)}
+    return {}
+
+
+def _each_rank_has_its_metadata(facts: Facts, paths: Collection[str]) -> str | None:
     """Ranks that save without talking to one another each end with a metadata file of their own."""
     ranks = {int(path.split("_")[2]) for path in matching(r"__\d+_\d+\.distcp", paths)}
-    lacking = (f"__{rank}.metadata" for rank in range(max(ranks, default=0) + 1))
+    lacking = (f"__{rank}.metadata" for rank in range(max(max(ranks, default=0) + 1, facts.get("ranks", 0))))
     name = next((name for name in lacking if name not in paths), None)
     return f"DCP has not written {name} yet" if name and ".metadata" not in paths else None
 
@@ -165,6 +176,7 @@ LAYOUTS = (
         r"[^/]*\.distcp|(__\d+)?\.metadata",
         markers=(r"(__\d+)?\.metadata",),
         vouches_for=r"[^/]*\.distcp",
+        facts=_dcp_facts,
         check=_each_rank_has_its_metadata,
         is_format=True,
     ),

@@ -17,7 +17,7 @@ QUICK = "--settle", 0, "--device", "none", "--keep", 2
 
 
 @pytest.fixture
-def job(hub, tmp_path, watch, webhook, monkeypatch):
+def job(hub, out, tmp_path, watch, webhook, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def job(flags, *script, dest="me/run", **env):
@@ -89,7 +89,7 @@ def test_a_crash_is_news_and_the_run_is_not_called_safe(job, webhook):
 
 def test_a_restart_without_resume_takes_no_other_runs_checkpoint(job, tmp_path):
     push(save(tmp_path / "earlier", 5), "me/run")
-    assert job("--restarts 1", "torn exit:1", "good").wait() == 0
+    assert job("--restarts 1", "exit:1", "good").wait() == 0
     assert resumed_from() == [0, 0] and sorted(steps("me/run")) == [1, 5]
 
 

@@ -1,6 +1,6 @@
 """A real Trainer, on one rank or under torchrun, to which things happen: `night.py OUT [WHAT:STEP[:STARTS]]...`.
 
-WHAT is `kill`, `nan`, `diverge` or `hang`. It happens at that step, in the first start of a `watch` or in the first STARTS.
+WHAT is `kill`, `nan`, `diverge` or `hang`. It happens at that step, in a `watch`'s first STARTS starts, by default one.
 The final weights and loss go to result.json, and each start is noted in starts.jsonl.
 """
 

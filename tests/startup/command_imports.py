@@ -8,7 +8,7 @@ from ckptsync.model.ledger import Ledger
 from ckptsync.model.manifest import Manifest, Payload, Save
 from ckptsync.model.verdict import Verdict
 
-for module in ("api", "cli.commands", "cli.logs", "cli.tables", "daemon.service"):
+for module in ("api", "cli.commands", "util.log_lines", "cli.tables", "daemon.supervisor"):
     importlib.import_module(f"ckptsync.{module}")
 for model in (Service, Settings, Entry, Ledger, Unsent, Manifest, Payload, Save, Verdict):
     model.model_rebuild()

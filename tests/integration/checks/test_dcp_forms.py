@@ -1,5 +1,7 @@
 """Each form in which torch's own writer can save a distributed checkpoint."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -54,3 +56,13 @@ def test_a_torn_shard_is_held_back(hub, out, write):
     (marker,) = shard.parent.glob("*.metadata")
     marker.touch()
     assert "__0_0.distcp" in str(push_bad(out, "me/run", device="none")) and listed("me/run") == []
+
+
+def test_a_save_by_rank_waits_for_a_rank_that_has_written_nothing(hub, out):
+    state = {"weight": torch.randn(8, 8)}
+    dcp.save(state, checkpoint_id=(folder := out / "step-1"), use_collectives=False)
+    metadata = pickle.loads((folder / "__0.metadata").read_bytes())
+    # As rank 0 of two sees it.
+    metadata.state_dict_metadata["weight"].size = torch.Size([16, 8])
+    (folder / "__0.metadata").write_bytes(pickle.dumps(metadata))
+    assert "__1.metadata" in str(push_bad(out, "me/run")) and listed("me/run") == []

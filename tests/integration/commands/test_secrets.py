@@ -1,6 +1,7 @@
 """No secret leaves: not in a file of any size, a label, a log, an alert or an export."""
 
 import argparse
+import gzip
 import json
 import pickle
 import subprocess
@@ -49,6 +50,9 @@ WRITERS = {
     "model.safetensors": lambda path, settings: save_file({"w": HALF}, path, {"args": json.dumps(settings)}),
     "model.h5": as_hdf5,
     "agent.zip": as_zip,
+    "args.txt": lambda path, settings: path.write_text(json.dumps(settings), "utf-16"),
+    "args.json.gz": lambda path, settings: path.write_bytes(gzip.compress(json.dumps(settings).encode())),
+    "args.npz": lambda path, settings: np.savez(path, settings=json.dumps(settings)),
     ".metadata": lambda path, settings: dcp.save({"w": HALF, "settings": settings}, checkpoint_id=path.parent),
 }
 

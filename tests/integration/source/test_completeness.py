@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MODEL = "model.safetensors"
 
 
-def later(path, seconds=10):
+def move_its_time(path, seconds=10):
     """Within a few seconds, a rank's time may be another machine's."""
     os.utime(path, (path.stat().st_mtime + seconds,) * 2)
 
@@ -39,7 +39,7 @@ def test_a_torn_dcp_rewrite_is_held_back_and_named(hub):
     torn, whole = (contents(real.two_ranks() / name) for name in ("torn", "whole"))
     assert torn["__1_0.distcp"] == whole["__1_0.distcp"]
     assert torn["__0_0.distcp"] != whole["__0_0.distcp"]
-    later(real.two_ranks() / "torn/__0_0.distcp")
+    move_its_time(real.two_ranks() / "torn/__0_0.distcp")
     assert ".metadata is older than __0_0.distcp" in str(push_bad(real.two_ranks() / "torn", "me/run"))
     assert steps("me/run") == []
 
@@ -70,7 +70,7 @@ def test_trainer_s_resumed_rewrite_is_held_until_its_state_is_new(out, seen_befo
 @pytest.mark.parametrize("writer", [rebuilt.megatron_by_rank, rebuilt.deepspeed])
 def test_a_tracker_does_not_vouch_for_a_rewrite(out, writer):
     for path in play(out, writer().steps).rglob("*"):
-        later(path, -10)
+        move_its_time(path, -10)
     rewrite = writer(seed=7)
     for stop in stops(play(out, rewrite.steps[:1]), rewrite.steps[1:]):
         # DeepSpeed's ranks empty their files before any of them goes on.
@@ -113,7 +113,7 @@ def test_a_download_is_whole_until_a_trainer_saves_over_it(out):
     assert Watcher(out).steps() == {"out": None}
     tick()
     play(out, [("__0_0.distcp", files["__1_0.distcp"])])
-    later(out / "__0_0.distcp")
+    move_its_time(out / "__0_0.distcp")
     assert "earlier save" in Watcher(out).held()["out"]
 
 

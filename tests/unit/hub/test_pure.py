@@ -33,7 +33,11 @@ def test_the_first_checkpoint_s_patterns_cover_later_ones_by_git_s_own_reading(t
 def whoami(*scopes):
     scoped = [{"entity": {"name": name}, "permissions": [right]} for name, right in scopes]
     token = {"role": "fineGrained", "fineGrained": {"scoped": scoped}} if scopes else {"role": "write"}
-    return {"name": "Me", "orgs": [{"name": "Acme"}], "auth": {"accessToken": token}}
+    return {
+        "name": "Me",
+        "orgs": [{"name": "Acme", "roleInOrg": "read"}],
+        "auth": {"type": "access_token", "accessToken": token},
+    }
 
 
 @pytest.mark.parametrize(
