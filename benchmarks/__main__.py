@@ -22,6 +22,7 @@ BENCHMARKS = {
     "sweep": footprint.sweep,
     "runs": footprint.many_runs,
     "latency": footprint.latency,
+    "rollback": footprint.rollback,
     "startup": footprint.startup,
     "scaling": footprint.scaling,
     "long-backlog": footprint.long_backlog,

@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 import time
 
 import psutil
@@ -240,3 +241,37 @@ def long_backlog(bench):
 
     few, many = cost(300), cost(3000)
     return {"300 on disk": few, "3,000 on disk": many, "ratio": many / few}
+
+
+_GOES_BAD = """
+import os, pathlib, shutil, sys, time
+if "CKPTSYNC_ATTEMPT" in os.environ:
+    sys.exit(pathlib.Path("restarted").touch())
+shutil.copytree("bad", "out/checkpoint-2", ignore=shutil.ignore_patterns("*.json"), copy_function=shutil.copy)
+shutil.copy("bad/trainer_state.json", "out/checkpoint-2")
+pathlib.Path("saved").touch()
+time.sleep(600)
+"""
+
+
+def rollback(bench):
+    """From a bad 1 GB save's last write to the trainer's new start, on a link that would take 100 s to send it."""
+
+    def case():
+        with bench.scratch() as root:
+            bench.fresh()
+            bench.run("ckptsync", "push", checkpoint(root / "out", 1, 1e9), "me/run", "--read-back", "sampled")
+            bad = checkpoint(root, 2, 1e9).rename(root / "bad")
+            with (bad / "model.safetensors").open("r+b") as weights:
+                weights.seek(-2, os.SEEK_END)
+                weights.write(b"\xc0\x7f")
+            started = time.time()
+            bench.start("ckptsync", "check", bad).communicate()
+            checks = time.time() - started
+            bench.hub.set(rate=10e6)
+            line = "watch", "out", "me/run", "--resume", "--if-bad", "rollback", "--", sys.executable, "-c", _GOES_BAD
+            finish(bench.start("ckptsync", *line, cwd=root))
+            seconds = (root / "restarted").stat().st_mtime - (root / "saved").stat().st_mtime
+        return {"checks": checks, "to the new start": seconds, "more than the checks": seconds - checks}
+
+    return bench.alternate(s=case)

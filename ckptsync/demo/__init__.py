@@ -12,6 +12,7 @@ from ckptsync.testing import LoopbackHub
 from ckptsync.util import text
 
 _REPO = "demo/run"
+_NIGHT = ("watch", "night", "demo/night", "--keep", "2", "--resume", "--restarts", "3", "--if-bad", "rollback")
 _PYTHON = [sys.executable, "-P", "-m"]
 
 
@@ -45,6 +46,25 @@ def show() -> None:
             for process in (trainer, daemon):
                 process.kill()
                 process.communicate() if process is daemon else process.wait()
+        _say("\nNow ckptsync runs the trainer itself. A NaN gets into its weights at step 25.\n")
+        _say(f"$ ckptsync {' '.join(_NIGHT)} -- python train.py")
+        quick = "--settle", "0.2", "--device", "none", "--json"
+        command = "ckptsync", *_NIGHT, *quick, "--", *_PYTHON, "ckptsync.demo.trainer", "night"
+        with start(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as night:
+            _follow_the_night(night)
+        _say(f"\n$ ckptsync list {_NIGHT[2]}")
+        if night.returncode or start("ckptsync", "list", _NIGHT[2]).wait():
+            raise Error("The demo's second run did not end well; see the messages above.")
+
+
+def _follow_the_night(watch: subprocess.Popen[str]) -> None:
+    assert watch.stdout
+    for line in watch.stdout:
+        event = json.loads(line) if line.startswith("{") else None
+        if not event:
+            _say(f"  trainer   {line.strip()}")
+        elif event["event"] in ("rolled back", "gave up", "failing"):
+            _say(f"  ckptsync  {event['event']}: {event.get('reason') or event['cause']}")
 
 
 def _follow(trainer: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> int:

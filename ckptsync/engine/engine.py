@@ -344,6 +344,13 @@ class Engine:
             is_final = (self._has_read or situation.scope is not None) and situation.phase is not Phase.DRY_RUN
             if is_final and not self._plan.comparisons:
                 self._memory.log_what_is_passed_over(situation, self._plan)
+                self._note_saves_past_the_end(situation)
+
+    def _note_saves_past_the_end(self, situation: Situation) -> None:
+        known = {entry.folder for entry in self._plan.unsent} | situation.stored_as.keys()
+        for key, local in situation.local.items():
+            if (last := local.save.last_step) and (local.save.step or 0) > last and key not in known:
+                self._publisher.notes.add(f"{local.name} is not sent, as its trainer had finished at step {last}")
 
     def _start(self, job: Job, companions: Sequence[Job] = ()) -> None:
         for one in (job, *companions):

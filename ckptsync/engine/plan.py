@@ -15,7 +15,7 @@ from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Ou
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.pins import Method
 from ckptsync.engine.situation import Phase, Situation
-from ckptsync.model import lines, naming, placing, retention
+from ckptsync.model import lines, naming, placing, restarts, retention
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.manifest import Save
 from ckptsync.source.scanner import Snapshot
@@ -265,6 +265,7 @@ def unsent_entries(saves: Sequence[Save], situation: Situation) -> list[Entry]:
     claims = placing.Claims(situation.held, copied(fresh, situation.snapshot, situation.stored_as))
     placed += placing.place(stored, fresh, claims, as_one=rules.group_by == "none")
     gone, suspects = {save.stat_hashes[0] for save in situation.departed}, [e for e in stored if e.status == "suspect"]
+    gone |= set() if situation.is_named else restarts.past_the_end(placed, stored)
     is_deleted = _test_of_deletion(situation)
     return lines.newest_first(_doubted(e, suspects) for e in placed if e.folder not in gone and not is_deleted(e))
 

@@ -123,6 +123,8 @@ class Save(Record):
     step: int | None = None
     counts: Literal["steps", "epochs"] | None = None
     """What its name or its content says that `step` counts, if either does."""
+    last_step: int | None = None
+    """At which its trainer means to end, if it says so."""
     series: str = ""
     """What its name has in common with those of the saves before and after it."""
     line: str = ""

@@ -77,6 +77,17 @@ def loss_had_left_its_range(troubles: Iterable[Trouble]) -> bool:
     return any("loss" in figure.lower() for trouble in fresh for figure in trouble.awaits)
 
 
+def past_the_end(saves: Sequence[Entry], stored: Iterable[Entry]) -> set[str]:
+    """The folders of those that a finished job has made when it was started again.
+
+    Trainer then takes one step more and saves that. A pod that keeps restarting would so replace all the real saves.
+    """
+    if not (past := [save for save in saves if save.last_step and (save.step or 0) > save.last_step]):
+        return set()
+    ends = {(entry.line, entry.step) for entry in (*stored, *saves) if entry.may_be_good}
+    return {save.folder for save in past if (save.line, save.last_step) in ends}
+
+
 def longest_silence(saved_at: Sequence[float]) -> float | None:
     """The seconds without a save after which a run has stalled, going by the times of its saves so far."""
     gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(saved_at))]

@@ -46,6 +46,8 @@ class LocalSaves:
         """The checkpoints of the folder's own lines, stored or not. With none, the latest stored line will do."""
         known, listed = list(self._run.ledger.checkpoints.values()), self._run.ledger.listed()
         own, unsent = self._placed(known)
+        needless = restarts.past_the_end(unsent, known)
+        unsent = [entry for entry in unsent if entry.folder not in needless]
         sizes, names = Counter(entry.line for entry in unsent), {entry.name for entry in listed}
 
         def is_of_the_run(entry: Entry) -> bool:

@@ -79,6 +79,7 @@ def describe(
         saves[candidate.stat_hash] = save.replace(
             step=step,
             counts=counts,
+            last_step=_last_step(candidate.files),
             metrics=scores,
             loss_noise=loss_noise,
             series=series_in_source(found, snapshot, step, scores.get("epoch")) if found else save.series,
@@ -93,6 +94,11 @@ def describe(
             **_places(found, snapshot) if found else {},
         )
     return saves
+
+
+def _last_step(files: Files) -> int | None:
+    stated = formats.values(files.path("trainer_state.json")) if "trainer_state.json" in files.stats else {}
+    return steps if isinstance(steps := stated.get("max_steps"), int) and steps > 0 else None
 
 
 def _places(found: Found, snapshot: Snapshot) -> dict[str, object]:

@@ -13,7 +13,7 @@ LINE = "--keep", 2, "--resume", "--restarts", 3, "--if-bad", "rollback", "--devi
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "torchrun"])
-def night(request, hub, tmp_path):
+def night(request, watch, tmp_path):
     """Runs the line once, and returns its log."""
 
     def night(*mishaps, dest="me/run", flags=(), code=0):
@@ -25,7 +25,9 @@ def night(request, hub, tmp_path):
             f"--master-port={free_port()}",
         ]
         trainer = sys.executable, *two * (request.param == 2), ROOT / "tests/replays/night.py", "out", *mishaps
-        return cli("watch", "out", dest, *LINE, *flags, "--", *trainer, cwd=tmp_path, code=code).stderr
+        daemon = watch("out", dest, *LINE, *flags, "--", *trainer, cwd=tmp_path)
+        assert daemon.wait(200) in ((code,) if code is not None else (1, 137))
+        return "".join(daemon.lines)
 
     return night
 
@@ -54,6 +56,14 @@ def test_a_run_that_loses_its_disk_three_times_ends_as_one_that_did_not(night, t
     night()
     assert starts(tmp_path)[1:] == [None, "checkpoint-10", "checkpoint-30", "checkpoint-60"]
     assert (result(tmp_path), listed("me/run")) == (calm, [(80, "intact"), (70, "intact")])
+
+
+@pytest.mark.parametrize("night", [1], indirect=True)
+def test_a_finished_job_that_is_started_again_changes_nothing(night, tmp_path):
+    night()
+    stored = ckptsync.list_checkpoints("me/run")
+    assert all("checkpoint-81 is not sent" in night() for _ in range(2))
+    assert starts(tmp_path)[1:] == ["checkpoint-80"] * 2 and ckptsync.list_checkpoints("me/run") == stored
 
 
 @pytest.mark.parametrize("fault", ["nan:34", "diverge:34"])

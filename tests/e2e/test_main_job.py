@@ -137,6 +137,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_ignores_the_users_h
         "suspect checkpoint-50: 16,384 values of tensor transformer.h.1.mlp.c_fc.weight have become zeros",
         "5.25 MB was freed",
         "Loaded",
+        "so it starts again from checkpoint-20 (try 1 of 3)",
     ):
         assert words in shown
     assert hub.stats()["log"] == []

@@ -70,6 +70,10 @@ def main(out, *mishaps):
         weights = hashlib.sha256(b"".join(t.numpy().tobytes() for t in model.state_dict().values())).hexdigest()
         losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
         Path("result.json").write_text(json.dumps({"weights": weights, "loss": losses[-1]}))
+    if "RANK" in os.environ:
+        # gloo now and then aborts when the interpreter shuts down.
+        torch.distributed.barrier()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def what_is_missing():
 
 
 def documented_scripts():
-    """The job scripts of docs/clusters.md: for one node, and for two."""
+    """The job scripts of docs/clusters.md: for one node, and for two with a shared folder and with their own."""
     return re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE | re.DOTALL)
 
 

@@ -1,6 +1,7 @@
 """The job scripts of docs/clusters.md, as they stand, under a real SLURM."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from support import ROOT, contents, save
@@ -8,7 +9,7 @@ from support import ROOT, contents, save
 from . import train
 from .cluster import Cluster, Job, documented_scripts, what_is_missing
 
-ONE_NODE, TWO_NODES = documented_scripts()
+ONE_NODE, AROUND_SRUN, TWO_NODES = documented_scripts()
 
 LOADER = """
 import pathlib, socket, torch
@@ -139,6 +140,14 @@ def test_usr1_before_the_limit_requeues_and_resumes(cluster, timed_jobs, saved):
     assert job.noted("resumed_from") == [0, 2]
     assert job.noted("resumed_files")[-1] == train.hashes(saved(2))
     assert cluster.listed(job.dest) == [(3, "intact"), (2, "intact")]
+
+
+def test_one_watch_around_srun_rolls_all_tasks_back(cluster, submit):
+    job = submit("rolled-back", AROUND_SRUN.replace("train.py", "train.py goes-bad"), last_step=2)
+    assert job.wait() == "COMPLETED"
+    assert [job.noted("resumed_from", node) for node in (0, 1)] == [[0, 1], [0, 1]]
+    assert not any(Path(f"/proc/{job.noted('pid', node)[0]}").exists() for node in (0, 1))
+    assert "rolled back" in job.log() and cluster.listed(job.dest) == [(2, "intact"), (1, "intact")]
 
 
 def test_two_nodes_store_one_checkpoint(cluster, submit, saved):

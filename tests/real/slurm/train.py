@@ -1,9 +1,10 @@
-"""A stand-in trainer: `train.py [OUT NODE]`.
+"""A stand-in trainer: `train.py [OUT NODE]`, or `train.py goes-bad`.
 
 It saves the step after the highest one in its folder, and ends if that is $LAST_STEP. Otherwise it waits for SIGTERM,
 and saves once more. What it finds and does goes to notes-NODE.jsonl, since srun drops output once it is signalled.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -46,12 +47,24 @@ def save_in_step(out, step, node):
     barrier(f"after-{step}", node)
 
 
-def train(out, node):
-    def note(**values):
-        with Path(f"notes-{node or 0}.jsonl").open("a") as notes:
-            notes.write(json.dumps(values) + "\n")
+def note_on(node, **values):
+    with Path(f"notes-{node or 0}.jsonl").open("a") as notes:
+        notes.write(json.dumps(values) + "\n")
 
-    sigterms = []
+
+def go_bad(out, task):
+    """Two tasks in one folder. In the first start, the second save has a NaN and they train on."""
+    step = int(os.environ.get("CKPTSYNC_RESUME", "-0").rpartition("-")[2])
+    note_on(task, resumed_from=step, pid=os.getpid())
+    barrier(f"start-{step}", task)
+    for later in range(step + 1, 3) if task == 0 else ():
+        support.save(out, later, nan=(step, later) == (0, 2))
+        time.sleep(1)
+    time.sleep(0 if step else 600)
+
+
+def train(out, node):
+    note, sigterms = functools.partial(note_on, node), []
     signal.signal(signal.SIGTERM, lambda number, _: sigterms.append(number))
     step = max((int(folder.name.removeprefix("checkpoint-")) for folder in out.glob("checkpoint-*")), default=0)
     note(resumed_from=step, resumed_files=hashes(out / f"checkpoint-{step}"))
@@ -66,4 +79,7 @@ def train(out, node):
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else train(Path("out"), None)
+    if sys.argv[1:] == ["goes-bad"]:
+        go_bad(Path("out"), int(os.environ["SLURM_PROCID"]))
+    else:
+        train(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else train(Path("out"), None)
