@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 from support import contents, pulled, push, push_bad, save, steps
@@ -30,9 +31,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 MODEL = "model.safetensors"
 
 
-def move_its_time(path, seconds=10):
+def move_its_time(path):
     """Within a few seconds, a rank's time may be another machine's."""
-    os.utime(path, (path.stat().st_mtime + seconds,) * 2)
+    os.utime(path, (path.stat().st_mtime + 10,) * 2)
 
 
 def test_a_torn_dcp_rewrite_is_held_back_and_named(hub):
@@ -69,8 +70,9 @@ def test_trainer_s_resumed_rewrite_is_held_until_its_state_is_new(out, seen_befo
 
 @pytest.mark.parametrize("writer", [rebuilt.megatron_by_rank, rebuilt.deepspeed])
 def test_a_tracker_does_not_vouch_for_a_rewrite(out, writer):
-    for path in play(out, writer().steps).rglob("*"):
-        move_its_time(path, -10)
+    play(out, writer().steps)
+    # Within that time, a rank's file may only have another machine's clock.
+    time.sleep(2.3)
     rewrite = writer(seed=7)
     for stop in stops(play(out, rewrite.steps[:1]), rewrite.steps[1:]):
         # DeepSpeed's ranks empty their files before any of them goes on.
