@@ -21,7 +21,7 @@ def main() -> int:
     parent, config = os.getppid(), pickle.load(sys.stdin.buffer)
     with Daemon(lambda: config, mode="wrapper") as daemon:
         daemon.start_the_workers()
-        daemon.wait(0)
+        daemon.wait_for_the_ledgers(2)
         print("ready", flush=True)
         # A data loader's forked workers keep the pipe open for a while.
         while not (daemon.was_asked_to_stop or os.getppid() != parent or select.select([sys.stdin], [], [], 0)[0]):

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Collection
+from concurrent.futures import wait
 from pathlib import Path
 
 from ckptsync.commands.resume import resume
@@ -24,6 +25,9 @@ from ckptsync.source.discover.found import Found
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.store import hub
 from ckptsync.store.hub import Change, Movers
+from ckptsync.util.threads import in_background
+
+_PATIENCE = 8
 
 
 class Restorer:
@@ -31,7 +35,7 @@ class Restorer:
 
     def __init__(self, settings: Settings, movers: Movers) -> None:
         assert settings.source
-        self.task = Task()
+        self.task, self._hub_is_down_until = Task(), 0.0
         self._settings, self._movers, self._root = settings, movers, settings.source.resolve()
 
     def saves_here(self) -> dict[str, Found]:
@@ -56,14 +60,17 @@ class Restorer:
         return self._newest(Restart(), last_seen)
 
     def after_a_bad_save(self, bad: Entry, last_seen: Situation, older: Collection[str]) -> Resumed | None:
-        """Goes back to the last good checkpoint. `older` has the stat hashes of the saves from before this start."""
+        """Goes back to the last good checkpoint before `bad`, the first save of a bad stretch.
+
+        `older` has the stat hashes of the saves from before this start.
+        """
         good = {key for key, entry in last_seen.stored_as.items() if entry.good}
         since = [f for key, f in self.saves_here().items() if key not in (*older, *good) and _is_since(f, bad)]
         self.set_aside(since, f"the run had gone bad by {bad.name}")
         self._put_back_from_the_spool(last_seen, before=bad)
         resumed = self._newest(Restart(before=Point.of(bad), is_a_rollback=True), last_seen)
         with contextlib.suppress(Unreachable, NeedsPerson):
-            if (run := self._run()).refresh().checkpoints:
+            if (run := self._with_its_ledger()).ledger.checkpoints:
                 run.update(lambda ledger: _condemning(ledger, bad, resumed))
         return resumed
 
@@ -85,7 +92,7 @@ class Restorer:
 
     def _newest(self, restart: Restart, last_seen: Situation | None) -> Resumed | None:
         try:
-            return self._resume(self._run(), restart)
+            return self._resume(self._with_its_ledger(), restart)
         except (Unreachable, NeedsPerson):
             # The Hub's trouble must not keep a job from going on with what is on this disk.
             resumed = self._resume(self._run(), restart._replace(is_offline=True))
@@ -114,6 +121,17 @@ class Restorer:
         empty = Snapshot(self._root)
         return scan(self._settings, empty, time.time()) if self._root.exists() else empty
 
+    def _with_its_ledger(self) -> Run:
+        """Gives the Hub less time than usual, since the GPUs are waiting."""
+        if time.monotonic() > self._hub_is_down_until:
+            reading = in_background((run := self._run()).refresh)
+            if wait([reading], _PATIENCE).done:
+                reading.result()
+                return run
+            run.close()
+            self._hub_is_down_until = time.monotonic() + _PATIENCE
+        raise Unreachable(f"{self._settings.dest} does not answer", "try again later")
+
     def _run(self) -> Run:
         return Run(self._settings, movers=self._movers)
 
@@ -129,10 +147,10 @@ def _condemning(ledger: Ledger, bad: Entry, resumed: Resumed | None) -> Change |
         if resumed and not Point(resumed.step, resumed.saved_at).is_before(Point.of(entry)):
             return False
         has_diverged = entry.good and restarts.loss_had_left_its_range(entry.troubles)
-        return has_diverged or entry.status == "rejected" or (entry.status == "pending" and entry.order >= bad.order)
+        return has_diverged or entry.status == "rejected" or (not entry.good and entry.order >= bad.order)
 
     later = [entry for entry in ledger.listed() if entry.line == bad.line and not entry.mark and is_of_it(entry)]
-    marked = [entry.replace(mark="bad", marked_at=time.time()) for entry in later]
+    marked = [entry.replace(mark="bad", marked_at=time.time(), rolled_back=True) for entry in later]
     return Change(f"Roll back from {bad.name[-80:]}", ledger.with_entries(*marked)) if marked else None
 
 

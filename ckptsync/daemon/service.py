@@ -27,7 +27,7 @@ from ckptsync.model.ledger import Segment
 from ckptsync.report import status
 from ckptsync.results import Progress, Resumed
 from ckptsync.run import provenance
-from ckptsync.run.events import Event, WentBack
+from ckptsync.run.events import Event
 from ckptsync.source.ready.readiness import Training
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.store import hub
@@ -67,7 +67,6 @@ class Daemon:
         self._saved: dict[str, tuple[status.RunStatus, float]] = {}
         self._listeners: list[Callable[[Event], None]] = []
         self._grace_ends_at = math.inf
-        self._resumed_step: int | None = None
         self._may_not_have_resumed: list[Worker] = []
         self.provenance = provenance.of_trainer(command) if command else None
         self._trainers_python = _python_for_checks(command, self.provenance) if self.provenance else None
@@ -103,7 +102,6 @@ class Daemon:
         """Reports, and returns a signal if one comes in that time. SIGHUP is dealt with here."""
         number = self._tick(seconds)
         _surviving(self._workers.follow_sweeps, "could not look for new runs")
-        self.was_asked_to_stop = self.was_asked_to_stop or number in STOPS
         if number == signal.SIGHUP:
             self._reload()
             return None
@@ -124,6 +122,12 @@ class Daemon:
             self._has_workers = True
             self._workers.configure([self.for_a_worker(run) for run in self.config.runs])
 
+    def wait_for_the_ledgers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not all(w.state.has_read or w.error for w in self._workers.all) and time.monotonic() < deadline:
+            self.wait(0.02)
+        self.wait(0)
+
     def close_the_workers(self, dropping_since: Entry | None) -> Situation | None:
         """Returns what the first one last saw. That bad save and the later ones are not sent, if they have not been."""
         self._tick(0)
@@ -133,8 +137,8 @@ class Daemon:
 
     def begin_a_start(self, resumed: Resumed | None) -> None:
         assert self.provenance
-        start = self.provenance.replace(began_at=time.time(), resumed_from=resumed and resumed.name)
-        self.starts, self._resumed_step = (*self.starts, start), resumed.step if resumed else None
+        origin = {"resumed_from": resumed.name, "resumed_step": resumed.step} if resumed else {}
+        self.starts = (*self.starts, self.provenance.replace(began_at=time.time(), **origin))
         self.start_the_workers()
 
     def end_the_start(self, ending: str, exit_code: int | None, reason: str) -> None:
@@ -170,7 +174,7 @@ class Daemon:
             if time.monotonic() > self._grace_ends_at:
                 break
             if self._tick(0.1) in STOPS:
-                self._grace_ends_at = 0 if self.was_asked_to_stop else self._begin_grace(training)
+                self._grace_ends_at = self._begin_grace(training) if self._grace_ends_at == math.inf else 0
         self._tick(0)
 
     def exit_code(self, trainer_code: int | None) -> int:
@@ -200,7 +204,7 @@ class Daemon:
         movers.processes.use_normal_priority()
         for worker in self._workers.all:
             worker.finish(Phase.GRACE, training)
-        self.was_asked_to_stop, self._grace_ends_at = True, time.monotonic() + self.config.service.grace
+        self._grace_ends_at = time.monotonic() + self.config.service.grace
         return self._grace_ends_at
 
     def _look_for_runs_not_resumed(self) -> None:
@@ -213,17 +217,16 @@ class Daemon:
                 self._webhook.post(dest, "not resumed", words)
 
     def _on_event(self, dest: Destination, event: Event) -> None:
-        # That the step goes back is no news after a restart of our own, unless the trainer has not resumed.
-        is_expected = self._resumed_step is not None and (event.entry.step or 0) > self._resumed_step
-        if not (isinstance(event, WentBack) and is_expected):
-            self._webhook.on_event(dest, event)
+        self._webhook.on_event(dest, event)
         for listener in self._listeners:
             listener(event)
 
     def _tick(self, seconds: float) -> int | None:
         """Reports, then waits for a signal."""
         _surviving(self._report, "could not report")
-        return self._signals.next(min(seconds, self.notifier.interval or seconds))
+        number = self._signals.next(min(seconds, self.notifier.interval or seconds))
+        self.was_asked_to_stop = self.was_asked_to_stop or number in STOPS
+        return number
 
     def _report(self) -> None:
         self._look_for_runs_not_resumed()

@@ -17,10 +17,12 @@ from ckptsync.config import Config
 from ckptsync.daemon.restoring import Restorer
 from ckptsync.daemon.service import Daemon
 from ckptsync.daemon.signals import Witness
-from ckptsync.daemon.trainer import Trainer, become_the_trainer
+from ckptsync.daemon.trainer import Trainer, become_the_trainer, left_running_in
 from ckptsync.errors import BadCheckpoint, Error, Unreachable, UsageError, explained
 from ckptsync.model.entry import Entry
+from ckptsync.model.record import iso
 from ckptsync.model.restarts import Point, Tries
+from ckptsync.report import status
 from ckptsync.results import Resumed
 from ckptsync.run.events import Event, WentBad
 from ckptsync.source.ready.readiness import Training
@@ -32,6 +34,8 @@ from ckptsync.util.threads import in_background
 T = TypeVar("T")
 
 _TRIES_UNLESS_GIVEN = 3
+_AT_THE_END = 10
+"""Seconds. A save this close to a crash may be one that the trainer makes on its way out."""
 _AFTER_A_WARNING = 600
 """Seconds. A trainer that ends this soon after SIGUSR1 or its kin has done what a scheduler asked."""
 _ASKED_TO_END = (128 + signal.SIGTERM, 128 + signal.SIGINT)
@@ -49,6 +53,7 @@ class _Ending:
     code: int
     words: str
     bad: Entry | None = None
+    """The first save of the bad stretch."""
 
 
 def check_the_flags(config: Config, command: Sequence[str]) -> None:
@@ -78,6 +83,8 @@ class Supervisor:
     def __init__(self, daemon: Daemon, command: Sequence[str]) -> None:
         self._daemon, self._command, self._service = daemon, command, daemon.config.service
         self._settings = daemon.for_a_worker(daemon.config.runs[0])
+        assert self._settings.source
+        self._source = self._settings.source
         self._may_restart = bool(self._service.restarts or self._settings.stalled or self._service.if_bad != "continue")
         self._tries, self._rollbacks = Tries(), 0
         self._tried: list[str] = []
@@ -85,11 +92,13 @@ class Supervisor:
         self._restorer = Restorer(self._settings, daemon.movers)
         self._there_at_first: set[str] = set()
         self._there_at_the_start: set[str] = set()
-        self._bad: Entry | None = None
+        self._bad: WentBad | None = None
         daemon.listen(self._on_event)
 
     def run(self) -> int:
         """Returns the exit code."""
+        if self._service.resume or self._may_restart:
+            self._refuse_to_start_beside_a_trainer()
         try:
             resumed = self._patiently(self._restorer.for_the_first_start) if self._service.resume else None
         except _Stopped:
@@ -115,14 +124,23 @@ class Supervisor:
                 self._daemon.alert("gave up", self._what_was_tried(ending, resumed))
                 return self._conclude(ending)
 
+    def _refuse_to_start_beside_a_trainer(self) -> None:
+        """A trainer goes on when its `watch` is killed, and two in one folder would ruin each other's saves."""
+        was_killed = any(run.process == "dead" and run.source == str(self._source) for run in status.read_all())
+        if was_killed and (pid := left_running_in(self._source)):
+            raise UsageError(
+                f"The trainer of a `watch` that was killed still runs in {self._source} (process {pid}); "
+                "end it, or watch it with no command and none of the trainer's flags."
+            )
+
     def _one_start(self, resumed: Resumed | None) -> _Ending:
         daemon, self._bad = self._daemon, None
         self._there_at_the_start = set(self._restorer.saves_here()) if self._may_restart else set()
-        self._tried.append(resumed.name if resumed else "the beginning")
+        self._tried.append(_named(resumed))
         daemon.begin_a_start(resumed)
         if len(daemon.starts) == 1 and not self._service.resume:
             daemon.warn_if_nothing_was_resumed()
-        trainer = Trainer(self._command, self._variables(resumed))
+        trainer = Trainer(self._command, self._variables(resumed), self._source)
         daemon.notifier.send("READY=1")
         ending = self._follow(trainer)
         daemon.end_the_start(ending.kind, trainer.exit_code, ending.words)
@@ -133,7 +151,8 @@ class Supervisor:
                 ending = _gone_bad(self._bad)
                 daemon.end_the_start(ending.kind, 0, ending.words)
         if ending.kind == "failed":
-            daemon.alert("trainer failed", ending.words)
+            sequel = "; it is started again if a try is left" * self._is_worth_another_start(ending)
+            daemon.alert("trainer failed", ending.words + sequel)
         if ending.kind in ("stalled", "went bad") or self._is_worth_another_start(ending):
             trainer.end()
         return ending
@@ -186,16 +205,23 @@ class Supervisor:
             resumed = self._patiently(lambda: restorer.after_a_crash(seen))
         if not resumed:
             self._clear_for_a_start_from_scratch()
-        before, self._tries = self._tries, self._tries.with_newest_good(_point(resumed))
+        self._pause(0)
+        ended_at = self._daemon.starts[-1].ended_at or 0
+        is_from_the_end = bool(resumed and not bad and resumed.saved_at > iso(ended_at - _AT_THE_END))
+        before, self._tries = (
+            self._tries,
+            self._tries.with_newest_good(_point(resumed), is_from_the_end=is_from_the_end),
+        )
         self._tried = self._tried if self._tries is before else []
         if self._tries.used >= self._most_tries(ending):
             return resumed, False
         if bad and seen and (last := self._tries.rolled_back_to):
             resumed = self._patiently(lambda: restorer.one_further_back(last, seen)) or resumed
+            self._pause(0)
         self._tries = self._tries.after_a_rollback(_point(resumed)) if bad else self._tries.after_a_restart()
         self._rollbacks += bool(bad)
         count = f"try {self._tries.used} of {self._most_tries(ending)}"
-        words = f"{ending.words}, so it starts again from {resumed.name if resumed else 'the beginning'} ({count})"
+        words = f"{ending.words}, so it starts again from {_named(resumed)} ({count})"
         if bad:
             self._daemon.alert("rolled back", words)
         else:
@@ -216,7 +242,7 @@ class Supervisor:
     def _what_was_tried(self, ending: _Ending, resumed: Resumed | None) -> str:
         places = ", ".join(self._tried[-self._tries.used :] if self._tries.used else ())
         tried = f"after {text.count(self._tries.used, 'more start')}, from {places}" if places else "and no try is left"
-        kept = f"{resumed.name} is the last good checkpoint, and is in place" if resumed else "no save was good"
+        kept = f"{_named(resumed)} is the last good checkpoint, and is in place" if resumed else "no save was good"
         return f"{ending.words}, {tried}; {kept}."
 
     def _conclude(self, ending: _Ending) -> int:
@@ -260,12 +286,20 @@ class Supervisor:
         if isinstance(event, WentBad) and self._service.if_bad != "continue":
             entry, start = event.entry, self._daemon.starts[-1]
             if entry.found_at >= start.began_at and self._there_at_the_start.isdisjoint(entry.stat_hashes):
-                self._bad = self._bad or entry
+                self._bad = self._bad or event
 
 
-def _gone_bad(bad: Entry) -> _Ending:
+def _gone_bad(event: WentBad) -> _Ending:
+    bad = event.entry
     what = "rejected" if bad.status == "rejected" else "the second suspect in a row"
-    return _Ending("went bad", BadCheckpoint.exit_code, f"{bad.name} is {what} ({bad.reason})", bad)
+    return _Ending("went bad", BadCheckpoint.exit_code, f"{_named(bad)} is {what} ({bad.reason})", event.since)
+
+
+def _named(save: Entry | Resumed | None) -> str:
+    """With its step, if its name is one that each save has."""
+    if not save:
+        return "the beginning"
+    return save.name if save.step is None or str(save.step) in save.name else f"{save.name} of step {save.step}"
 
 
 def _how_it_ended(code: int) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ckptsync.errors import UsageError
+from ckptsync.model.record import fingerprint
 from ckptsync.util import owners
 
 _MARK = "CKPTSYNC_START"
@@ -22,8 +24,8 @@ _TIME_TO_END, _TIME_FOR_SRUN = 5, 90
 class Trainer:
     """Belongs to the main thread."""
 
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        self._mark = owners.new_name()
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str], source: Path) -> None:
+        self._mark = f"{_of(source)}:{owners.new_name()}"
         with _explaining(command):
             environment = _environment(variables) | {_MARK: self._mark}
             self._process = subprocess.Popen(command, close_fds=False, env=environment)
@@ -71,6 +73,20 @@ class Trainer:
         while children := {pid for pid, parent in parents.items() if parent in found} - found:
             found |= children
         return {pid: alive[pid] for pid in found if pid in alive}
+
+
+def left_running_in(source: Path) -> int | None:
+    """The id of a process that was started for this source by a `watch` that has died."""
+    for folder in sorted(Path("/proc").glob("[0-9]*"), key=lambda folder: int(folder.name)):
+        with contextlib.suppress(OSError):
+            marked = re.search(rf"{_MARK}={_of(source)}:([\w-]+)".encode(), (folder / "environ").read_bytes())
+            if marked and owners.has_died(marked[1].decode()):
+                return int(folder.name)
+    return None
+
+
+def _of(source: Path) -> str:
+    return fingerprint(str(source.resolve()))
 
 
 def become_the_trainer(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:

@@ -61,9 +61,6 @@ class Webhook:
             now["stalled"] = status.stalled
         for problem in status.of_kind("gone", "marked bad", "stuck"):
             now[problem.kind] = str(problem.as_error(status.dest))
-        if any(start.get("ending") == "went bad" for start in status.starts[-2:]):
-            # Those marks are the rollback's own, which has had its alert.
-            now.pop("marked bad", None)
         if isinstance(worker.error, NeedsPerson):
             now["needs a person"] = str(worker.error)
         elif worker.error and "needs a person" in before:

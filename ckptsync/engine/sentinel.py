@@ -23,6 +23,7 @@ from ckptsync.run.verdicts import NO_PASS, Checks, Findings, Subject
 from ckptsync.util.threads import in_background
 
 _NO_DIGEST = "0" * 64
+_REMEMBERED = 20
 
 
 class Sentinel:
@@ -33,6 +34,8 @@ class Sentinel:
         self._looked_at: set[str] = set()
         self._announced: set[tuple[str, ...]] = set()
         self._unsent: list[Entry] = []
+        self._judged: dict[tuple[str, ...], Entry] = {}
+        """By stat hashes, what it has found of the latest saves."""
         self._scan: Future[None] | None = None
         self._one_pass, self._announcing = threading.Lock(), threading.Lock()
 
@@ -40,6 +43,7 @@ class Sentinel:
         """Begins to judge the newest save of a line, unless a scan is under way."""
         self._unsent = list(plan.unsent)
         self._looked_at &= situation.local.keys()
+        self._look_for_a_repeat(situation)
         if self._scan and not self._scan.done():
             return
         stored = {key: entry for key, entry in situation.stored_as.items() if not entry.removed_at}
@@ -56,6 +60,22 @@ class Sentinel:
 
     def close(self) -> None:
         self._task.stop()
+
+    def _look_for_a_repeat(self, situation: Situation) -> None:
+        """A fault that lasts can give the very bytes that were bad before, and those are not checked again."""
+        newest = max(situation.snapshot.found.values(), key=lambda found: found.saved_at, default=None)
+        entry = situation.stored_as.get(newest.stat_hash) if newest else None
+        if (
+            newest
+            and entry
+            and (entry.rolled_back or not entry.may_be_good)
+            and newest.stat_hash not in entry.stat_hashes
+        ):
+            times = {"saved_at": newest.saved_at, "written_at": None, "found_at": situation.snapshot.taken_at}
+            again = entry.replace(stat_hashes=[newest.stat_hash], name=newest.name, mark=None, **times)
+            if entry.rolled_back:
+                again = again.replace(status="rejected", reason=entry.reason or "it was rolled back before")
+            self._consider(again)
 
     def _start(self, key: str, entry: Entry, assignment: Assignment) -> None:
         self._scan = in_background(lambda: self._scan_and_compare(key, entry, assignment))
@@ -78,6 +98,7 @@ class Sentinel:
         def consider(found: Entry) -> None:
             # Files that have changed or gone say nothing against the save.
             if files.is_unchanged():
+                self._remember(found)
                 self._consider(found)
 
         def with_a_pass(*, may_skip: bool) -> None:
@@ -93,15 +114,22 @@ class Sentinel:
             found = judged(Findings(scanned := checks.scan(), None))
             if found.status == "rejected" or scanned.hollow:
                 consider(found)
-            elif scanned.outcome in ("passed", "unread"):
+            elif scanned.outcome in ("passed", "unread") and files.is_unchanged():
+                self._remember(found)
                 # A suspect waits for its pass, whose loss may speak for it. No later scan waits for that.
                 in_background(lambda: with_a_pass(may_skip=not found.suspect))
 
+    def _remember(self, entry: Entry) -> None:
+        self._judged = dict([*self._judged.items(), (entry.stat_hashes, entry)][-_REMEMBERED:])
+
     def _consider(self, entry: Entry) -> None:
-        if not restarts.has_gone_bad(entry, [*self._run.ledger.checkpoints.values(), *self._unsent]):
+        saves = [*self._run.ledger.checkpoints.values(), *self._unsent]
+        if entry.stat_hashes in self._announced or not restarts.has_gone_bad(entry, saves):
             return
+        judged = (self._judged.get(save.stat_hashes, save) if save.status == "pending" else save for save in saves)
+        since = restarts.first_of_the_stretch(entry, judged)
         with self._announcing:
             is_new = entry.stat_hashes not in self._announced
             self._announced.add(entry.stat_hashes)
         if is_new:
-            self._run.announce(WentBad(entry))
+            self._run.announce(WentBad(entry, since))

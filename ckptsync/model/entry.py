@@ -69,6 +69,8 @@ class Entry(Save):
     """Those of its line that are open as of it."""
     deleted: bool = False
     """A person removed it by name, so it is not sent again."""
+    rolled_back: bool = False
+    """A rollback has marked it bad, so the run no longer waits for a good save to follow it."""
     bases_read_at: Time = 0
     """When its bases were last read from the Hub, apart from their own checks."""
 

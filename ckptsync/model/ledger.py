@@ -47,7 +47,8 @@ class Segment(Record):
     last_step: int | None = None
     provenance: dict[str, str] = Field(default_factory=dict)
     resumed_from: str | None = None
-    """The checkpoint that `watch` gave it."""
+    resumed_step: int | None = None
+    """Of the checkpoint that `watch` gave it."""
     ended_at: Time | None = None
     ending: Literal["finished", "stopped", "failed", "stalled", "went bad"] | None = None
     exit_code: int | None = None
@@ -149,7 +150,8 @@ class Ledger(Document):
                 if marked.marked_at > entry.checked_at
                 else {}
             )
-            checkpoints[folder] = entry.replace(mark=marked.mark, marked_at=marked.marked_at, **letting_go)
+            marks = {name: getattr(marked, name) for name in ("mark", "marked_at", "rolled_back")}
+            checkpoints[folder] = entry.replace(**marks, **letting_go)
         closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))
         parts = sorted([*self.parts.values(), *later.parts.values()], key=lambda part: part.stored_at)
         attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from ckptsync.model.entry import Entry
+from ckptsync.model.manifest import Order
 from ckptsync.model.record import iso
 from ckptsync.model.trouble import Trouble
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2, 120
 _INTERVALS_MISSED, _LEAST_STALL = 4, 30
 _RECENT = 6
+_MOST_SAVED_BY_CRASHES = 3
 
 
 class Point(NamedTuple):
@@ -41,13 +43,19 @@ class Tries:
     rolled_back_to: Point | None = None
     """Where the last rollback went, unless training has passed `furthest` since."""
     has_gone_further_back: bool = False
+    saved_by_crashes: int = 0
+    """How often in a row that one has no step, and was saved just as its trainer ended."""
 
-    def with_newest_good(self, newest: Point | None) -> "Tries":
+    def with_newest_good(self, newest: Point | None, *, is_from_the_end: bool = False) -> "Tries":
         """A checkpoint that is only made again after a rollback is no progress, or a lasting fault would never end."""
         if not newest or (self.furthest and not self.furthest.is_before(newest)):
             return self
-        # Without steps, nothing tells such a checkpoint from a new one.
-        return self if self.has_gone_further_back and newest.step is None else Tries(furthest=newest)
+        if newest.step is not None:
+            return Tries(furthest=newest)
+        # Without steps, nothing tells such a checkpoint from a new one, and nor one that each crash saves anew.
+        in_a_row = self.saved_by_crashes + 1 if is_from_the_end else 0
+        is_progress = not self.has_gone_further_back and in_a_row <= _MOST_SAVED_BY_CRASHES
+        return Tries(furthest=newest, saved_by_crashes=in_a_row) if is_progress else self
 
     def after_a_restart(self) -> Self:
         return replace(self, used=self.used + 1)
@@ -69,6 +77,24 @@ def has_gone_bad(entry: Entry, others: Iterable[Entry]) -> bool:
         return False
     before = (other for other in line if other.name != entry.name or other.order != entry.order)
     return entry.status == "rejected" or (entry.suspect and any(map(entry.was_compared_across, before)))
+
+
+def first_of_the_stretch(bad: Entry, others: Iterable[Entry]) -> Entry:
+    """The earliest of the saves that lead up to a bad one and are not to be trusted, judged or not."""
+    earlier = (other for other in others if other.line == bad.line and other.order < bad.order and not other.is_alias)
+    first, floors = bad, _places_before_the_trouble(bad)
+    for save in sorted(earlier, key=lambda save: save.order, reverse=True):
+        is_doubted = save.bad or save.suspect or loss_had_left_its_range(save.troubles)
+        # Another generation's were dealt with by an earlier rollback.
+        if save.order.generation != bad.order.generation or not (is_doubted or any(f < save.order for f in floors)):
+            break
+        first, floors = save, floors + _places_before_the_trouble(save)
+    return first
+
+
+def _places_before_the_trouble(save: Entry) -> list[Order]:
+    rising = (trouble.before for trouble in save.troubles if loss_had_left_its_range([trouble]))
+    return [*filter(None, [save.last_good]), *rising]
 
 
 def loss_had_left_its_range(troubles: Iterable[Trouble]) -> bool:

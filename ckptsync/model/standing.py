@@ -105,7 +105,7 @@ def standing(ledger: Ledger, source: SourceView | None = None, *, all_lines: boo
     for name in ours:
         if name in listed:
             problems += _of_a_line(known[name], has_ended=name in ended)
-        elif not (good and name in known):
+        elif not (name in known and (good or known[name][0].rolled_back)):
             problems.append(Problem("gone", known[name][0].name if name in known else name))
     for part in ledger.parts.values():
         head = next(iter(listed.get(part.line, ())), None)
@@ -133,6 +133,8 @@ def _of_a_line(entries: Sequence[Entry], *, has_ended: bool) -> Iterator[Problem
     """`entries` has its tombstones too, since removing a bad save does not make a good one follow it."""
     heads: dict[str, Entry] = {}
     for entry in entries:
+        if entry.bad and entry.rolled_back:
+            continue
         if not entry.removed_at or (entry.bad and not entry.deleted):
             is_head = heads.setdefault(entry.series if entry.is_alias else "", entry) is entry and not has_ended
             if (is_head or (entry.damaged and not entry.bad)) and (problem := problem_of(entry)):

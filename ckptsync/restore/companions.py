@@ -66,9 +66,14 @@ def _other_names(run: Run, entry: Entry, line: Iterable[Entry], path: Path, sour
     """A trainer may resume from `latest.pth` or `last.ckpt`, start at step 0 without it, and take a wrong one."""
     # Any of a line's saves was its `last` once, but not its `best`.
     of_its_line = (name for save in line for name in save.also_named if placement.says_last(name))
+    # So was `best.pt`, which may be what a job goes back to.
+    alike = (e for e in run.ledger.listed() if (e.files, e.names_hash) == (1, entry.names_hash) and e.has_optimizer)
+    of_its_run = (e.name for e in alike if placement.says_last(e.name) and lines.are_one_run(e, entry))
     with staging_for(path.with_name(".names"), "") as staging:
         lasts = placement.lasts_beside(path)
-        wanted = {source / name for name in (*entry.also_named, *of_its_line)}
+        wanted = {
+            source / name for name in (*entry.also_named, *of_its_line, *(of_its_run if entry.files == 1 else ()))
+        }
         wanted |= {path.with_name("last.ckpt")} if lasts else set()
         others = [o for o in {*wanted, *lasts} - {path} if os.path.lexists(o) and not is_same_save(o, path)]
         notes = set_aside_and_say(run, sorted(others), root, f"it is not the same save as {path.name}")

@@ -15,7 +15,7 @@ from ckptsync.model import placing, restarts
 from ckptsync.model.entry import Entry, Unsent
 from ckptsync.model.health import COMPARISON
 from ckptsync.restore import placement
-from ckptsync.run.comparing import NO_BACKLOG, Predecessors
+from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run, Task
 from ckptsync.source import takeovers
 from ckptsync.source.candidate import Files
@@ -91,12 +91,22 @@ class LocalSaves:
             raise Error(f"{found.name} could not be scanned ({scanned.reason}); try again.")
         if (damage := scanned.reason if scanned.outcome == "failed" else scanned.bad_state) or not scanned.summary:
             return damage
-        health = Predecessors(run, self._task, entry, run.ledger.listed(), NO_BACKLOG).assess(scanned.summary).health
+        backlog = self._backlog() if is_a_rollback else NO_BACKLOG
+        health = Predecessors(run, self._task, entry, run.ledger.listed(), backlog).assess(scanned.summary).health
         is_unproved = any(trouble.is_fresh and COMPARISON in trouble.awaits for trouble in health.troubles)
         has_diverged = is_a_rollback and restarts.loss_had_left_its_range(health.troubles)
         return (
             health.reason if is_unproved or has_diverged or (health.outcome == "ruined" and run.rules.holds) else None
         )
+
+    def _backlog(self) -> Backlog:
+        """The saves here, so that one is compared with the one before it, even if that is not stored yet."""
+
+        def files_of(entry: Entry) -> Files | None:
+            found = next((self.found[key] for key in entry.stat_hashes if key in self.found), None)
+            return Files.of(found).in_its_folder() if found else None
+
+        return Backlog(self._placed(list(self._run.ledger.checkpoints.values()))[1], files_of)
 
     def copy_of(self, entry: Entry) -> Entry | None:
         """The save in the folder that a stored checkpoint was made from, with that one's line."""

@@ -5,7 +5,7 @@ Only `Sent`, `Changed` and `WentBad`, which it does not show, are reported by a 
 """
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from structlog.stdlib import BoundLogger
@@ -13,7 +13,7 @@ from structlog.stdlib import BoundLogger
 from ckptsync.model import lines
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry, Rules
-from ckptsync.model.ledger import Ledger
+from ckptsync.model.ledger import Ledger, Segment
 from ckptsync.model.standing import problem_of
 from ckptsync.model.verdict import Verdict
 from ckptsync.report import rows, troubles
@@ -70,8 +70,12 @@ class Judged(Event):
     """What has gone wrong and what to do about it, unless the saves next to it have shown that already."""
 
 
+@dataclass(frozen=True)
 class WentBad(Event):
     """A save is rejected, or is the second suspect in a row. It may not be stored yet."""
+
+    since: Entry
+    """The first save of the bad stretch."""
 
 
 class Removed(Event):
@@ -104,7 +108,7 @@ def _changes(dest: str, before: Ledger, after: Ledger, folder: str, verdict: Ver
         return
     if not old:
         yield Published(new)
-        yield from _went_back(before, new)
+        yield from _went_back(before, new, after.segments.values())
         yield from _new_line(before, new, after.rules)
     if new.removed_at and not (old and old.removed_at):
         yield Removed(new)
@@ -142,12 +146,17 @@ def _neighbours(ledger: Ledger, new: Entry) -> list[Entry]:
     return [*(e for e in own if e.folder == new.folder), *later[-1:], *earlier[:1], *others]
 
 
-def _went_back(ledger: Ledger, new: Entry) -> Iterator[WentBack]:
-    """Only the first of a generation that is listed has gone back."""
+def _went_back(ledger: Ledger, new: Entry, starts: Iterable[Segment]) -> Iterator[WentBack]:
+    """Only the first of a generation that is listed has gone back. It is no news if `watch` has arranged it."""
+    start = max((s for s in starts if s.began_at <= new.saved_at), key=lambda start: start.began_at, default=None)
+    if start and start.resumed_step is not None and start.resumed_step < new.order.step:
+        return
     series = (e for e in ledger.checkpoints.values() if e.series == new.series and e.step is not None)
     series = (e for e in series if not (e.is_alias or new.is_alias))
     alike = (e for e in series if e.line == new.line or not set(e.sources).isdisjoint(new.sources))
     latest = max(alike, key=lambda entry: entry.order, default=None)
+    if latest and latest.rolled_back and not (start and start.resumed_from):
+        return
     if latest and latest.order.generation < new.order.generation and new.order.step < latest.order.step:
         yield WentBack(new, latest)
 

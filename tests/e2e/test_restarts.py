@@ -1,9 +1,11 @@
 """`watch` around a trainer: --resume, --restarts, --if-bad, --on-bad and --stalled."""
 
 import json
+import os
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -121,6 +123,45 @@ def test_a_rollback_ends_all_ranks_and_keeps_nothing_bad(job, webhook, fault):
     assert resumed_from() == [0, 2] and starts()[1]["rollbacks"] == "1" and (not ranks or is_gone("rank.pid"))
     assert listed("me/run") == [(5, "intact"), (4, "intact")] and alerts(webhook) == ["rolled back"]
     assert [*Path("out/.ckptsync-set-aside").glob("*/checkpoint-3/model.safetensors")]
+
+
+def test_a_rollback_passes_over_the_first_suspect_though_none_is_stored(job, hub):
+    hub.faults({"match": "POST /v1/xorbs/", "do": "hang", "times": -1})
+    daemon = job("--if-bad rollback", "good good rotate:1 zeroed rotate:2 zeroed wait", "good")
+    daemon.wait_for("rolled back", 20)
+    hub.faults()
+    assert (daemon.wait(), resumed_from(), listed("me/run")) == (0, [0, 2], [(3, "intact"), (2, "intact")])
+
+
+def test_a_stop_during_a_rollback_is_heeded(job):
+    daemon = job("--if-bad rollback", "good rank nan wait", "good")
+    daemon.wait_for("went bad")
+    time.sleep(1)
+    assert daemon.stop() and len(starts()) == 1
+
+
+def test_the_very_same_bad_save_is_rolled_back_again(job):
+    daemon = job("--if-bad rollback --restarts 1", "good nan", "nan", SAME_BYTES="1")
+    assert (daemon.wait(), resumed_from()) == (4, [0, 1]) and daemon.seen("gave up")
+    assert not Path("out/checkpoint-2").exists()
+
+
+def test_a_trainer_with_a_new_folder_for_each_start_ends_safe(job):
+    daemon = job("--if-bad rollback", "good nan", "good good", FOLDER="out/version_{}")
+    assert (daemon.wait(), resumed_from(), daemon.seen("went back")) == (0, [0, 1], [])
+    cli("status", "--check")
+
+
+def test_no_second_trainer_is_started_beside_one_whose_watch_was_killed(job):
+    first = job("--resume", "good rank wait:6")
+    first.wait_for("intact")
+    until(Path("rank.pid").exists)
+    first.process.kill()
+    first.process.wait()
+    second = job("--resume", "good")
+    code = second.wait()
+    os.kill(int(Path("rank.pid").read_text()), signal.SIGKILL)
+    assert code == 2 and "still runs" in "".join(second.lines) and len(starts()) == 1
 
 
 def test_one_suspect_is_not_acted_on(job):

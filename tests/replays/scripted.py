@@ -24,9 +24,14 @@ step = int(ours.get("resume", "-0").rpartition("-")[2])
 
 
 def save(kind):
-    folder, size = Path(f"out/checkpoint-{step}"), int(os.environ.get("ROWS", 64))
+    folder, size = Path(os.environ.get("FOLDER", "out").format(number), f"checkpoint-{step}"), 64
     weights = np.random.default_rng(0).standard_normal((size, 256), dtype=np.float32)
-    weights += np.random.default_rng([step, number]).standard_normal(weights.shape, dtype=np.float32) / 100
+    weights += (
+        np.random.default_rng([step, 0 if "SAME_BYTES" in os.environ else number]).standard_normal(
+            weights.shape, dtype=np.float32
+        )
+        / 100
+    )
     weights[0, 0] = np.nan if kind == "nan" else 0.5
     weights[: size // 2] *= kind != "zeroed"
     folder.mkdir(parents=True)

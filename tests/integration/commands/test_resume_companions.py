@@ -68,6 +68,14 @@ def test_a_pointer_to_a_torn_save_is_put_right(hub, out):
     assert (out / "last_checkpoint").read_text() == "model_100.pth"
 
 
+def test_going_back_to_the_best_file_makes_it_the_last_too(hub, out, tmp_path):
+    write(out / "best.pt", 100)
+    write(out / "last.pt", 200)
+    push(out, "me/run", device="none")
+    cli("resume", "me/run", new := tmp_path / "new", "--step", 100)
+    assert contents(new) == dict.fromkeys(["best.pt", "last.pt"], (out / "best.pt").read_bytes())
+
+
 def test_attached_files_come_back_where_they_are_missing(hub, dest, out, tmp_path):
     save(out, 1)
     files = {"wandb_id.txt": "run0001", "logs/train.log": "a line\n" * 50_000, "../job.sh": "srun train"}

@@ -31,3 +31,11 @@ def test_the_pause_grows_to_two_minutes():
 )
 def test_the_longest_silence_follows_the_usual_interval(times, expected):
     assert longest_silence(times) == expected
+
+
+def test_saves_that_each_crash_makes_are_progress_only_a_few_times():
+    tries, used = Tries(), []
+    for second in range(6):
+        tries = tries.with_newest_good(at(None, second), is_from_the_end=True).after_a_restart()
+        used.append(tries.used)
+    assert used == [1, 1, 1, 2, 3, 4]
