@@ -17,7 +17,7 @@ from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import Ledger
 from ckptsync.model.restarts import Point
 from ckptsync.restore import placement
-from ckptsync.restore.local_saves import own_paths
+from ckptsync.restore.local_saves import LocalSaves, own_paths
 from ckptsync.restore.selection import Choice, Restart
 from ckptsync.results import Resumed
 from ckptsync.run import Run, Task
@@ -66,7 +66,7 @@ class Restorer:
         """
         good = {key for key, entry in last_seen.stored_as.items() if entry.good}
         since = [f for key, f in self.saves_here().items() if key not in (*older, *good) and _is_since(f, bad)]
-        self.set_aside(since, f"the run had gone bad by {bad.name}")
+        self._set_aside(since, f"the run had gone bad by {bad.name}")
         self._put_back_from_the_spool(last_seen, before=bad)
         resumed = self._newest(Restart(before=Point.of(bad), is_a_rollback=True), last_seen)
         with contextlib.suppress(Unreachable, NeedsPerson):
@@ -78,7 +78,14 @@ class Restorer:
         """`None` if no good checkpoint is older. The good ones that it passes stay stored."""
         return self._newest(Restart(before=than, is_a_rollback=True, is_strict=True), last_seen)
 
-    def set_aside(self, saves: Collection[Found], why: str) -> None:
+    def clear_for_a_first_start(self, older: Collection[str]) -> None:
+        """Moves this job's torn and bad saves away. Raises as `resume` would if those that are left may be sound."""
+        saves = LocalSaves(run := self._run(), self.task, self._root)
+        useless = [found for key, found in saves.found.items() if key not in older and saves.proof_against(found)]
+        self._set_aside(useless, "training cannot go on from it")
+        LocalSaves(run, self.task, self._root).in_the_way_of_a_first_start()
+
+    def _set_aside(self, saves: Collection[Found], why: str) -> None:
         """With no save left to name, the pointers go too."""
         snapshot, paths = self._snapshot(), [path for found in saves for path in own_paths(found)]
         paths += [self._root / name for found in saves for name in found.also_named]

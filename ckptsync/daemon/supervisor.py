@@ -208,11 +208,8 @@ class Supervisor:
         self._pause(0)
         ended_at = self._daemon.starts[-1].ended_at or 0
         is_from_the_end = bool(resumed and not bad and resumed.saved_at > iso(ended_at - _AT_THE_END))
-        before, self._tries = (
-            self._tries,
-            self._tries.with_newest_good(_point(resumed), is_from_the_end=is_from_the_end),
-        )
-        self._tried = self._tried if self._tries is before else []
+        if (tries := self._tries.with_newest_good(_point(resumed), is_from_the_end=is_from_the_end)) is not self._tries:
+            self._tries, self._tried = tries, []
         if self._tries.used >= self._most_tries(ending):
             return resumed, False
         if bad and seen and (last := self._tries.rolled_back_to):
@@ -236,8 +233,7 @@ class Supervisor:
     def _clear_for_a_start_from_scratch(self) -> None:
         if self._tries.furthest:
             raise BadCheckpoint("No good checkpoint is left to go on from", "see `ckptsync list`")
-        ours = [found for key, found in self._restorer.saves_here().items() if key not in self._there_at_first]
-        self._restorer.set_aside(ours, "training cannot go on from it")
+        self._patiently(lambda: self._restorer.clear_for_a_first_start(self._there_at_first))
 
     def _what_was_tried(self, ending: _Ending, resumed: Resumed | None) -> str:
         places = ", ".join(self._tried[-self._tries.used :] if self._tries.used else ())

@@ -68,7 +68,9 @@ class Trainer:
                         os.waitpid(pid, os.WNOHANG)
                     continue
                 alive[pid := int(folder.name)], parents[pid] = head.partition(b"(")[2], int(parent)
-                if f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes():
+                is_marked = f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes()
+                # A job that the trainer has submitted has its environment too, and a cgroup of its own.
+                if is_marked and _cgroup(folder) == _cgroup(Path("/proc/self")):
                     found.add(pid)
         while children := {pid for pid, parent in parents.items() if parent in found} - found:
             found |= children
@@ -83,6 +85,12 @@ def left_running_in(source: Path) -> int | None:
             if marked and owners.has_died(marked[1].decode()):
                 return int(folder.name)
     return None
+
+
+def _cgroup(process: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        return (process / "cgroup").read_bytes()
+    return b""
 
 
 def _of(source: Path) -> str:

@@ -202,6 +202,8 @@ class Engine:
         if self._situation.phase is Phase.WATCHING:
             self._attempts = self._attempts.due_at_once()
             self.request_tidy()
+        if self._sentinel and phase is Phase.GRACE:
+            self._sentinel.close()
         self._situation, self._training = dataclasses.replace(self._situation, phase=phase), training
 
     def limit_to(self, stat_hashes: Iterable[str]) -> None:

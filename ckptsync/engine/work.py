@@ -130,9 +130,8 @@ class Work:
 
     def _room_needed(self, entry: Entry, error: QuotaFull) -> QuotaFull:
         kept = packs.storage(self._run.ledger.listed())
-        cause = error.cause if "may be full" in error.cause else "The Hub's storage quota is full"
         return QuotaFull(
-            f"{cause}: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
+            f"{error.cause}: {entry.name} needs {text.size(entry.bytes)} ({entry.bytes} bytes) "
             f"beside the {text.size(kept)} that is kept, since keeping N needs room for N + 1; "
             "raise the quota or keep fewer."
         )

@@ -25,10 +25,12 @@ def bring_back(run: Run, task: Task, entry: Entry, path: Path, root: Path, here:
     line = [other for other in run.ledger.checkpoints.values() if other.line == entry.line]
     stored = {name: pointer for save in (*line, entry) for name, pointer in (save.pointers or {}).items()}
     for name, pointer in [*((source / n, p) for n, p in stored.items()), *((root / n, p) for n, p in here.items())]:
-        if name.parent in (path.parent, path.parent.parent):
+        text = pointers.written_for(pointer, path, entry.step)
+        # Files are written through a link later on, so none may lead anywhere else.
+        if name.parent in (path.parent, path.parent.parent) and (not pointer.is_link or name.parent / text == path):
             is_a_pointer = name.is_symlink() or (name.is_file() and name.stat().st_size <= pointers.LARGEST)
             notes += [] if is_a_pointer else set_aside_and_say(run, [name], root, "a pointer to the save belongs there")
-            _write(name, pointers.written_for(pointer, path, entry.step), is_link=pointer.is_link)
+            _write(name, text, is_link=pointer.is_link)
     if path.is_dir():
         placement.write_trackers(path, files_in(path))
         return notes

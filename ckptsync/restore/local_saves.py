@@ -116,7 +116,7 @@ class LocalSaves:
     def pointers_to(self, path: Path) -> Pointers:
         """Those in the folder that name a save like this one."""
         families = (found.family for found in self.found.values() if path_of(found) == path)
-        return self._snapshot.pointers.get(next(families, ""), {})
+        return self._snapshot.pointers.get(next(families, ""), {}) if self._snapshot.folder == self._root else {}
 
     def is_complete(self, folder: Path) -> bool:
         return any(path_of(found).is_relative_to(folder) and not self._lack(found) for found in self.found.values())
@@ -147,7 +147,7 @@ class LocalSaves:
                 f"No checkpoint in {self._root} can be used ({newest.name}: {self._objection(newest)})",
                 "repair one, or move them away to start from scratch",
             )
-        paths = {path: why for f in numbered if (why := self._proof_against(f)) for path in own_paths(f)}
+        paths = {path: why for f in numbered if (why := self.proof_against(f)) for path in own_paths(f)}
         for path in () if self._settings.checkpoints else self._root.glob("checkpoint*"):
             is_a_save = _TRAINERS_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
             if is_a_save and _is_the_trainers(path) and not self.is_complete(path):
@@ -211,7 +211,7 @@ class LocalSaves:
         entry = next((save for save in self._saves if save.folder == found.stat_hash), None)
         return self._lack(found) or (entry and self.damage_in(entry)) or None
 
-    def _proof_against(self, found: Found) -> str | None:
+    def proof_against(self, found: Found) -> str | None:
         """A mere doubt, as about a format that is not known here, is none."""
         try:
             self._check(found)

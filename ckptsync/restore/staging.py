@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptsync.config import tuning
-from ckptsync.errors import UsageError
+from ckptsync.errors import Error, UsageError
 from ckptsync.model.record import fingerprint
 from ckptsync.util import owners
 from ckptsync.util.log import log
@@ -26,7 +26,7 @@ _SURELY_SILENT = 3600
 """Seconds by which the clocks of two nodes are taken never to differ."""
 
 
-class LostItsTurn(Exception):
+class LostItsTurn(Error):
     """This process stood still for so long that another took its folder away. What it found then means nothing."""
 
 
@@ -40,16 +40,16 @@ def staging_for(folder: Path, part: str) -> Iterator[Path]:
     own, left = home / owners.new_name(), home / _NOBODYS
     if link := next((path for path in (home, left) if path.is_symlink()), None):
         raise UsageError(f"{link} is a link where ckptsync keeps unfinished files; delete it.")
+    _wait_for_a_turn(own, folder)
     try:
-        _wait_for_a_turn(own, folder)
         with contextlib.suppress(OSError):
             left.rename(own / "files")
         (own / "files").mkdir(exist_ok=True)
         with _showing_life(own):
             yield own / "files"
     except BaseException as error:
-        if isinstance(error, Exception) and not isinstance(error, UsageError) and not (own / "alive").exists():
-            raise LostItsTurn from error
+        if isinstance(error, Exception) and not (own / "alive").exists():
+            raise LostItsTurn(f"Another process has taken over the download to {folder}", "try again") from error
         if any(own.glob("files/*")):
             _leave_to_the_next(own)
         raise
@@ -68,9 +68,9 @@ def _wait_for_a_turn(own: Path, folder: Path) -> None:
             try:
                 own.mkdir(parents=True, exist_ok=True)
                 (own / "alive").touch()
-            except OSError as error:
+            except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:
                 # The one before us may be clearing the parent away just now.
-                if (failures := failures + 1) < 20 and isinstance(error, FileNotFoundError | FileExistsError):
+                if (failures := failures + 1) < 20:
                     continue
                 raise UsageError(f"{folder} cannot be made ({error.strerror}); choose another folder.") from None
             if not _others_at_work(own, signs):

@@ -4,8 +4,10 @@ A pointer is kept as a pattern, so that it can be written anew for whichever sav
 """
 
 import contextlib
+import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -25,11 +27,10 @@ Pointers = dict[str, Pointer]
 
 def by_family(founds: Iterable[Found], root: Path) -> dict[str, Pointers]:
     """For each series with numbers, those that lie beside its saves or one folder up, and name a save like them."""
-    members: dict[str, list[Found]] = {}
+    members: dict[str, list[Found]] = defaultdict(list)
     for found in founds:
-        if found.number and (root / found.name).parent.is_relative_to(root) and found.base.is_relative_to(root):
-            members.setdefault(found.family, []).append(found)
-    pointers = {family: dict(_of_a_series(saves, root)) for family, saves in members.items()}
+        members[found.family] += [found] if found.number else []
+    pointers = {family: dict(_of_a_series(saves, root)) for family, saves in members.items() if saves}
     return {family: found for family, found in pointers.items() if found}
 
 
@@ -54,7 +55,8 @@ def _of_a_series(saves: list[Found], root: Path) -> Iterator[tuple[str, Pointer]
 def _small_files(folder: Path, save: Path) -> Iterator[Path]:
     """Links to folders count too. A link to a file is one of the save's other names."""
     with contextlib.suppress(OSError):
-        others = (name for name in os.listdir(folder) if names.pattern(name) != names.pattern(save.name))  # noqa: PTH208
+        is_a_save = re.compile(_alike(save.name)).fullmatch
+        others = itertools.filterfalse(is_a_save, os.listdir(folder))  # noqa: PTH208 (paths would take far longer)
         likely = (n for n in others if _MAY_BE_ONE.fullmatch(n) and storable(n) and not model_files.is_credential(n))
         for name in sorted(likely, key=lambda name: (not _SAYS_LATEST.search(name), name))[:_MOST_TRIED]:
             path = folder / name
@@ -67,18 +69,22 @@ def _as_a_pattern(text: str, path: Path, save: Path, steps: set[str]) -> str | N
     if text.strip() in steps and says_latest:
         return text.replace(text.strip(), "<<step>>") if save.name != text.strip() else "<<name>>"
     for key, like in (("name", save.name), ("stem", names.stem(save.name))):
-        alike = re.sub(r"\d+", r"\\d+", re.escape(like))
-        if named := re.search(rf"(?P<above>[^\s\"']*/)?(?<![\w.-])(?P<name>{alike})(?![\w.-])", text):
+        if named := re.search(rf"(?P<above>[^\s\"']*/)?(?<![\w.-])(?P<name>{_alike(like)})(?![\w.-])", text):
             above = named["above"] or ""
             if not (says_latest or named[0] == text.strip().rstrip("/")) or not _leads_to(above, path, save):
                 return None
             # No path of this machine is stored.
             pattern = text.replace(named[0], ("<<folder>>/" if above.startswith("/") else above) + f"<<{key}>>")
-            step = int(re.findall(r"\d+", named["name"])[-1])
-            pattern = re.sub(rf"(?<![\w.-]){step}(?![\w.-])", "<<step>>", pattern)
+            for step in re.findall(r"\d+", named["name"])[-1:]:
+                pattern = re.sub(rf"(?<![\w.-]){int(step)}(?![\w.-])", "<<step>>", pattern)
             is_private = re.search(r"(?<![\w>.])/\w", pattern) or secrets.redacted(pattern) != pattern
             return None if is_private else pattern
     return None
+
+
+def _alike(name: str) -> str:
+    """A pattern for this name with any other numbers."""
+    return re.sub(r"\d+", r"\\d+", re.escape(name))
 
 
 def _leads_to(above: str, pointer: Path, save: Path) -> bool:

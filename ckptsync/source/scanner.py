@@ -99,9 +99,13 @@ def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:
         notes=frozenset({*discovery.notes, *notes}),
         logs=discovery.logs,
         log_problems=log_problems,
-        pointers=pointers.by_family(found.values(), settings.source.resolve()),
         root_is_file=settings.source.is_file(),
         known=discovery.known,
     )
     folder = snapshot.folder
-    return dataclasses.replace(snapshot, sources=takeovers.source_ids(folder), sites=(takeovers.site_id(folder),))
+    return dataclasses.replace(
+        snapshot,
+        sources=takeovers.source_ids(folder),
+        sites=(takeovers.site_id(folder),),
+        pointers=pointers.by_family(found.values(), folder),
+    )

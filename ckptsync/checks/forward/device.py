@@ -25,7 +25,7 @@ LIBRARIES = {"cpu": 3 * GIB // 4, "cuda": 5 * GIB // 2}
 _FEWEST_TENSORS = GIB // 16
 _NOT_SUPPORTED = 3
 """NVML's code for that."""
-TOO_LITTLE_MEMORY = "this machine has too little memory for a forward pass just now"
+_EXCLUSIVE = "the GPU cannot be shared, as it is in exclusive mode or gives no figures"
 _MIG = "the GPU is in MIG mode, where a slice's free memory cannot be read"
 
 
@@ -103,6 +103,12 @@ class Placement:
 class Unavailable:
     reason: str
     retry: bool = False
+    remedy: str = "--device auto would use the CPU"
+
+
+def too_little_memory(figure: str) -> Unavailable:
+    reason = f"this machine has too little memory for a forward pass just now, {figure}"
+    return Unavailable(reason, retry=True, remedy="`ckptsync verify` runs it elsewhere")
 
 
 def place(options: Options) -> Placement | Unavailable:
@@ -172,31 +178,39 @@ def choose(
     options: Options, gpus: Sequence[Gpu], host_available: int, why_none: str | None = None
 ) -> Placement | Unavailable:
     """The emptiest of the visible GPUs that has room, else the CPU if `options` allow it."""
-    half = min(host_available // 2, options.memory or host_available)
-    host = {kind: min(half, host_available - size) for kind, size in LIBRARIES.items()}
-    fits = {kind for kind, size in LIBRARIES.items() if host_available - size >= _FEWEST_TENSORS}
-    too_little = Unavailable(f"{TOO_LITTLE_MEMORY}, with {host_available / GIB:.1f} GiB to spare", retry=True)
-    kind, _, number = options.device.partition(":")
-    asked = {index: gpu for index, gpu in enumerate(gpus) if kind != "cpu" and (not number or int(number) == index)}
-    usable = {index: gpu for index, gpu in asked.items() if gpu.shareable}
+
+    def on_the_host(kind: str) -> int | Unavailable:
+        """What tensors may take there, beside the libraries for that kind of device."""
+        if (beside := host_available - LIBRARIES[kind]) < _FEWEST_TENSORS:
+            return too_little_memory(f"with {host_available / GIB:.1f} GiB to spare")
+        return min(host_available // 2, options.memory or host_available, beside)
+
     why: Unavailable | None = Unavailable(why_none) if why_none else None
-    if usable:
-        index, gpu = max(usable.items(), key=lambda item: _room(item[1]))
-        if _room(gpu) >= WORTHWHILE and "cuda" in fits:
-            return Placement(f"cuda:{index}", min(_room(gpu), options.memory or USUAL_CAP), host["cuda"], gpu)
-        busy = Unavailable(f"{BUSY}, with {gpu.free / GIB:.1f} GiB free", retry=True)
-        why = busy if "cuda" in fits else too_little
-        if all(_room(replace(card, free=card.total)) < WORTHWHILE for card in usable.values()):
-            why = Unavailable("the GPU is too small to share")
-    elif asked:
+    match _emptiest(options.device, gpus), on_the_host("cuda"):
+        case (Unavailable() as none, _) | (tuple(), Unavailable() as none):
+            why = none
+        case (int(index), Gpu() as gpu), int(host):
+            return Placement(f"cuda:{index}", min(_room(gpu), options.memory or USUAL_CAP), host, gpu)
+    if options.device.startswith("cuda"):
+        return why or Unavailable(f"no GPU is visible as {options.device}")
+    if isinstance(room := on_the_host("cpu"), Unavailable):
+        return room
+    return Placement("cpu", room, room, why_not_the_gpu=why.reason if why else None)
+
+
+def _emptiest(device: str, gpus: Sequence[Gpu]) -> tuple[int, Gpu] | Unavailable | None:
+    """The number and the GPU, or why none of those that were asked for will do. `None` if there are none."""
+    kind, _, number = device.partition(":")
+    asked = {index: gpu for index, gpu in enumerate(gpus) if kind != "cpu" and (not number or int(number) == index)}
+    if not (usable := {index: gpu for index, gpu in asked.items() if gpu.shareable}):
         has_mig = any(gpu.has_mig for gpu in asked.values())
-        why = Unavailable(
-            _MIG if has_mig else "the GPU cannot be shared, as it is in exclusive mode or gives no figures"
-        )
-    if kind != "cuda":
-        on_the_cpu = Placement("cpu", host["cpu"], host["cpu"], why_not_the_gpu=why.reason if why else None)
-        return on_the_cpu if "cpu" in fits else too_little
-    return why or Unavailable(f"no GPU is visible as {options.device}")
+        return Unavailable(_MIG if has_mig else _EXCLUSIVE) if asked else None
+    index, gpu = max(usable.items(), key=lambda item: _room(item[1]))
+    if _room(gpu) >= WORTHWHILE:
+        return index, gpu
+    if all(_room(replace(card, free=card.total)) < WORTHWHILE for card in usable.values()):
+        return Unavailable("the GPU is too small to share")
+    return Unavailable(f"{BUSY}, with {gpu.free / GIB:.1f} GiB free", retry=True)
 
 
 def _room(gpu: Gpu) -> int:

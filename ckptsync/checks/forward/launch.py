@@ -74,7 +74,7 @@ class Launch:
         try:
             result = self._ask_a_worker(placement, stall, claims)
         except GaveBackMemory:
-            return _unavailable(Unavailable(device.TOO_LITTLE_MEMORY, retry=True)), False
+            return _unavailable(device.too_little_memory("so one was ended")), False
         except (ChildDied, ValueError) as error:
             reason = f"the forward pass crashed ({quote(str(error))}); check --check-python, or lower --check-memory"
             result = Forward(outcome="skipped", reason=reason)
@@ -126,9 +126,7 @@ class Launch:
 
 
 def _unavailable(why: Unavailable) -> Forward:
-    is_the_hosts = why.reason.startswith(device.TOO_LITTLE_MEMORY)
-    remedy = "`ckptsync verify` runs it elsewhere" if is_the_hosts else "--device auto would use the CPU"
-    return Forward(outcome="skipped", reason=f"{why.reason}; {remedy}", retry=why.retry)
+    return Forward(outcome="skipped", reason=f"{why.reason}; {why.remedy}", retry=why.retry)
 
 
 def _answer(child: Child, deadline: float, stall: float) -> Any:

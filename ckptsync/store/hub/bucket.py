@@ -253,7 +253,7 @@ class BucketStore(Store):
                 left[:] = [operation for operation in left if operation["path"] in failed] or left
                 cause = next(iter(failed.values()), "no reason given")
                 if is_quota(cause):
-                    raise QuotaFull(f"The Hub's storage quota is full ({cause}); free some or raise it.")
+                    raise QuotaFull(f"The Hub's storage quota is full ({cause})", "free some or raise it")
                 raise Transient(f"The bucket refused {left[0]['path']} ({cause})", "try again later")
 
         for some in chunks([op | {"path": self.dest.path(op["path"])} for op in operations], 1000):

@@ -250,7 +250,7 @@ class Client:
                 f"The Hub is failing ({status}: {said})", "try again later", retry_after=_pause(response.headers, "")
             )
         if is_quota(said):
-            return QuotaFull(f"The Hub's storage quota is full ({said}); free some or raise it.")
+            return QuotaFull(f"The Hub's storage quota is full ({said})", "free some or raise it")
         if status == 403:
             return Forbidden(f"The Hub denies access to {self.subject} ({said}); use a token that has it.")
         if status == 404:

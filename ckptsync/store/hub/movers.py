@@ -29,7 +29,7 @@ _LENT_SHARE = 0.27
 """Of all the memory, what a download gets beyond its own share while nothing is being uploaded."""
 _HELD = 1.4
 """The memory that a piece on its way takes, for each of its bytes."""
-_SLOWEST_CONNECTION = 10_000_000
+_SLOWEST_CONNECTION, _USUAL_CONNECTION = 10_000_000, 20_000_000
 _NUMPY, _CORE = 15_000_000, 12_000_000
 """What packing and unpacking take: once, and for each core."""
 
@@ -109,6 +109,9 @@ class Movers:
         piece = piece if room >= 3 * piece else _SMALL_PIECE
         block = min(piece, _PIECE // 2)
         connections = self._within_the_rate(min(int(room // block), 32))
+        if piece > _SMALL_PIECE and self.throttle.rate:
+            # Each large block fills the sender's buffer at the link's own speed.
+            connections = min(connections, math.ceil(self.throttle.rate / _USUAL_CONNECTION))
         return Allowance(most, connections, piece=piece, block=block, cores=cores)
 
     @staticmethod

@@ -301,7 +301,7 @@ class Transfers:
         if (number := message["errno"] or (system and int(system[1]))) in _DISK_ERRORS:
             return OSError(number, os.strerror(number))
         if is_quota(said):
-            return QuotaFull("The Hub's storage quota is full; free some or raise it.")
+            return QuotaFull("The Hub's storage quota is full", "free some or raise it")
         # The cache may name chunks that the Hub has deleted since. /v2/shards says so with no status, in any words.
         if order["do"] == "upload" and not _PLAINLY_THE_NETWORK.search(said):
             self.forget()

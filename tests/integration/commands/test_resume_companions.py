@@ -60,6 +60,14 @@ def test_a_pointer_that_comes_after_the_upload_is_stored_too(hub, out, tmp_path)
     assert contents(tmp_path / "new") == contents(out)
 
 
+def test_a_save_that_is_pushed_by_name_takes_its_pointer_along(hub, out, tmp_path):
+    write(out / "model_100.pth", 100)
+    (out / "last_checkpoint").write_text("model_100.pth")
+    push(out / "model_100.pth", "me/run", device="none")
+    cli("resume", "me/run", tmp_path / "new")
+    assert contents(tmp_path / "new") == contents(out)
+
+
 def test_a_pointer_to_a_torn_save_is_put_right(hub, out):
     write(out / "model_100.pth", 100)
     (out / "model_200.pth").write_bytes((out / "model_100.pth").read_bytes()[:-100])
