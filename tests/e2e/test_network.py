@@ -96,9 +96,9 @@ def test_a_pull_that_is_killed_goes_on_within_its_file(hub, out, tmp_path, xet):
     size = 30_000_000
     push(folder := save(out, 1, size=size, optimizer=False), "me/run", read_back="sampled")
     hub.set(rate=25_000_000, xet=xet)
-    # The last piece never comes.
+    # With little memory a file comes in small pieces, and the last never does.
     hub.faults({"match": "GET /blob/", "do": "hang", "skip": 3})
-    pull = start(["pull", "me/run", tmp_path / "back"], 1, 2)
+    pull = start(["pull", "me/run", tmp_path / "back", "--transfer-memory", "500MB"], 1, 2)
     until(lambda: sum(path.stat().st_size for path in tmp_path.glob(".ckptsync-pull-*/*/files/model*")) > 0.3 * size)
     pull.kill()
     pull.wait()

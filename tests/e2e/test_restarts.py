@@ -96,7 +96,7 @@ def test_a_restart_without_resume_takes_no_other_runs_checkpoint(job, tmp_path):
 
 
 def test_saves_that_cannot_be_judged_are_not_moved_away_for_a_start_from_scratch(hub, out, watch, tmp_path):
-    script = "for n in 1 2; do mkdir out/checkpoint-$n; echo $n > out/checkpoint-$n/model.msgpack; done; exit 1"
+    script = "for n in 1 2; do mkdir out/checkpoint-$n; echo $n > out/checkpoint-$n/model.xyz; done; exit 1"
     daemon = watch("out", "me/run", "--restarts", 2, "--", "sh", "-c", script, cwd=tmp_path)
     assert daemon.wait() == 4 and "cannot be started again" in daemon.seen("gave up")[0]["reason"]
     assert sorted(path.name for path in out.iterdir()) == ["checkpoint-1", "checkpoint-2"]

@@ -186,7 +186,7 @@ def test_export_passes_over_a_checkpoint_that_has_rotted(hub, out, tmp_path):
 
 
 def test_export_downloads_no_weights_if_it_is_told_not_to(hub, out):
-    push(model(out, 1, size=2_000_000), "me/run", device="none")
+    push(model(out, 1, size=12_000_000), "me/run", device="none")
     hub.reset()
     cli("export", "me/run", "me/model", "--read-back", "sampled")
     assert hub.stats()["bytes_down"] + hub.stats()["bytes_up"] < 100_000
