@@ -1,4 +1,4 @@
-"""Checkpoints on the Hugging Face Hub that you can trust."""
+"""Checkpoints that you can trust, on the Hugging Face Hub, in S3 or in a folder."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from ckptsync.results import (
     Audited,
     Checked,
     Checkpoint,
+    Copied,
     Deleted,
     Difference,
     Exported,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ckptsync.api import (
         check,
         compare,
+        copy,
         delete,
         diff,
         export,
@@ -45,6 +47,7 @@ __all__ = [
     "BadCheckpoint",
     "Checked",
     "Checkpoint",
+    "Copied",
     "Deleted",
     "Difference",
     "Error",
@@ -60,6 +63,7 @@ __all__ = [
     "Verified",
     "check",
     "compare",
+    "copy",
     "delete",
     "diff",
     "export",

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from ckptsync import config
 from ckptsync.commands import check as check_command
+from ckptsync.commands import copy as copy_command
 from ckptsync.commands import delete as delete_command
 from ckptsync.commands import diff as diff_command
 from ckptsync.commands import export as export_command
@@ -32,6 +33,7 @@ from ckptsync.results import (
     Audited,
     Checked,
     Checkpoint,
+    Copied,
     Deleted,
     Difference,
     Exported,
@@ -162,6 +164,27 @@ def export(
         return export_command.export(_run(dest, **settings), task, repo, choice)
 
 
+def copy(
+    origin: str,
+    target: str,
+    *,
+    name: str | None = None,
+    step: int | None = None,
+    best: bool = False,
+    resumable: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Copied:
+    """Copies a run's good checkpoints, or the one chosen, with all their records. It sends only what `target` lacks.
+
+    It removes nothing. Raises `BadCheckpoint`, with what was copied as its `result`, if one cannot be.
+    """
+    choice, there = Choice(name, step, best, resumable), Run(config.settings(dest=target, **settings))
+    with _task(progress) as task, keeping_up_to_date(there):
+        return copy_command.copy(_run(origin, **settings), there, task, choice, dry_run=dry_run)
+
+
 def runs(where: str | None = None) -> list[StoredRun]:
     """The runs of an owner or below a destination, by default those of the token's own account."""
     return runs_command.runs(where)
@@ -178,7 +201,7 @@ def delete(dest: str, names: str | Sequence[str] | None = None, *, dry_run: bool
 
 
 def verify(dest: str, name: str | None = None, *, progress: Progress | None = None, **settings: Any) -> Verified:
-    """Checks a stored checkpoint again from the Hub's bytes, by default the newest, and records the verdict.
+    """Checks a stored checkpoint again from the stored bytes, by default the newest, and records the verdict.
 
     Raises `BadCheckpoint` unless it is good afterwards.
     """
@@ -242,7 +265,7 @@ def diff(*names: StrPath, **settings: Any) -> Difference:
 
 
 def status(dest: str | None = None) -> list[dict[str, Any]]:
-    """How each run on this machine stands or, with a look at the Hub, the runs in or below `dest`."""
+    """How each run on this machine stands or, with a look at its destination, the runs in or below `dest`."""
     return [*map(status_command.as_json, status_command.statuses([config.settings(dest=dest)] if dest else None))]
 
 

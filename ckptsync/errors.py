@@ -35,7 +35,7 @@ class BadCheckpoint(Error):
 
 
 class Unreachable(Error):
-    """The Hub could not be reached; trying again later may work."""
+    """The store could not be reached; trying again later may work."""
 
     exit_code = 5
 

@@ -24,7 +24,7 @@ class Checkpoint:
     step: int | None
     status: Literal["pending", "intact", "verified", "suspect", "rejected"]
     path: str
-    """Its folder inside the repo or bucket."""
+    """Its folder inside the repo or bucket, or on the disk."""
     bytes: int
     files: int
     digest: str
@@ -38,9 +38,9 @@ class Checkpoint:
     group: str = field(default="", kw_only=True)
     """Its line, unless --group-by says otherwise. The rules apply to each by itself."""
     stored_bytes: int = field(default=0, kw_only=True)
-    """What it takes on the Hub, without its bases. That is less than `bytes` if it is packed."""
+    """What it takes in storage, without its bases. That is less than `bytes` if it is packed."""
     checked_at: str | None = field(default=None, kw_only=True)
-    """When the Hub's copy was last read back."""
+    """When the stored copy was last read back."""
     fallback: str | None = field(default=None, kw_only=True)
     """If it is kept as one: why, and how to let it go."""
     troubles: list[Trouble] = field(default_factory=list, kw_only=True)
@@ -102,7 +102,7 @@ class Pushed:
     sent: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     waiting: list[Waiting] = field(default_factory=list)
-    """What is in the source and not on the Hub."""
+    """What is in the source and not stored."""
     notes: list[str] = field(default_factory=list)
     bytes_reclaimed: int = 0
     history_kept: str | None = None
@@ -139,7 +139,7 @@ class Resumed:
     path: str
     name: str
     checkpoint: Checkpoint | None
-    """`None` for a local one that the Hub does not have, or was not asked about."""
+    """`None` for a local one that the store does not have, or was not asked about."""
     notes: list[str] = field(default_factory=list)
     step: int | None = field(default=None, kw_only=True)
     saved_at: str = field(default="", kw_only=True)
@@ -158,6 +158,18 @@ class Exported:
 
 
 @dataclass(frozen=True)
+class Copied:
+    origin: str
+    target: str
+    checkpoints: list[Checkpoint]
+    """Those that this call copied or repaired or, in a dry run, would."""
+    already_there: int
+    bytes_sent: int
+    dry_run: bool
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class StoredRun:
     dest: str
     newest_good: Checkpoint | None
@@ -167,7 +179,7 @@ class StoredRun:
     error: str | None = None
     """Why it could not be read."""
     trouble: str | None = None
-    """Why it is not safe, as far as the Hub and this machine show that."""
+    """Why it is not safe, as far as the store and this machine show that."""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def pytest_pyfunc_call():
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub, and no local state."""
-    from ckptsync.store.hub.movers import processes
+    from ckptsync.store.movers import processes
 
     _hub.clear()
     processes.end_idle()
@@ -86,10 +86,18 @@ def hub(tmp_path_factory, monkeypatch):
     _hub.faults()
 
 
-@pytest.fixture(params=["me/run", "hf://buckets/me/store/run"], ids=["repo", "bucket"])
-def dest(request, hub):
-    """A test that takes this is part of the conformance suite."""
-    return request.param
+@pytest.fixture(params=["me/run", "hf://buckets/me/store/run", "F", "S"], ids=["repo", "bucket", "folder", "s3"])
+def dest(request, hub, tmp_path, monkeypatch):
+    import secrets
+
+    for k, v in dict(
+        AWS_ACCESS_KEY_ID="madeupkey",
+        AWS_SECRET_ACCESS_KEY="madeupsecret1",
+        AWS_ENDPOINT_URL="http://127.0.0.1:19000",
+        AWS_EC2_METADATA_DISABLED="true",
+    ).items():
+        monkeypatch.setenv(k, v)
+    return {"F": str(tmp_path / "archive"), "S": "s3://bkt/" + secrets.token_hex(4)}.get(request.param, request.param)
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def pulled(dest, **choice):
 
 
 def lose_local_state():
-    from ckptsync.store.hub.movers import processes
+    from ckptsync.store.movers import processes
 
     processes.end_idle()
     shutil.rmtree(os.environ["XDG_STATE_HOME"], ignore_errors=True)

@@ -24,6 +24,7 @@ from ckptsync.cli.arguments import (
 )
 from ckptsync.config import Settings, sweeps
 from ckptsync.errors import UsageError
+from ckptsync.model.destination import FORMS, Destination
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -32,8 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
-_DEST = "user/repo, hf://user/repo/prefix or hf://buckets/user/name/prefix."
-OptionalDest = Annotated[str | None, typer.Argument(metavar="DEST", help=_DEST)]
+OptionalDest = Annotated[str | None, typer.Argument(metavar="DEST", help=FORMS)]
 OptionalSource = Annotated[str | None, typer.Argument(metavar="SOURCE", help="A run folder, or one checkpoint.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="Read one or more runs from here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and log in JSON.")]
@@ -71,7 +71,7 @@ def _top(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Copies training checkpoints to the Hugging Face Hub, proves each copy, and keeps the ones you want."""
+    """Copies training checkpoints to the Hugging Face Hub, S3 or a folder, proves each, and keeps those you want."""
     # As with Ctrl-C, pins are released and children are ended on the way out.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
@@ -286,6 +286,43 @@ def resume(
     output.result(resumed)
 
 
+@app.command(epilog=_examples("copy me/run /mnt/archive/run", "copy ./archive s3://bucket/run --best"))
+@with_settings("metric", "mode", "public", "allow_secrets", "spool", "transfer_memory", "max_rate")
+def copy(
+    dest: Annotated[str | None, typer.Argument(metavar="FROM", help=FORMS)] = None,
+    target: Annotated[str | None, typer.Argument(metavar="TO", help="Any other destination.")] = None,
+    config_file: ConfigFile = None,
+    name: Name = None,
+    step: Step = None,
+    best: Best = False,
+    resumable: Resumable = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Copy a run's good checkpoints to another destination.
+
+    It sends only what is missing there, and removes nothing. For a sweep's parent, it copies each run below it.
+    """
+    output.begin(as_json)
+    origin, [target] = one_run_and(config_file, flags, dest, TO=target)
+    choice: dict[str, Any] = {"name": name, "step": step, "best": best, "resumable": resumable, "dry_run": dry_run}
+    there, top = Destination.parse(target), origin.dest.parent or origin.dest
+
+    def job(run: Settings) -> object:
+        below = str(run.dest).removeprefix(str(top)) if top.covers(run.dest) else ""
+        settings = keywords(run) | _about_the_target(flags)
+        with output.progress() as progress:
+            return ckptsync.copy(str(settings.pop("dest")), f"{there}{below}", progress=progress, **choice, **settings)
+
+    for_each([origin], job, several=False)
+
+
+def _about_the_target(flags: dict[str, Any]) -> dict[str, Any]:
+    """That a run is public, or may hold secrets, says nothing about where it is copied to."""
+    return {"public": flags["public"], "allow_secrets": flags["allow_secrets"], "source": None}
+
+
 @app.command(epilog=_examples("export me/run me/model", "export me/run me/model --best --public"))
 @with_settings("metric", "mode", "public", "allow_secrets", "spool", "read_back", *_FETCHING)
 def export(
@@ -302,17 +339,11 @@ def export(
     """Put one checkpoint's model in a repo of its own."""
     output.begin(as_json)
     run, [target] = one_run_and(config_file, flags, dest, TARGET=target)
-    # That a run is public, or may hold secrets, says nothing about its model.
-    chosen: dict[str, Any] = keywords(run) | {
-        "public": flags["public"],
-        "allow_secrets": flags["allow_secrets"],
-        "name": name,
-        "step": step,
-        "best": best,
-        "resumable": resumable,
-    }
+    chosen: dict[str, Any] = {"name": name, "step": step, "best": best, "resumable": resumable}
     with output.progress() as progress:
-        exported = ckptsync.export(target=target, progress=progress, **chosen)
+        exported = ckptsync.export(
+            target=target, progress=progress, **chosen, **keywords(run) | _about_the_target(flags)
+        )
     output.result(exported)
 
 
@@ -338,7 +369,7 @@ def verify(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Check stored checkpoints again, from the Hub's own bytes."""
+    """Check stored checkpoints again, from the stored bytes."""
     output.begin(as_json)
     from ckptsync import api
 
@@ -382,7 +413,7 @@ def receipt(
     dest: OptionalDest = None,
     config_file: ConfigFile = None,
 ) -> None:
-    """Print the run's full record as JSON, from the Hub alone."""
+    """Print the run's full record as JSON, from its destination alone."""
     output.begin(True)
     output.result(ckptsync.receipt(str(only(runs_for(config_file, dest, {})).dest)))
 
@@ -417,7 +448,9 @@ def delete(
 
 @app.command(epilog=_examples("status", "status me/run", "status --check"))
 def status(
-    dest: Annotated[str | None, typer.Argument(metavar="DEST", help="Only this run, with a look at the Hub.")] = None,
+    dest: Annotated[
+        str | None, typer.Argument(metavar="DEST", help="Only this run, with a look at its destination.")
+    ] = None,
     config_file: ConfigFile = None,
     check: Annotated[bool, typer.Option("--check", help="Exit 4 unless every run is safe.")] = False,
     as_json: Json = False,

@@ -25,6 +25,7 @@ from ckptsync.source import describing
 from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
 from ckptsync.source.scanner import Snapshot, scan
 from ckptsync.store import hub
+from ckptsync.store.hub.backend import HubBackend
 from ckptsync.util import scratch, text
 
 Level = Literal["ok", "warning", "failed"]
@@ -47,7 +48,7 @@ def examine(file: Path | None, flags: dict[str, Any], *, live: bool) -> None:
     if not file and "dest" not in flags and "source" in flags and (live or not Path(flags["source"]).exists()):
         flags["dest"] = flags.pop("source")
     if live and not (file or "dest" in flags):
-        raise UsageError("--live needs a DEST, beside which it makes its scratch repo or bucket; give one.")
+        raise UsageError("--live needs a DEST, beside which it makes its scratch run; give one.")
     findings: list[Finding] = []
     codes = []
 
@@ -73,12 +74,13 @@ def examine(file: Path | None, flags: dict[str, Any], *, live: bool) -> None:
             yield "config", "warning", "no run is named; give SOURCE and DEST, or --config FILE, to check one"
 
     attempt(None, "config", load)
-    attempt(None, "token", _token)
+    if not runs or any(run.dest.is_on_the_hub for run in runs):
+        attempt(None, "token", _token)
     source = None if "dest" in flags else flags.get("source")
     # With a config file or DEST, a mistake in the flags has been reported above.
     others = {} if file or "dest" in flags else flags
     for run in runs or [config.settings(**others | {"dest": "none/none", "source": source})]:
-        for check, findings_of in (("access", _hub), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
+        for check, findings_of in (("access", _access), ("source", _source), ("spool", _spool), ("gpu", _gpu)):
             if check == "gpu" or (runs if check == "access" else run.source):
                 attempt(str(run.dest) if runs else None, check, lambda: findings_of(run))  # noqa: B023
     if live and runs and not codes:
@@ -105,25 +107,28 @@ def _token() -> Findings:
     yield "token", "warning" if expiry else "ok", expiry or "one is set"
 
 
-def _hub(settings: Settings) -> Findings:
+def _access(settings: Settings) -> Findings:
     run = Run(settings, sets_rules=True)
     listed = run.refresh().listed()
-    xet = run.store.check_writable()
-    holds = f"it holds {text.count(len(listed), 'checkpoint')}" if run.store.exists else "it will be created"
-    yield "access", "ok", f"the token can write, and {holds}"
-    if xet:
-        yield "xet", "ok", "transfers go over Xet" if run.store.exists else "it is switched on"
-    else:
+    run.backend.check_writable()
+    holds = f"it holds {text.count(len(listed), 'checkpoint')}" if run.backend.exists else "it will be created"
+    yield "access", "ok", f"{'the token can write' if run.dest.is_on_the_hub else 'it can be written'}, and {holds}"
+    if isinstance(run.backend, HubBackend) and run.backend.uses_xet():
+        yield "xet", "ok", "transfers go over Xet" if run.backend.exists else "it is switched on"
+    elif run.dest.is_on_the_hub:
         yield "xet", "warning", "transfers go over slower LFS; unset HF_HUB_DISABLE_XET, or use an endpoint with Xet"
-    if run.store.exists and (why := run.store.why_history_stays(run.rules)):
+    if run.backend.exists and (why := run.journal.why_history_stays(run.rules)):
         yield "squash", "warning", f"removing a checkpoint frees no storage, since {why}"
 
 
 def _live(settings: Settings) -> Findings:
     from ckptsync.commands.doctor import rehearse
 
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ckptsync", "hf_xet", "huggingface_hub"))
-    yield "live", "ok", f"{urlsplit(hub.endpoint()).hostname} with {versions}, Python {platform.python_version()}"
+    dest = settings.dest
+    clients = ("hf_xet", "huggingface_hub") if dest.is_on_the_hub else ("obstore",) if dest.kind == "s3" else ()
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("ckptsync", *clients))
+    where = urlsplit(hub.endpoint()).hostname if dest.is_on_the_hub else dest
+    yield "live", "ok", f"{where} with {versions}, Python {platform.python_version()}"
     yield from ((check, "ok", message) for check, message in rehearse(settings))
 
 

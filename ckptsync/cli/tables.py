@@ -15,6 +15,7 @@ from ckptsync.results import (
     Audited,
     Checked,
     Checkpoint,
+    Copied,
     Deleted,
     Difference,
     Exported,
@@ -183,6 +184,20 @@ def _exported(exported: Exported) -> None:
     what = f"{text.count(len(exported.files), 'file')}, {text.size(exported.bytes)}"
     say(f"{exported.checkpoint.name} ({exported.checkpoint.status}) is in {exported.target}: {what}.")
     say(f"{text.size(exported.bytes_sent)} of that had to be uploaded.")
+
+
+@show.register
+def _copied(copied: Copied) -> None:
+    if copied.checkpoints:
+        _checkpoints(copied.checkpoints)
+    _notes(copied.notes)
+    what = f"{text.count(len(copied.checkpoints), 'checkpoint')} ({text.size(copied.bytes_sent)})"
+    there = f" It had {copied.already_there:,} already." * bool(copied.already_there)
+    say(
+        f"A dry run: {what} would go to {copied.target}.{there}"
+        if copied.dry_run
+        else f"Copied {what} to {copied.target}.{there}"
+    )
 
 
 @show.register

@@ -15,7 +15,7 @@ from ckptsync.report import rows, status
 from ckptsync.restore import selection
 from ckptsync.results import Deleted
 from ckptsync.run import Run, pruning
-from ckptsync.store.hub import Change
+from ckptsync.store.journal import Change
 
 
 def run_for(settings: Settings) -> Run:
@@ -34,9 +34,9 @@ def plan(run: Run, names: Sequence[str] | None) -> Deleted:
         raise NoCheckpoint(f"{run.dest} holds no run to delete; `ckptsync runs` lists those that there are.")
     if daemon := next((s for s in status.read_all() if (s.dest, s.process) == (str(run.dest), "running")), None):
         raise UsageError(f"A daemon is still sending to {run.dest} (pid {daemon.pid} on {daemon.host}); stop it first.")
-    notes = [f"the runs below {run.dest} stay"] * run.store.is_known_parent()
+    notes = [f"the runs below {run.dest} stay"] * run.journal.is_known_parent()
     notes += [f"{part.name} goes too, of which only parts were stored" for part in list(ledger.parts.values())[:1]]
-    if refs := run.store.other_refs():
+    if refs := run.journal.other_refs():
         notes.append(f"what {', '.join(refs[:5])} can reach stays stored; remove that on the Hub to free it")
     return Deleted(
         dest=str(run.dest),
@@ -45,7 +45,7 @@ def plan(run: Run, names: Sequence[str] | None) -> Deleted:
         stored_bytes=packs.storage_of(ledger),
         dry_run=True,
         bytes_reclaimed=0,
-        history_kept=run.store.why_history_stays(run.rules),
+        history_kept=run.journal.why_history_stays(run.rules),
         notes=notes,
     )
 
@@ -69,7 +69,7 @@ def _plan_for(run: Run, folders: Collection[str]) -> Deleted:
         stored_bytes=packs.storage(listed) - packs.storage(others),
         dry_run=True,
         bytes_reclaimed=0,
-        history_kept=run.store.why_history_stays(run.rules),
+        history_kept=run.journal.why_history_stays(run.rules),
         notes=[f"no good checkpoint of the line {line} is left" for line in sorted(emptied)],
     )
 
@@ -99,8 +99,8 @@ def delete(run: Run, planned: Deleted, *, whole_run: bool) -> Deleted:
         pass
     notes = [*planned.notes, *(f"the files of {name} stay, since its manifest is damaged" for name in sorted(unread))]
     if whole_run:
-        if not run.store.forget():
+        if not run.journal.forget():
             notes.append("its record stays, so that a later `ckptsync delete` can free what is left")
         bases_of(run.settings).keep_only()
         status.forget(str(run.dest))
-    return dataclasses.replace(planned, dry_run=False, bytes_reclaimed=run.store.reclaimed, notes=notes)
+    return dataclasses.replace(planned, dry_run=False, bytes_reclaimed=run.journal.reclaimed, notes=notes)

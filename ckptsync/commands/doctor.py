@@ -1,4 +1,4 @@
-"""`doctor --live`: the whole job with three small checkpoints, in a scratch repo or bucket beside DEST."""
+"""`doctor --live`: the whole job with three small checkpoints, in a scratch run beside DEST."""
 
 import dataclasses
 import json
@@ -14,6 +14,7 @@ from ckptsync import config
 from ckptsync.commands import listing, pull, push, verify
 from ckptsync.config import Settings
 from ckptsync.errors import Error, NeedsPerson
+from ckptsync.model.destination import Destination
 from ckptsync.restore.selection import Choice
 from ckptsync.run import Run, Task
 from ckptsync.store.hub import probes
@@ -25,16 +26,13 @@ _WIDTH = 64
 
 def rehearse(given: Settings) -> Iterator[tuple[str, str]]:
     """Yields what each step and each question has shown. Raises at the first step that fails."""
-    owner, _, name = given.dest.id.replace("{name}", "x").partition("/")
-    dest = dataclasses.replace(
-        given.dest, id=f"{owner}/{name[:60].rstrip('.-')}-doctor-{secrets.token_hex(4)}", prefix=""
-    )
+    dest = _scratch_beside(given.dest)
     shared = {key: getattr(given, key) for key in _SHARED_SETTINGS if key in given.model_fields_set}
     run = Run(config.settings(dest=dest, **shared))
     run.refresh()
-    if run.store.exists:
+    if run.backend.exists and (dest.is_on_the_hub or run.backend.list("")):
         raise Error(f"{dest} exists already; try again.")
-    run.store.create(public=False)
+    run.backend.create(public=False)
     try:
         yield "create", f"made {dest}"
         with scratch.small_folder() as folder:
@@ -43,14 +41,23 @@ def rehearse(given: Settings) -> Iterator[tuple[str, str]]:
             ):
                 began_at = time.monotonic()
                 yield check, f"{step()} ({time.monotonic() - began_at:.1f} s)"
-        for question, answer in probes.answers(run.store):
+        for question, answer in probes.answers(run.store) if dest.is_on_the_hub else ():
             yield "hub", f"{question} {answer}"
     finally:
         try:
-            run.store.delete_everything()
+            run.backend.destroy()
         except Error as error:
             raise NeedsPerson(f"{dest} could not be deleted ({error}); delete it by hand.") from error
     yield "delete", f"deleted {dest}"
+
+
+def _scratch_beside(dest: Destination) -> Destination:
+    """Off the Hub it lies inside DEST, since the keys or the mount may reach no further."""
+    mark = f"doctor-{secrets.token_hex(4)}"
+    if not dest.is_on_the_hub:
+        return dataclasses.replace(dest, prefix=(dest.parent or dest).path(f"ckptsync-{mark}"))
+    owner, _, name = dest.id.replace("{name}", "x").partition("/")
+    return dataclasses.replace(dest, id=f"{owner}/{name[:60].rstrip('.-')}-{mark}", prefix="")
 
 
 def _steps(run: Run, folder: Path, sending: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -83,7 +90,7 @@ def _steps(run: Run, folder: Path, sending: Settings) -> Iterator[tuple[str, Cal
 
 def _expect(is_so: bool, otherwise: str) -> None:
     if not is_so:
-        raise Error(f"This Hub does not behave as expected: {otherwise}; please report this output.")
+        raise Error(f"This destination does not behave as expected: {otherwise}; please report this output.")
 
 
 def _save(folder: Path, step: int) -> None:

@@ -28,7 +28,7 @@ _LARGEST_BLOB = 10_000_000
 
 
 def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exported:
-    if target.bucket or target.prefix or target.is_sweep:
+    if target.kind != "repo" or target.prefix or target.is_sweep:
         raise UsageError(f"{target} is not the root of a repo; give TARGET as user/repo.")
     there = Run(run.settings.model_copy(update={"dest": target}), movers=run.movers)
 
@@ -45,7 +45,7 @@ def export(run: Run, task: Task, target: Destination, choice: Choice) -> Exporte
             sent = _fill(run, there, task, entry, files, folder)
         if not _can_be_loaded(manifest):
             notes = [*notes, f"{entry.name} has no config that from_pretrained knows, so load it with your own code"]
-        if (is_public := there.store.is_public()) != run.settings.public:
+        if (is_public := there.backend.is_public()) != run.settings.public:
             notes = [*notes, f"{target.id} was there already, and stays {'public' if is_public else 'private'}"]
         run.log.info("exported", checkpoint=entry.name, target=str(target))
         checkpoint, size = rows.checkpoint(run.dest, entry, run.rules), sum(file.bytes for file in files.values())
@@ -81,7 +81,7 @@ def _secrets_in(
     manifest = run.store.manifest(entry)
     doubtful = {name: file for name, file in files.items() if file.bytes <= _LARGEST_BLOB or not manifest.was_searched}
     download.fetch(run, task, entry, doubtful, folder)
-    there.store.read()
+    there.journal.read()
     found = {name: secret for name in doubtful if (secret := screening.forbidden_in(there, folder / name, name))}
     for name, secret in found.items():
         if manifest.role_of(name) in MAY_BE_WEIGHTS:
@@ -99,15 +99,15 @@ def _fill(run: Run, there: Run, task: Task, entry: Entry, files: Mapping[str, Pa
     blobs = {name: blob_payload((folder / name).read_bytes()).git_blob for name in small}
     if not (lacking := {name: files[name] for name in repo.lacks(files, blobs)}):
         return 0
-    there.store.create(run.settings.public)
+    there.backend.create(run.settings.public)
     large = {f"{entry.folder}/{name}": file for name, file in lacking.items() if name not in small}
-    copied = {path.partition("/")[2] for path in repo.copy_from(run.store, large)}
+    copied = {path.partition("/")[2] for path in repo.copy_from(run.backend, large)}
     if run.settings.read_back == "full":
         _read_again(run, task, entry, {name: files[name] for name in copied})
     passing = {name: file for name, file in lacking.items() if name not in copied}
     download.fetch(run, task, entry, passing, folder)
     size, proof = sum(file.bytes for file in passing.values()), Proof(there, task, entry.name, None)
-    sent = there.store.upload({name: folder / name for name in passing}, task.begin("sending", entry.name, size))
+    sent = there.backend.upload({name: folder / name for name in passing}, "", task.begin("sending", entry.name, size))
     put = {name: carried(folder / name, file) for name, file in sent.items()} | {name: files[name] for name in copied}
     repo.commit(without_tags(f"Add the model of {entry.name[-80:]} ({entry.digest[:12]})"), put)
     for name in copied:

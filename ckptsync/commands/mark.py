@@ -17,7 +17,7 @@ from ckptsync.report import rows
 from ckptsync.restore import selection
 from ckptsync.results import Checkpoint
 from ckptsync.run import Run, verdicts
-from ckptsync.store.hub import Change
+from ckptsync.store.journal import Change
 
 Word = Literal["keep", "bad", "ok", "last-good", "clear"]
 

@@ -20,7 +20,7 @@ def prune(run: Run, *, dry_run: bool) -> Pruned:
         selection.listed(run)
     except NoCheckpoint:
         # An upload or some nodes' parts may have been abandoned before the first checkpoint was complete.
-        if run.store.exists and not dry_run:
+        if run.backend.exists and not dry_run:
             pruning.prune(run)
         raise
     pruned = pruning.prune(run, dry_run=dry_run)

@@ -19,6 +19,8 @@ from ckptsync.source import takeovers
 
 
 def pull(run: Run, task: Task, folder: Path, choice: Choice, include: Sequence[str] = ()) -> Pulled:
+    selection.check_is_apart(run, folder)
+
     def use(entry: Entry, notes: list[str]) -> Pulled:
         payloads = _only(manifest := run.store.manifest(entry), run, include)
         entry = deliver(run, task, choice, entry, payloads, folder)

@@ -34,7 +34,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
     events: list[Event] = []
     run = Run(settings, sets_rules=True, listener=events.append)
     if not dry_run:
-        run.store.transfers.warm_up()
+        run.backend.transfers.warm_up()
     publisher = multinode.publisher_for(run)
     with _closing(Engine(publisher, Phase.DRY_RUN if dry_run else Phase.FINISHING, progress), settings) as engine:
         with rules.spelling_first(lambda: _wait_for_the_quiet_time(run, engine).saves(), settings.metric):
@@ -51,7 +51,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
         if dry_run:
             return _dry_run_result(run, _until_idle(engine))
         run_state = _send(run, engine, run_state, events)
-        # A push that has nothing to send still makes sure that the Hub has what it is said to have.
+        # A push that has nothing to send still makes sure that the store has what it is said to have.
         if settings.attach or not _sent(events):
             engine.request_tidy()
             run_state = _until_idle(engine)
@@ -165,7 +165,7 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
         notes.append(f"{newest[0].name} is not sent, since no rule would keep it")
     deleted = [entry.name for entry in here if entry.deleted]
     notes += [
-        f"{name} was deleted from the Hub, and is sent again only if it is pushed by name" for name in deleted[:5]
+        f"{name} was deleted from the run, and is sent again only if it is pushed by name" for name in deleted[:5]
     ]
     notes += [event.words(run.dest) for event in events if isinstance(event, NewLine)]
     notes += [event.words for event in events if isinstance(event, WentBack)]
@@ -179,6 +179,6 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
         removed=removed,
         waiting=waiting,
         notes=notes,
-        bytes_reclaimed=run.store.reclaimed,
-        history_kept=run.store.why_history_stays(run.rules) if removed else None,
+        bytes_reclaimed=run.journal.reclaimed,
+        history_kept=run.journal.why_history_stays(run.rules) if removed else None,
     )

@@ -1,4 +1,4 @@
-"""`receipt`: a run's full record as plain data, from the Hub alone."""
+"""`receipt`: a run's full record as plain data, from its destination alone."""
 
 import contextlib
 import json
@@ -21,11 +21,11 @@ _ABOUT_THE_JOB = re.compile(r"git|commit|slurm|job|cluster|run_(id|name|history)
 def receipt(run: Run) -> dict[str, Any]:
     ledger, listed = run.refresh(), selection.listed(run)
     final, verified = ledger.newest_good(), ledger.newest_verified()
-    revision = verified and run.store.revision(verified)
+    revision = verified and run.journal.revision(verified)
     return {
         "format": ledger.format,
         "dest": str(run.dest),
-        "revision": run.store.head(),
+        "revision": run.journal.head(),
         "steps": sorted({entry.step for entry in listed if entry.good and entry.step is not None}),
         "final": final and _final(run, final),
         "verified": verified

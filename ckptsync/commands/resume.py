@@ -31,7 +31,8 @@ def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) 
     """Raises `NoCheckpoint` if training must start from scratch."""
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file; give the folder that the trainer saves to.")
-    is_offline = hub.is_offline() or (choice.restart and choice.restart.is_offline)
+    selection.check_is_apart(run, root)
+    is_offline = hub.is_offline(run.dest) or (choice.restart and choice.restart.is_offline)
     find = _offline if is_offline else _in_place if in_place else _apart
     try:
         entry, path, notes = find(run, task, root, choice)
@@ -102,7 +103,7 @@ def _in_place(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
         # The daemon will finish the checks of one that is pending, and the trainer need not wait for that.
         local = saves.copy_of(entry) if restart and entry.status == "pending" else None
         if local or isinstance(entry, Unsent):
-            why = f"it is not {'checked' if entry.digest else 'on the Hub'} yet, and has had no forward pass"
+            why = f"it is not {'checked' if entry.digest else 'stored'} yet, and has had no forward pass"
             return _use_local(run, saves, choice, local or entry, why, notes)
         return _restore(run, task, choice, entry, root, notes)
 
@@ -148,7 +149,9 @@ def _restore(run: Run, task: Task, choice: Choice, entry: Entry, root: Path, not
         if missing:
             notes = [
                 *notes,
-                *set_aside_and_say(run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the Hub's"),
+                *set_aside_and_say(
+                    run, sorted(filter(os.path.lexists, in_the_way)), root, "it differs from the stored one"
+                ),
             ]
             for name in [name for name in missing if place.files[name] != place.folder / name]:
                 place.files[name].parent.mkdir(parents=True, exist_ok=True)
@@ -189,7 +192,9 @@ def _offline(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
     doubtful = {
         p.name: one.newest_good_at or 0 for one in here for p in one.of_kind("suspect", "rejected", "marked bad")
     }
-    cause = "HF_HUB_OFFLINE is set, so the Hub was not asked" if hub.is_offline() else "the Hub cannot be asked"
+    cause = (
+        "HF_HUB_OFFLINE is set, so the Hub was not asked" if hub.is_offline(run.dest) else f"{run.dest} cannot be asked"
+    )
     why = f"{cause}, and this is the newest complete one here"
     saves, notes = LocalSaves(run, task, root), list[str]()
     for entry in (complete := lines.of_one_run(saves.choices(with_unsent=True))):
@@ -202,7 +207,7 @@ def _offline(run: Run, task: Task, root: Path, choice: Choice) -> Chosen:
                 run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
                 notes.append(error.cause)
     if complete and not choice.restart:
-        raise BadCheckpoint(f"No checkpoint in {root} is sound; run `ckptsync resume` where the Hub can be reached.")
+        raise BadCheckpoint(f"No checkpoint in {root} is sound; run `ckptsync resume` where {run.dest} can be reached.")
     raise NoCheckpoint(
         f"HF_HUB_OFFLINE is set and {root} has no complete checkpoint; "
         "if the Hub has one, run `ckptsync resume` first where that can be reached."
@@ -221,13 +226,15 @@ def _with_the_best(run: Run, task: Task, resumed: Resumed, root: Path) -> Iterat
         chosen = next(e for e in run.ledger.checkpoints.values() if e.digest == resumed.checkpoint.digest)
         stored = [e for e in stored if e.line == chosen.line] or [e for e in stored if e.sources == chosen.sources]
     entry = min(stored, key=lambda entry: entry.name != name, default=None)
-    # The best of a save that was never sent may be newer than the Hub's of that name.
-    is_to_be_the_hubs = entry and resumed.checkpoint
-    if target != path and (is_to_be_the_hubs or not LocalSaves(run, task, root).is_complete(target)):
+    # The best of a save that was never sent may be newer than the store's of that name.
+    is_to_be_the_stored_one = entry and resumed.checkpoint
+    if target != path and (is_to_be_the_stored_one or not LocalSaves(run, task, root).is_complete(target)):
         try:
             if not entry:
                 raise BadCheckpoint(
-                    "it is not complete on this disk" if hub.is_offline() else "it is not stored; see --keep-best"
+                    "it is not complete on this disk"
+                    if hub.is_offline(run.dest)
+                    else "it is not stored; see --keep-best"
                 )
             _restore(run, task, Choice(), entry.replace(name=name, series=""), root, [])
         except BadCheckpoint as error:

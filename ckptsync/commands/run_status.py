@@ -1,4 +1,4 @@
-"""How one run stands on the Hub and in its source. It only reads."""
+"""How one run stands in the store and in its source. It only reads."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from ckptsync.util import state
 
 
 def from_hub(run: Run) -> list[RunStatus]:
-    """That of each daemon here which serves the run, or else the Hub's. It looks whether the files are there too."""
+    """That of each daemon here which serves the run, or else the store's. It looks whether the files are there too."""
     ledger = run.refresh()
     if not ledger.listed():
         selection.check_is_empty(run)
@@ -36,9 +36,9 @@ def from_hub(run: Run) -> list[RunStatus]:
     pending = (entry for entry in ledger.listed() if entry.status == "pending")
     waiting = [*parts.waiting(ledger), *(Waiting(e.name, e.reason or "its checks are not finished") for e in pending)]
     bare = RunStatus(str(run.dest), mode="hub", process="stopped", waiting=[vars(row) for row in waiting])
-    bare.notes = [] if run.store.exists else ["it does not exist; check the spelling of DEST"]
+    bare.notes = [] if run.backend.exists else ["it does not exist; check the spelling of DEST"]
     on_hub = status.of_ledger(bare, ledger, run.read_at)
-    # A push adds what its source has and the Hub lacks, until something newer has been stored.
+    # A push adds what its source has and the store lacks, until something newer has been stored.
     latest = [with_later_saves(one) for one in here if not good or good[0].found_at <= one.updated_at]
     knowing_more = (one for one in latest if not set(one.problems) <= set(on_hub.problems))
     return [max(knowing_more, key=lambda one: one.updated_at, default=on_hub)]

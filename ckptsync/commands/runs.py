@@ -15,26 +15,29 @@ from ckptsync.report import rows, status
 from ckptsync.report.status import RunStatus
 from ckptsync.results import StoredRun
 from ckptsync.run import Run
-from ckptsync.store.hub import Missing, Store, account, current_token
-from ckptsync.store.hub.store import chunks
+from ckptsync.store.backend import chunks
+from ckptsync.store.failures import Missing
+from ckptsync.store.hub import account, current_token
+from ckptsync.store.hub.backend import HubBackend
+from ckptsync.store.journal import Journal
 
 _AT_ONCE = 400
 """Runs. What is known of a repo's paths is kept for no more than these."""
 
-Found = list[tuple[Store, Sequence[Destination]]]
+Found = list[tuple[Journal, Sequence[Destination]]]
 """Each place that was searched, with its runs."""
 
 
 def runs(where: str | None) -> list[StoredRun]:
     """With no `where`, those of the token's own account."""
-    owner = re.fullmatch(r"(?:hf://|https://huggingface\.co/)?([\w.-]+)/?", where or "")
+    owner = re.fullmatch(r"(?:hf://|https://huggingface\.co/)?(\w[\w.-]*)/?", where or "")
     found = _of_owner(owner[1]) if owner else _below(config.settings(dest=where)) if where else _of_owner(None)
     here = status.read_all()
 
-    def described(store: Store, dests: Sequence[Destination]) -> Iterator[StoredRun]:
+    def described(journal: Journal, dests: Sequence[Destination]) -> Iterator[StoredRun]:
         for some in chunks(dests, _AT_ONCE):
             opened = list(map(_run, some))
-            store.share_with([run.store for run in opened])
+            journal.share_with([run.journal for run in opened])
             yield from readers.map(_described, opened, itertools.repeat(here))
 
     with ThreadPoolExecutor(4) as places, ThreadPoolExecutor(4) as readers:
@@ -45,30 +48,29 @@ def runs(where: str | None) -> list[StoredRun]:
 def _of_owner(owner: str | None) -> Found:
     if not (owner or current_token()):
         raise NeedsPerson("There is no token to tell whose runs are meant; run `hf auth login`, or name an OWNER.")
-    store = _run(Destination(f"{owner or 'me'}/runs")).store
-    store.client.subject = owner or "your account"
 
-    def runs_in(place: Destination) -> tuple[Store, Sequence[Destination]]:
-        store = _run(place).store
+    def runs_in(place: Destination) -> tuple[Journal, Sequence[Destination]]:
+        run = _run(place)
+        assert isinstance(run.backend, HubBackend)
         try:
-            return store, store.runs() if store.may_hold_runs() else []
+            return run.journal, run.journal.runs() if run.backend.may_hold_runs() else []
         except (Missing, NeedsPerson):
             # It is gated, or was deleted just now.
-            return store, []
+            return run.journal, []
 
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(runs_in, account.places_of(store.client, owner or store.whoami()["name"])))
+        return list(pool.map(runs_in, account.places_of(owner)))
 
 
 def _below(settings: Settings) -> Found:
     dest = settings.dest
     if not dest.parent:
-        return [(store, list(filter(dest.covers, found))) for store, found in _of_owner(dest.id.partition("/")[0])]
+        return [(journal, list(filter(dest.covers, found))) for journal, found in _of_owner(dest.id.partition("/")[0])]
     (run := _run(dest.parent)).refresh()
-    if not run.store.exists:
-        run.store.check_visible()
+    if not run.backend.exists:
+        run.backend.check_visible()
         return []
-    return [(run.store, [found for found in run.store.runs() if not dest.is_sweep or dest.covers(found)])]
+    return [(run.journal, [found for found in run.journal.runs() if not dest.is_sweep or dest.covers(found)])]
 
 
 def _described(run: Run, here: Sequence[RunStatus]) -> StoredRun:

@@ -38,7 +38,7 @@ def _of(dest: str, runs: Sequence[RunStatus]) -> list[RunStatus]:
 
 
 def _with_the_hubs_word(dest: Destination, here: Sequence[RunStatus]) -> list[RunStatus]:
-    """For a parent, that of each run below it: those on the Hub, and those here that have sent nothing yet."""
+    """For a parent, that of each run below it: those in the store, and those here that have sent nothing yet."""
     from ckptsync.commands.run_status import from_hub
     from ckptsync.restore import selection
 

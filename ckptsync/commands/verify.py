@@ -1,4 +1,4 @@
-"""`verify`: checks stored checkpoints again, from the Hub's own bytes."""
+"""`verify`: checks stored checkpoints again, from the stored bytes."""
 
 import contextlib
 import time
@@ -16,7 +16,8 @@ from ckptsync.restore import selection
 from ckptsync.results import Audit, Audited, Verified
 from ckptsync.run import Run, Task, auditing, download, verdicts
 from ckptsync.run.readback import Proof
-from ckptsync.store.hub import Change, Forbidden
+from ckptsync.store.failures import Forbidden
+from ckptsync.store.journal import Change
 from ckptsync.util import scratch, state, text
 
 _NOTED_EVERY = 300

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from ckptsync.config import sweeps, values
 from ckptsync.config.schema import Config, Service, Settings
 from ckptsync.errors import UsageError
+from ckptsync.model.destination import is_a_path
 
 
 def settings(**given: object) -> Settings:
@@ -75,6 +76,11 @@ def load(file: Path | None, flags: Mapping[str, object], ignored: Collection[str
         for run in runs
         if run and sweeps.lacks_a_name(run)
     ]
+    mistakes += [
+        f"{run.dest} lies inside {run.source}, where its copies would be taken for new saves; choose a DEST outside it."
+        for run in runs
+        if run and run.source and run.dest.lies_in(run.source)
+    ]
     if mistakes:
         raise UsageError("\n".join(dict.fromkeys(mistakes)))
     return Config(tuple(runs), service)
@@ -126,6 +132,7 @@ def _expanded(key: str, value: object, folder: Path) -> object:
     )
     is_path = key in ("source", "spool", "loader", "started_from", "probe") or (key == "check_python" and "/" in text)
     is_path = is_path or (key == "model_config" and (folder / values.home(text)).exists())
+    is_path = is_path or (key == "dest" and is_a_path(text) and not text.startswith("file:"))
     if is_path and text:
         return str(folder / values.home(text))
     return values.home(text) if key == "attach" else text
@@ -135,7 +142,7 @@ def _explain(error: ValidationError, where: Callable[[str], str]) -> Iterator[st
     for mistake in error.errors():
         key = str(mistake["loc"][0])
         if mistake["type"] == "missing":
-            problem = "it is missing; say where the run is stored, such as user/repo"
+            problem = "it is missing; say where the run is stored, such as user/repo or ./folder"
         elif mistake["type"] != "extra_forbidden":
             problem = re.sub("^Value error, ", "", mistake["msg"]).replace("Input should", "it must").rstrip(".")
         elif key in Service.model_fields:

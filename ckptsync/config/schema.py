@@ -115,7 +115,7 @@ class Settings(_Schema):
     allow_secrets: bool = _setting("Files", "", "Send files that hold a secret, if DEST is not public.", False)
 
     delete_local: bool = _setting(
-        "This machine", "", "Delete local checkpoints that are good, or replaced, on the Hub.", False
+        "This machine", "", "Delete local checkpoints that are stored and good, or replaced.", False
     )
     on_good: Annotated[str | None, BeforeValidator(values.command)] = _setting(
         "This machine", "COMMAND", "Run this for each new good checkpoint, which CKPTSYNC_PATH names."

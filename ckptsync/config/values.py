@@ -225,7 +225,7 @@ def program(value: object) -> str:
 
 def destination(value: object) -> Destination:
     try:
-        return Destination.parse(str(value))
+        return Destination.parse(str(value.absolute() if isinstance(value, Path) else value))
     except UsageError as error:
         raise ValueError(str(error)) from None
 

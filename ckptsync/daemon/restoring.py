@@ -23,8 +23,9 @@ from ckptsync.results import Resumed
 from ckptsync.run import Run, Task
 from ckptsync.source.discover.found import Found
 from ckptsync.source.scanner import Snapshot, scan
-from ckptsync.store import hub
-from ckptsync.store.hub import Change, Movers
+from ckptsync.store.failures import MayBeHidden
+from ckptsync.store.journal import Change
+from ckptsync.store.movers import Movers
 from ckptsync.util.threads import in_background
 
 _PATIENCE = 8
@@ -35,7 +36,7 @@ class Restorer:
 
     def __init__(self, settings: Settings, movers: Movers) -> None:
         assert settings.source
-        self.task, self._hub_is_down_until = Task(), 0.0
+        self.task, self._store_is_down_until = Task(), 0.0
         self._settings, self._movers, self._root = settings, movers, settings.source.resolve()
 
     def saves_here(self) -> dict[str, Found]:
@@ -47,11 +48,9 @@ class Restorer:
         run = self._run()
         try:
             return self._resume(run, None)
-        except NeedsPerson:
-            # The token cannot tell a missing repo from a hidden one. It is about to be made anyway, and that tells.
-            if run.store.exists or not hub.current_token():
-                raise
-            run.store.create(self._settings.public)
+        except MayBeHidden:
+            # The repo is about to be made anyway, and that tells whether it was missing.
+            run.backend.create(self._settings.public)
             return self._resume(run, None)
 
     def after_a_crash(self, last_seen: Situation | None) -> Resumed | None:
@@ -101,7 +100,7 @@ class Restorer:
         try:
             return self._resume(self._with_its_ledger(), restart)
         except (Unreachable, NeedsPerson):
-            # The Hub's trouble must not keep a job from going on with what is on this disk.
+            # The store's trouble must not keep a job from going on with what is on this disk.
             resumed = self._resume(self._run(), restart._replace(is_offline=True))
             if not resumed and last_seen and any(entry.may_be_good for entry in last_seen.stored_as.values()):
                 raise
@@ -129,14 +128,14 @@ class Restorer:
         return scan(self._settings, empty, time.time()) if self._root.exists() else empty
 
     def _with_its_ledger(self) -> Run:
-        """Gives the Hub less time than usual, since the GPUs are waiting."""
-        if time.monotonic() > self._hub_is_down_until:
+        """Gives the store less time than usual, since the GPUs are waiting."""
+        if time.monotonic() > self._store_is_down_until:
             reading = in_background((run := self._run()).refresh)
             if wait([reading], _PATIENCE).done:
                 reading.result()
                 return run
             run.close()
-            self._hub_is_down_until = time.monotonic() + _PATIENCE
+            self._store_is_down_until = time.monotonic() + _PATIENCE
         raise Unreachable(f"{self._settings.dest} does not answer", "try again later")
 
     def _run(self) -> Run:

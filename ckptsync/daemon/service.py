@@ -30,9 +30,8 @@ from ckptsync.run import provenance
 from ckptsync.run.events import Event
 from ckptsync.source.ready.readiness import Training
 from ckptsync.source.scanner import Snapshot, scan
-from ckptsync.store import hub
-from ckptsync.store.hub import movers
-from ckptsync.store.hub.movers import LEAST_MEMORY, Movers
+from ckptsync.store import hub, movers
+from ckptsync.store.movers import LEAST_MEMORY, Movers
 from ckptsync.util import text
 from ckptsync.util.log import log
 
@@ -73,13 +72,17 @@ class Daemon:
 
     def __enter__(self) -> Self:
         self._configure(self.config)
-        if self._is_offline:
+        if self.is_offline:
             log.warning(
                 "nothing is sent", cause="HF_HUB_OFFLINE is set; run `ckptsync watch` where the Hub can be reached"
             )
         # A token that cannot be had is for the workers to report, since they try again.
         with contextlib.suppress(Error):
-            if not self._is_offline and (why := hub.why_it_will_expire()):
+            if (
+                any(run.dest.is_on_the_hub for run in self.config.runs)
+                and not self.is_offline
+                and (why := hub.why_it_will_expire())
+            ):
                 log.warning("the token will not last", cause=why)
         return self
 
@@ -118,7 +121,7 @@ class Daemon:
         self._webhook.post(dest, event, message)
 
     def start_the_workers(self) -> None:
-        if not (self._has_workers or self._is_offline):
+        if not (self._has_workers or self.is_offline):
             self._has_workers = True
             self._workers.configure([self.for_a_worker(run) for run in self.config.runs])
 
@@ -194,9 +197,9 @@ class Daemon:
         return run.model_copy(update={"max_rate": None, "check_python": run.check_python or self._trainers_python})
 
     @property
-    def _is_offline(self) -> bool:
+    def is_offline(self) -> bool:
         """On a machine that is offline on purpose, a job must not fail for want of the Hub."""
-        return bool(self._command) and hub.is_offline()
+        return bool(self._command) and all(hub.is_offline(run.dest) for run in self.config.runs)
 
     def _begin_grace(self, training: Training) -> float:
         """Returns when it ends."""

@@ -26,7 +26,6 @@ from ckptsync.report import status
 from ckptsync.results import Resumed
 from ckptsync.run.events import Event, WentBad
 from ckptsync.source.ready.readiness import Training
-from ckptsync.store import hub
 from ckptsync.util import text
 from ckptsync.util.log import log
 from ckptsync.util.threads import in_background
@@ -105,7 +104,7 @@ class Supervisor:
             return _ASKED_TO_END[0]
         self._tries = self._tries.with_newest_good(_point(resumed))
         self._there_at_first = set(self._restorer.saves_here()) if self._may_restart else set()
-        if hub.is_offline() and not self._may_restart:
+        if self._daemon.is_offline and not self._may_restart:
             become_the_trainer(self._command, self._variables(resumed))
         while True:
             ending = self._one_start(resumed)
@@ -257,7 +256,7 @@ class Supervisor:
         return {f"CKPTSYNC_{name}": str(value) for name, value in values.items() if value}
 
     def _patiently(self, work: Callable[[], T]) -> T:
-        """Heeds signals while it is done. Once there has been a trainer, it also waits for a Hub that is down."""
+        """Heeds signals while it is done. Once there has been a trainer, it also waits for a store that is down."""
         while True:
             future = in_background(work)
             while not wait([future], 0.05).done:

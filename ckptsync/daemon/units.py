@@ -9,8 +9,9 @@ from ckptsync.errors import UsageError
 
 _CARRIED = re.compile(
     r"HF_(HOME|ENDPOINT|TOKEN_PATH|HUB_CACHE|HUB_DISABLE_XET)|XDG_(CACHE|STATE)_HOME|SSL_CERT_(FILE|DIR)|PATH"
-    r"|(?i:(https?|all|no)_proxy)|CKPTSYNC_\w+"
+    r"|(?i:(https?|all|no)_proxy)|CKPTSYNC_\w+|AWS_\w+"
 )
+_SECRET = re.compile(r"CKPTSYNC_WEBHOOK|AWS_\w*(KEY|SECRET|TOKEN)\w*")
 _TIME_TO_END = 35
 
 _SHARED = """\
@@ -49,7 +50,7 @@ RestrictNamespaces=yes
 
 _DAEMON = """\
 [Unit]
-Description=Checkpoints to the Hugging Face Hub{whose}
+Description=Store and check checkpoints{whose}
 {network}
 [Service]
 Type=notify
@@ -73,7 +74,7 @@ WantedBy={target}
 
 _PRUNE = """\
 [Unit]
-Description=Prune checkpoints on the Hugging Face Hub{whose}
+Description=Prune stored checkpoints{whose}
 {network}
 [Service]
 Type=oneshot
@@ -84,7 +85,7 @@ SuccessExitStatus=3
 
 _TIMER = """\
 [Unit]
-Description=Prune checkpoints on the Hugging Face Hub every hour{whose}
+Description=Prune stored checkpoints every hour{whose}
 
 [Timer]
 OnCalendar=hourly
@@ -110,7 +111,7 @@ class Environment(NamedTuple):
         secret = {
             name: value
             for name, value in carried.items()
-            if "@" in value or name == "CKPTSYNC_WEBHOOK" or not _CARRIED.fullmatch(name)
+            if "@" in value or _SECRET.fullmatch(name) or not _CARRIED.fullmatch(name)
         }
         return cls({name: value for name, value in carried.items() if name not in secret}, secret)
 

@@ -25,7 +25,7 @@ from ckptsync.results import Progress
 from ckptsync.run import Run, rules
 from ckptsync.run.events import Event, Judged, Sent
 from ckptsync.source.ready.readiness import Training
-from ckptsync.store.hub import Movers
+from ckptsync.store.movers import Movers
 
 _SCAN_SHARE = 1 / 400
 """The most of one core that periodic scans may take."""
@@ -47,7 +47,7 @@ class TrainingJob(NamedTuple):
 
 
 class Worker:
-    """Its thread scans and pins but makes no request, so a slow or absent Hub never lets a rotation win.
+    """Its thread scans and pins but makes no request, so a slow or absent store never lets a rotation win.
 
     The public methods are for other threads. They read only values that are replaced, and never changed in place.
     """
@@ -109,7 +109,7 @@ class Worker:
 
     @property
     def retries(self) -> int:
-        return self._run.store.client.retries
+        return self._run.backend.retries.count
 
     def share_the_hub_with(self, runs: int) -> None:
         """The Hub limits an account's requests, so each of many idle runs looks less often."""

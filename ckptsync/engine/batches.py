@@ -19,7 +19,7 @@ from ckptsync.errors import Cancelled, Error
 from ckptsync.model.entry import Entry
 from ckptsync.model.verdict import Verdict
 from ckptsync.run import Run
-from ckptsync.store.hub.store import Edit, chained
+from ckptsync.store.journal import Edit, chained
 
 T = TypeVar("T")
 Member = tuple[CheckpointPipeline, Assignment]

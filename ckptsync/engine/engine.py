@@ -173,7 +173,7 @@ class Engine:
         is_free = not (self._head_start or self._plan.uploads or Lane.UPLOAD in self._attempts.failures)
         # A node's share of the files is not known yet, and wrong rules must be refused before anything is sent.
         may_send = self._publisher.sees_all_files and (self._has_read or not situation.daemon) and not situation.scope
-        if is_free and may_send and (local := head_start.candidate(situation)):
+        if is_free and may_send and not self._run.backend.needs_paths and (local := head_start.candidate(situation)):
             self._head_start = HeadStart(self._run, self._publisher.notes, local, self._spool)
 
     def sleep(self, at_most: float = math.inf, *, at_least: float = 0) -> None:
@@ -193,7 +193,7 @@ class Engine:
         self._awake.set()
 
     def read_ledger(self, seconds: float) -> None:
-        """Asks the Hub and waits so long. What it has need not be looked at, which can save much of the first scan."""
+        """Asks the store and waits so long. What it has need not be looked at, which can shorten the first scan."""
         self._start(Maintenance.REFRESH)
         self._urgent.wait(seconds)
 

@@ -15,7 +15,7 @@ from ckptsync.run.upload import Sender
 from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.source.spool import Spool
-from ckptsync.store.hub import Control
+from ckptsync.store.transfers import Control
 from ckptsync.util.threads import in_background
 
 _WORTH_IT = range(1_000_000, 20_000_000_000)
@@ -76,7 +76,7 @@ class HeadStart:
         if any(entry.sample_hash == sample_hash for entry in run.ledger.checkpoints.values()):
             return {}
         files = screening.what_may_leave(run, local.candidate, local.files.in_its_folder(), self._notes)
-        run.store.create(run.settings.public)
+        run.backend.create(run.settings.public)
         control, sender = (
             Control(self._cancel, lambda done: self._meter(done)),
             Sender(run, local.save, files, self._spool),

@@ -1,4 +1,4 @@
-"""Whether local files are a checkpoint that the Hub has had before, under other file times or with other company."""
+"""Whether local files are a checkpoint that the store has had before, under other file times or with other company."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
@@ -13,7 +13,7 @@ from ckptsync.model.manifest import Payload
 from ckptsync.model.record import Damaged
 from ckptsync.run.download import is_copy_of
 from ckptsync.source.candidate import Files
-from ckptsync.store.hub import Store
+from ckptsync.store.store import Store
 from ckptsync.util import state
 
 Relation = Literal["same", "piece", "grown"]

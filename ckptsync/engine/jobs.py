@@ -16,7 +16,7 @@ class CheckpointJob:
     """Work on one checkpoint."""
 
     key: str
-    """The stat hash of its local files or, if there are none, its folder on the Hub."""
+    """The stat hash of its local files or, if there are none, its stored folder."""
     entry: Entry
     """Its entry in the ledger, or an `Unsent` one."""
     takes_turns: bool = field(default=False, kw_only=True)
@@ -25,7 +25,7 @@ class CheckpointJob:
 
 @dataclass(frozen=True)
 class Compare(CheckpointJob):
-    """Find out whether the Hub has had these files before."""
+    """Find out whether the store has had these files before."""
 
     lookalikes: tuple[Entry, ...]
 
@@ -41,7 +41,7 @@ class Check(CheckpointJob):
 
 
 @dataclass(frozen=True)
-class CheckFromHub(CheckpointJob):
+class CheckFromStore(CheckpointJob):
     """Download and check a pending checkpoint that is not on this machine."""
 
 
@@ -66,7 +66,7 @@ class Lane(Enum):
 
     @classmethod
     def of(cls, job: Job) -> "Lane":
-        return cls.CHECK if isinstance(job, Check | CheckFromHub) or job is Maintenance.DELETE_LOCAL else cls.UPLOAD
+        return cls.CHECK if isinstance(job, Check | CheckFromStore) or job is Maintenance.DELETE_LOCAL else cls.UPLOAD
 
 
 class Outcome(Enum):
@@ -84,7 +84,7 @@ class Outcome(Enum):
     REMEDIED = auto()
     """It failed, and has removed what may have been the cause. The next try is its last."""
     FAILED = auto()
-    """The Hub or this machine failed, so its whole lane pauses."""
+    """The store or this machine failed, so its whole lane pauses."""
     STUCK = auto()
     """Something is wrong with this one checkpoint. The others go on."""
 

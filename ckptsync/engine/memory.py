@@ -31,8 +31,8 @@ class Memory:
         """`delete` leaves no record of a run. A daemon keeps its tombstones, so as not to send it all again."""
         if ledger is self._as_read:
             return self._ledger
-        if self._daemon and self._run.store.exists and not ledger.listed() and self._as_read.listed():
-            self._run.log.warning("deleted", cause="the run is no longer on the Hub, and only later saves will be sent")
+        if self._daemon and self._run.backend.exists and not ledger.listed() and self._as_read.listed():
+            self._run.log.warning("deleted", cause="the run is no longer stored, and only later saves will be sent")
             gone = self._as_read.checkpoints.items()
             self._deleted |= {folder: entry.as_tombstone(None).replace(deleted=True) for folder, entry in gone}
         unused = [e for folder, e in self._deleted.items() if ledger.checkpoints.get(folder, e).removed_at]

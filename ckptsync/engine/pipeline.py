@@ -34,8 +34,7 @@ from ckptsync.run.verdicts import Checks, Findings, Subject
 from ckptsync.source.candidate import Files
 from ckptsync.source.notes import Notes
 from ckptsync.source.spool import Spool
-from ckptsync.store.hub import Change
-from ckptsync.store.hub.store import Edit, chained
+from ckptsync.store.journal import Change, Edit, chained
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Assignment:
     """For an upload that was begun during the quiet time."""
 
     def backlog(self, job: CheckpointJob) -> list[Entry]:
-        """The other checkpoints that are ready here and not on the Hub, newest first."""
+        """The other checkpoints that are ready here and not stored, newest first."""
         return [entry for entry in self.plan.unsent if entry.folder != job.key]
 
     def at_hand(self, job: CheckpointJob) -> Backlog:
@@ -95,11 +94,11 @@ class Pipeline(ABC):
 
     @abstractmethod
     def publish(self, *, repair: bool) -> str:
-        """Gives the files their paths on the Hub, and returns their folder. `repair` stores them over a bad copy."""
+        """Gives the files their stored paths, and returns their folder. `repair` stores them over a bad copy."""
 
     @abstractmethod
     def is_still_stored(self) -> bool:
-        """Asks the Hub. Another writer may have pruned the checkpoint, or joined the part."""
+        """Asks the store. Another writer may have pruned the checkpoint, or joined the part."""
 
     @abstractmethod
     def conclude(self, read_back: ReadBack, findings: Findings, assignment: Assignment) -> Outcome:
@@ -142,7 +141,7 @@ class Pipeline(ABC):
             self._repair(lacking)
 
     def check(self, assignment: Assignment) -> Outcome:
-        """Reads the Hub's copy back while the checks run, repairs it once if need be, and records the verdict."""
+        """Reads the stored copy back while the checks run, repairs it once if need be, and records the verdict."""
         if not (findings := self.examine()):
             return Outcome.PROGRESSED
         outcome = self.conclude(self._proof.record, findings, assignment)
@@ -230,7 +229,7 @@ class Publisher:
         """Stores attached files, late metrics and rules, looks for damage, and finishes a prune that was cut short."""
         if not self.run.ledger.checkpoints:
             return
-        attachments = Attachments(self.run, task, self.notes)
+        attachments = Attachments.of_the_source(self.run, task, self.notes)
 
         def edit(ledger: Ledger) -> Change | None:
             scored = provenance.with_endings(
@@ -243,11 +242,11 @@ class Publisher:
         pruning.prune(self.run, task)
 
     def awaits_other_nodes(self, ledger: Ledger) -> bool:
-        """Whether the Hub must be asked now and then, though nothing changes on this machine."""
+        """Whether the store must be asked now and then, though nothing changes on this machine."""
         return False
 
     def waiting(self, ledger: Ledger) -> list[Waiting]:
-        """The checkpoints that are on the Hub in part."""
+        """The checkpoints that are stored in part."""
         return []
 
     def problems(self) -> Mapping[str, BadCheckpoint]:
@@ -275,7 +274,10 @@ class CheckpointPipeline(Pipeline):
         identity = digest(payloads)
         if self.entry and self.entry.digest != identity:
             raise Damaged(f"The local {save.name} is not what was stored under that name; mark that one bad.")
-        attachments, contents = Attachments(run, self.task, self._notes) if with_attachments else None, self.contents()
+        attachments, contents = (
+            Attachments.of_the_source(run, self.task, self._notes) if with_attachments else None,
+            self.contents(),
+        )
 
         def edit(ledger: Ledger) -> Change | None:
             twin = upload.find_twin(ledger, save, identity)
@@ -283,8 +285,10 @@ class CheckpointPipeline(Pipeline):
             if is_listed_already or was_pruned_meanwhile:
                 return None
             upload.ensure_bases_stay(run, ledger, payloads)
+            # The folder that the files were sent to is taken only if a try that got no answer has been removed since.
+            ours = self._sender.folder if self._sender.folder not in ledger.checkpoints else None
             manifest = upload.new_manifest(
-                run, ledger, twin or save, payloads, self._roles, twin.folder if twin else None
+                run, ledger, twin or save, payloads, self._roles, twin.folder if twin else ours
             )
             manifest = manifest if run.settings.allow_secrets or repair else manifest.replace(was_searched=True)
             change = upload.listing(run, ledger, manifest, contents, self._starts)

@@ -1,6 +1,6 @@
 """What is wanted: the uploads, checks and pins. It is a pure function of the situation.
 
-Uploads follow from retention. The rules are asked about the checkpoints that are not on the Hub as if they were there
+Uploads follow from retention. The rules are asked about the checkpoints that are not stored as if they were there
 and good, and those that would be kept are sent. `schedule.py` then says which of the jobs to start now.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 
 from ckptsync.engine.identity import Match
-from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Outcome, Upload
+from ckptsync.engine.jobs import Check, CheckFromStore, CheckpointJob, Compare, Outcome, Upload
 from ckptsync.engine.lifecycle import LocalCheckpoint, State
 from ckptsync.engine.pins import Method
 from ckptsync.engine.situation import Phase, Situation
@@ -45,10 +45,10 @@ class Plan:
     """All the work that is wanted, whether it has begun or not. Each list has the most urgent first."""
 
     unsent: Sequence[Entry] = ()
-    """The checkpoints that are ready here and not listed on the Hub, newest first."""
+    """The checkpoints that are ready here and not listed in the store, newest first."""
     comparisons: Sequence[Compare] = ()
     uploads: Sequence[Upload] = ()
-    checks: Sequence[Check | CheckFromHub] = ()
+    checks: Sequence[Check | CheckFromStore] = ()
     pins: Mapping[str, Method] = field(default_factory=dict)
     """By stat hash."""
     expendable: Sequence[str] = ()
@@ -182,7 +182,7 @@ def _comparisons(unsent: Iterable[Entry], situation: Situation) -> Iterator[Comp
 
 def _checks(
     situation: Situation, ready: Sequence[LocalCheckpoint], to_be_published: Sequence[Entry], *, is_front: bool
-) -> list[Check | CheckFromHub]:
+) -> list[Check | CheckFromStore]:
     """Newest first, since its verdict may make the checks of older ones needless. What is not here comes last."""
     listed = situation.ledger.listed()
     needed = retention.kept(listed, situation.ledger.rules)
@@ -200,7 +200,7 @@ def _checks(
         *(Check(entry.folder, entry) for entry in lines.newest_first(unpublished)),
         *(Check(holders[e.folder], e, takes_turns=e.folder in lasting) for e in unchecked if e.folder in holders),
         *(
-            CheckFromHub(e.folder, e)
+            CheckFromStore(e.folder, e)
             for e in (() if is_front else unchecked)
             if e.status == "pending" and not _is_here(e, holders, situation)
         ),
@@ -237,7 +237,7 @@ def _pins(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence
 
 
 def _expendable(situation: Situation, wanted: Sequence[CheckpointJob], spare: Sequence[Entry]) -> list[str]:
-    """The spare ones, then those that the Hub has, and milestones last. The most urgent job keeps its pin."""
+    """The spare ones, then those that the store has, and milestones last. The most urgent job keeps its pin."""
 
     def worth(job: CheckpointJob) -> tuple[bool, bool, float]:
         is_listed = situation.ledger.still_listed(job.entry) is not None

@@ -43,7 +43,7 @@ class RunState:
     has_tried: bool = False
     """A job has ended, so the lack of an error means something."""
     read_at: float = 0
-    """When the Hub was last seen to have the situation's ledger."""
+    """When the store was last seen to have the situation's ledger."""
     lines: Collection[str] = ()
     """The stored lines that the source has saves of, or has had since this process began."""
     require: str = "intact"
@@ -59,11 +59,11 @@ class RunState:
         return max((local.ready_at for local in self.held_back if local.state is State.SETTLING), default=None)
 
     def saves(self) -> list[Entry]:
-        """All that are ready here, or are or were on the Hub."""
+        """All that are ready here, or are or were in the store."""
         return [*self.plan.unsent, *self.situation.ledger.checkpoints.values()]
 
     def not_sent(self) -> list[str]:
-        """The names of the complete checkpoints that the rules want, or may want, and that the Hub lacks."""
+        """The names of the complete checkpoints that the rules want, or may want, and that the store lacks."""
         settling = [local.name for local in self.held_back if local.state is State.SETTLING]
         unsent = {entry.folder for entry in self.plan.unsent}.difference(self.plan.delivered)
         return [*settling, *(job.entry.name for job in self._jobs if isinstance(job, Upload) and job.key in unsent)]
@@ -163,7 +163,7 @@ class RunState:
             notes=list(self.notes[:10]) if os.path.lexists(settings.source) else ["the source does not exist yet"],
         )
         status = of_ledger(status, self.situation.ledger, self.read_at)
-        # Checkpoints come and go while the Hub is out of reach, and the wait is counted from the first of them.
+        # Checkpoints come and go while the store is out of reach, and the wait is counted from the first of them.
         since = before.waiting_since if before and before.newest_good_at == status.newest_good_at else None
         status.problems = [
             dataclasses.replace(p, since=min(p.since, since)) if p.since and since else p for p in status.problems

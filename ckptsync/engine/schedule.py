@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckptsync.engine.jobs import Check, CheckFromHub, CheckpointJob, Compare, Job, Lane, Maintenance, Outcome, Upload
+from ckptsync.engine.jobs import Check, CheckFromStore, CheckpointJob, Compare, Job, Lane, Maintenance, Outcome, Upload
 from ckptsync.engine.lifecycle import Pin, State
 from ckptsync.engine.plan import Plan
 from ckptsync.engine.situation import Phase, Situation
@@ -153,7 +153,7 @@ def _met_a_full_quota(situation: Situation, plan: Plan) -> bool:
 
 
 def _is_published(key: str, plan: Plan) -> bool:
-    """Whether the Hub keeps its bytes even if the job goes no further."""
+    """Whether the store keeps its bytes even if the job goes no further."""
     return key in plan.delivered or all(entry.folder != key for entry in plan.unsent)
 
 
@@ -171,7 +171,7 @@ def _in_the_way(situation: Situation, plan: Plan, activity: Activity, due: _Due)
     """In the grace time: a check while there are bytes to send, and an upload ahead of a newer, more urgent one."""
     keys = []
     check, upload = activity.running.get(Lane.CHECK), activity.running.get(Lane.UPLOAD)
-    if due.bytes_first and isinstance(check, Check | CheckFromHub) and _is_published(check.key, plan):
+    if due.bytes_first and isinstance(check, Check | CheckFromStore) and _is_published(check.key, plan):
         keys.append(check.key)
     if due.uploads and isinstance(upload, Upload):
         urgency = {job.key: -place for place, job in enumerate(plan.uploads)}

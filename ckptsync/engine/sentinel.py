@@ -88,7 +88,7 @@ class Sentinel:
 
         def judged(findings: Findings) -> Entry:
             status, reason = judge(findings.scan, findings.forward or NO_PASS)
-            # That much needs no request, so it works while the Hub is down.
+            # That much needs no request, so it works while the store is down.
             if status == "rejected":
                 return entry.replace(status=status, reason=reason)
             save, backlog = entry.replace(digest=entry.digest or _NO_DIGEST), assignment.at_hand(Upload(key, entry))

@@ -30,7 +30,7 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Situation:
-    """The disk, the Hub and the engine's memory at one moment. It never changes, so any thread may keep one."""
+    """The disk, the store and the engine's memory at one moment. It never changes, so any thread may keep one."""
 
     snapshot: Snapshot
     ledger: Ledger
@@ -62,7 +62,7 @@ class Situation:
 
     @cached_property
     def copies(self) -> dict[str, str]:
-        """By folder on the Hub, the stat hash of local files that are that checkpoint."""
+        """By stored folder, the stat hash of local files that are that checkpoint."""
         here = (key for key in self.matches if key in self.local or key in self.snapshot.found)
         return {self.matches[key].entry.folder: key for key in here if self.matches[key].relation == "same"}
 

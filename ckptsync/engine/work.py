@@ -31,7 +31,7 @@ from ckptsync.run import Task, download, pruning, screening, upload, verdicts
 from ckptsync.run.events import Changed
 from ckptsync.source.candidate import Files
 from ckptsync.source.spool import Spool
-from ckptsync.store.hub import Vanished
+from ckptsync.store.failures import Vanished
 from ckptsync.util import text
 
 
@@ -122,7 +122,7 @@ class Work:
         if retry and retry.outcome is Outcome.REMEDIED:
             raise self._room_needed(job.entry, error) if isinstance(error, QuotaFull) else error
         if isinstance(error, Vanished):
-            self._run.store.transfers.forget()
+            self._run.backend.transfers.forget()
         else:
             with contextlib.suppress(QuotaFull):
                 pruning.prune(self._run, assignment.task)
@@ -149,7 +149,7 @@ class Work:
         if self._run.refresh().still_listed(job.entry) != job.entry:
             return Report(Outcome.PROGRESSED)
         if not isinstance(job, Check):
-            return self._check_from_hub(job, assignment)
+            return self._check_from_store(job, assignment)
         # It is checked from its local files, as after a restart.
         return Report(self._member(Ticket(job, assignment, None))[0].check(assignment))
 
@@ -177,13 +177,13 @@ class Work:
 
     def _upload(self, job: Upload, assignment: Assignment) -> Report:
         files = self._files(job, assignment)
-        self._run.store.create(self._run.settings.public)
+        self._run.backend.create(self._run.settings.public)
         if not (pipeline := self._publisher.begin(job, files, assignment, self._spool)):
             return Report(Outcome.FINISHED)
         pipeline.upload(assignment)
         return uploaded(pipeline)
 
-    def _check_from_hub(self, job: CheckpointJob, assignment: Assignment) -> Report:
+    def _check_from_store(self, job: CheckpointJob, assignment: Assignment) -> Report:
         """Finishes what a node that died left pending."""
         entry = job.entry
         if not self._spool.has_room(entry.bytes):

@@ -2,16 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
-from ckptsync.config import Settings
-from ckptsync.model.ledger import Written
+from ckptsync.model.ledger import Ledger, Written
 from ckptsync.model.manifest import Payload, carried
-from ckptsync.run import Run, Task, download, screening
+from ckptsync.run import Run, Task, download, screening, upload
 from ckptsync.source import attachments
 from ckptsync.source.notes import Notes
-from ckptsync.store.hub import Change, Control
+from ckptsync.store.journal import Change
+from ckptsync.store.transfers import Control
 from ckptsync.util import scratch
 
 _LARGEST_BLOB = 256_000
@@ -21,23 +22,37 @@ _LARGEST_BLOB = 256_000
 class Attachments:
     """The attached files that have changed, for one commit. Making this copies and uploads them."""
 
-    def __init__(self, run: Run, task: Task, notes: Notes) -> None:
-        self._run, self._notes = run, notes
-        self._outside: set[str] = set()
+    def __init__(self, run: Run, task: Task, notes: Notes, files: Mapping[str, Path], outside: Collection[str]) -> None:
+        """`outside` has the names of those that did not lie in the source."""
+        self._run, self._notes, self._outside = run, notes, outside
+        self._uploads = self._upload(task, files) if files else {}
+
+    @classmethod
+    def of_the_source(cls, run: Run, task: Task, notes: Notes) -> Self:
+        settings = run.settings
         # Every node of a job may have a log of the same name.
-        self._uploads = self._upload(task) if run.settings.attach and run.settings.leads else {}
+        if not (settings.source and settings.attach and settings.leads):
+            return cls(run, task, notes, {}, ())
+        files, root = attachments.find(settings.source, settings.attach).files, settings.source.resolve()
+        return cls(run, task, notes, files, {name for name, path in files.items() if not path.is_relative_to(root)})
+
+    def edit(self, ledger: Ledger) -> Change | None:
+        """For a commit of their own."""
+        change = self.added_to(Change("Update attached files", ledger))
+        return change if change.put else None
 
     def added_to(self, change: Change) -> Change:
-        """Returns the change extended by the files, less those whose paths on the Hub are someone else's."""
+        """Returns the change extended by the files, less those whose stored paths are someone else's."""
         attached = dict(change.ledger.attached)
         put, remove = dict(change.put), dict(change.remove)
-        there = self._run.store.stat_as_read(self._uploads)
+        there = self._run.journal.stat_as_read(self._uploads)
+        unchanged = self._run.store.holding({name: attached[name] for name in there.keys() & attached.keys()}, there)
         for name, (payload, content) in self._uploads.items():
             earlier = attached.get(name)
-            ours = earlier and (name not in there or there[name].is_copy_of(earlier) or self._run.store.was_interrupted)
-            taken = name in there and not ours and not there[name].is_copy_of(payload)
+            ours = earlier and (name not in there or name in unchanged or self._run.journal.was_interrupted)
+            taken = name in there and not ours and not self._run.store.holding({name: payload}, there)
             if taken or name.partition("/")[0] in change.ledger.checkpoints:
-                self._notes.add(f"{name} is not attached, since the Hub has another file at that path")
+                self._notes.add(f"{name} is not attached, since {self._run.dest} has another file at that path")
             elif not earlier or earlier.sha256 != payload.sha256:
                 put[name] = content
                 attached[name] = Written(
@@ -47,12 +62,8 @@ class Attachments:
                     remove[name] = earlier
         return Change(change.title, change.ledger.replace(attached=attached), put, remove)
 
-    def _upload(self, task: Task) -> dict[str, tuple[Payload, Payload | bytes]]:
-        run = self._run
-        files, copies = _find(run.settings), {}
-        assert run.settings.source
-        root = run.settings.source.resolve()
-        self._outside = {name for name, path in files.items() if not path.is_relative_to(root)}
+    def _upload(self, task: Task, files: Mapping[str, Path]) -> dict[str, tuple[Payload, Payload | bytes]]:
+        run, copies = self._run, {}
         with scratch.small_folder(sum(map(_size, files.values()))) as folder:
             for number, (name, path) in enumerate(files.items()):
                 with self._unless_it_fails(name):
@@ -63,7 +74,12 @@ class Attachments:
                         self._notes.add(screening.left_out(name, secret))
                     else:
                         copies[name] = copy
-            payloads = run.store.upload(copies, Control(task.cancel), largest_blob=_LARGEST_BLOB) if copies else {}
+            if not copies:
+                return {}
+            self._claim = run.journal.claim(
+                upload.staging_folder(), {name: _size(copy) for name, copy in copies.items()}
+            )
+            payloads = run.backend.upload(copies, self._claim.folder, Control(task.cancel), largest_blob=_LARGEST_BLOB)
             return {name: (payload, carried(copies[name], payload)) for name, payload in payloads.items()}
 
     @contextlib.contextmanager
@@ -79,8 +95,3 @@ def _size(path: Path) -> int:
     with contextlib.suppress(OSError):
         return path.stat().st_size
     return 0
-
-
-def _find(settings: Settings) -> dict[str, Path]:
-    assert settings.source
-    return attachments.find(settings.source, settings.attach).files

@@ -1,4 +1,4 @@
-"""`--delete-local`: removes the trainer's copy of a checkpoint that is good on the Hub, or has been replaced there."""
+"""`--delete-local`: removes the trainer's copy of a checkpoint that is stored and good, or has been replaced."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _DIFFERS = "{} is not deleted here, since it no longer has the bytes that were s
 
 
 class Deletion(NamedTuple):
-    """A local checkpoint that may go, as long as the Hub can restore `stand_in`."""
+    """A local checkpoint that may go, as long as the store can restore `stand_in`."""
 
     found: Found
     entry: Entry
@@ -68,7 +68,7 @@ def _counts_steps(found: Found, entry: Entry) -> bool:
 def delete_local(run: Run, task: Task, root: Path, deletions: Collection[Deletion], notes: Notes) -> None:
     if not (deletions := [d for d in deletions if not notes.has(_DIFFERS.format(d.found.name))]):
         return
-    # The ledger says that the Hub had them. Before the only other copy goes, the Hub must say that it still has.
+    # The ledger says that the store had them. Before the only other copy goes, the store must say that it still has.
     run.refresh()
     links = list(_links(root))
     stand_ins = {deletion.stand_in.folder: deletion.stand_in for deletion in deletions}.values()

@@ -100,12 +100,12 @@ class UserCommand:
         environment = {name: value for name, value in os.environ.items() if name != "CKPTSYNC_WEBHOOK"}
         environment |= {f"CKPTSYNC_{name}": str(value) for name, value in facts.items()}
         deadline = time.monotonic() + settings.on_good_timeout
-        self._run.store.client.sleep(0, self._task.cancel)
+        self._task.sleep(0)
         with _started(shlex.split(self._command or ""), environment) as process:
             while process.poll() is None:
                 if time.monotonic() > deadline:
                     return f"it ran for {text.duration(settings.on_good_timeout)}; raise --on-good-timeout"
-                self._run.store.client.sleep(0.1, self._task.cancel)
+                self._task.sleep(0.1)
         return f"it exited with {process.returncode}" if process.returncode else None
 
 

@@ -1,9 +1,12 @@
-"""DEST: a repo or a bucket, and a prefix inside it."""
+"""DEST: a repo or a bucket and a prefix inside it, or a folder."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from ckptsync.errors import UsageError
@@ -11,6 +14,9 @@ from ckptsync.model.record import fingerprint
 
 _NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?", re.ASCII)
 _SLOT = "{name}"
+_UNPRINTABLE = r"[\x00-\x1f\x7f\ud800-\udfff]"
+
+FORMS = "user/repo, hf://user/repo/prefix, hf://buckets/user/name/prefix, s3://bucket/prefix or ./folder."
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,44 @@ class Destination:
     """Where one run is stored or, with `{name}` in it, each run of a sweep."""
 
     id: str
-    bucket: bool = False
+    """A folder has none, and its whole path for a prefix."""
+    kind: Literal["repo", "bucket", "s3", "folder"] = "repo"
     prefix: str = ""
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        dest = cls._in_a_folder(text) if is_a_path(text) else cls._in_s3(text) if text.startswith("s3://") else None
+        dest = dest or cls._on_the_hub(text)
+        if ".ckptsync" in dest.prefix.split("/"):
+            raise UsageError(f"{text!r} lies among ckptsync's own records; choose another place.")
+        return dest
+
+    @classmethod
+    def _in_a_folder(cls, text: str) -> Self:
+        path = text
+        if text.startswith("file:"):
+            if not (url := re.fullmatch(r"file:(?://(?:localhost)?)?(/(?!/).*)", text, re.DOTALL)):
+                raise UsageError(f"{text!r} names a host; write file:///path with three slashes.")
+            path = unquote(url[1])
+        path = "/" + os.path.abspath(os.path.expanduser(path)).lstrip("/")  # noqa: PTH100, PTH111 (links stay as given)
+        if path == "/" or re.search(_UNPRINTABLE, path):
+            raise UsageError(f"{text!r} cannot hold a run; choose a folder of its own, with a printable name.")
+        return cls("", "folder", path)
+
+    @classmethod
+    def _in_s3(cls, text: str) -> Self:
+        bucket, *rest = text.removeprefix("s3://").rstrip("/").split("/")
+        is_a_prefix = not any(segment in ("", ".", "..") or re.search(_UNPRINTABLE, segment) for segment in rest)
+        if not (re.fullmatch(r"[a-zA-Z0-9][\w.-]{1,254}", bucket, re.ASCII) and is_a_prefix):
+            # What stands before an @ may be a key.
+            shown = re.sub(r"//.*@", "//…@", text)
+            raise UsageError(
+                f"{shown!r} is not a place in S3; write s3://bucket/prefix, and give a host in AWS_ENDPOINT_URL."
+            )
+        return cls(bucket, "s3", "/".join(rest))
+
+    @classmethod
+    def _on_the_hub(cls, text: str) -> Self:
         browser = text.startswith(("https://", "http://", "huggingface.co/", "hf.co/"))
         path = unquote(urlsplit(text if "://" in text else f"//{text}").path) if browser else text.removeprefix("hf://")
         parts = (path.strip("/") if browser else path.rstrip("/")).split("/")
@@ -36,15 +75,30 @@ class Destination:
             rest = rest[1 if kind == "buckets" else 2 :]
         has_names = len(names) == 2 and _NAME.fullmatch(names[0]) and _NAME.fullmatch(names[1].replace(_SLOT, "x"))
         if not has_names or not all(map(storable, rest)):
-            raise UsageError(
-                f"{text!r} is not a destination; write user/repo, hf://user/repo/prefix or hf://buckets/user/name/prefix."
-            )
-        if ".ckptsync" in rest:
-            raise UsageError(f"{text!r} lies among ckptsync's own records; choose another prefix.")
-        return cls("/".join(names), kind == "buckets", "/".join(rest))
+            raise UsageError(f"{text!r} is not a destination; write {FORMS}")
+        return cls("/".join(names), "bucket" if kind == "buckets" else "repo", "/".join(rest))
 
     def __str__(self) -> str:
-        return f"hf://{'buckets/' if self.bucket else ''}{self.id}/{self.prefix}".rstrip("/")
+        if self.kind == "folder":
+            return self.prefix
+        scheme = {"repo": "hf://", "bucket": "hf://buckets/", "s3": "s3://"}[self.kind]
+        return f"{scheme}{self.id}/{self.prefix}".rstrip("/")
+
+    @property
+    def is_on_the_hub(self) -> bool:
+        return self.kind in ("repo", "bucket")
+
+    def is_same_place(self, other: "Destination") -> bool:
+        return self == other or (
+            self.kind == other.kind == "folder" and Path(self.prefix).resolve() == Path(other.prefix).resolve()
+        )
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether it is a folder, and that one or inside it. `folder` may have wildcards."""
+        if self.kind != "folder":
+            return False
+        ours, theirs = Path(self.prefix).resolve().parts, folder.resolve().parts
+        return len(ours) >= len(theirs) and all(a == b or fnmatchcase(a, b) for a, b in zip(ours, theirs, strict=False))
 
     def path(self, inside: str) -> str:
         return f"{self.prefix}/{inside}" if self.prefix else inside
@@ -87,6 +141,11 @@ class Destination:
             return "verified"
         plain = re.sub(r"[^\w.-]|\.(?=\.|$|lock$)", "-", self.prefix)
         return f"verified-{plain}" if len(plain.encode()) < 100 else f"verified-{fingerprint(self.prefix)}"
+
+
+def is_a_path(text: str) -> bool:
+    """Whether DEST names a folder. A bare `a/b` is a repo."""
+    return text.startswith(("/", "./", "../", "~/", "file:")) or text in (".", "..", "~")
 
 
 def storable(segment: str) -> bool:

@@ -26,6 +26,8 @@ class Rules(Record):
     health: Literal["hold", "warn", "off"] | None = None
     pack: bool | None = None
     changed_at: Time = 0
+    is_copied: bool | None = None
+    """They came with `copy`, and follow the original's until someone changes them here."""
 
     @property
     def holds(self) -> bool:
@@ -34,12 +36,12 @@ class Rules(Record):
 
 
 class Entry(Save):
-    """A checkpoint on the Hub or, once it has `removed_at`, its tombstone."""
+    """A stored checkpoint or, once it has `removed_at`, its tombstone."""
 
     folder: SafePath
     digest: Hash
     manifest_id: str | None = None
-    """The Hub's own hash of the manifest, so that one listing shows whether any manifest was changed."""
+    """The store's own hash of the manifest, so that one listing shows whether any manifest was changed."""
     files_hash: str | None = None
     """Its manifest's, since the digest does not cover all that a restore relies on."""
     status: Status = "pending"
@@ -61,7 +63,7 @@ class Entry(Save):
     accepted: bool = False
     """A person has accepted it, or it was good before its copy was damaged. Either way it is never suspect again."""
     damaged: bool = False
-    """It is pending because the Hub's copy cannot be restored."""
+    """It is pending because the stored copy cannot be restored."""
     probe: Probe | None = None
     libraries: tuple[str, ...] = ()
     """Its manifest's, for the card."""
@@ -72,7 +74,7 @@ class Entry(Save):
     rolled_back: bool = False
     """A rollback has marked it bad, so the run no longer waits for a good save to follow it."""
     bases_read_at: Time = 0
-    """When its bases were last read from the Hub, apart from their own checks."""
+    """When its bases were last read from the store, apart from their own checks."""
 
     @classmethod
     def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
@@ -100,6 +102,13 @@ class Entry(Save):
             resumable=has_optimizer and not verdict.scan.bad_state,
             checked_at=verdict.checked_at,
         )
+
+    def merged(self, later: Self) -> Self:
+        """Joins two records of one checkpoint. A removal wins, then the later verdict, and the later mark."""
+        entry = max((later, self), key=lambda e: (e.removed_at is not None, e.checked_at))
+        marked = max((later, self), key=lambda e: e.marked_at)
+        names = ["mark", "marked_at", "rolled_back", *["troubles", "accepted"] * (marked.marked_at > entry.checked_at)]
+        return entry.replace(**{name: getattr(marked, name) for name in names})
 
     def with_probe(self, probe: Probe | None) -> Self:
         """A later check on another text leaves the figure by which it is ranked."""
@@ -184,7 +193,7 @@ class Entry(Save):
 
 
 class Unsent(Entry):
-    """Stands for a checkpoint that is not on the Hub, so that the retention rules can be asked about it.
+    """Stands for a checkpoint that is not stored, so that the retention rules can be asked about it.
 
     The rules know a checkpoint by its `folder`. This one has none yet, and is given its stat hash there instead.
     """

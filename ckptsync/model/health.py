@@ -78,7 +78,7 @@ def without_a_comparison(found: Assessment, entry: Entry, unread: Entry) -> Asse
 
 
 def with_a_nodes(health: Health, of_a_node: Health) -> Health:
-    """A node's own backlog may lie between the Hub's last good checkpoint and this one."""
+    """A node's own backlog may lie between the store's last good checkpoint and this one."""
     is_further = health.outcome != "ruined" or (of_a_node.last_good or ()) > (health.last_good or ())
     if of_a_node.outcome == "ruined" and is_further:
         earlier = [trouble for trouble in health.troubles if not trouble.is_fresh]

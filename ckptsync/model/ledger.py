@@ -1,4 +1,4 @@
-"""The ledger: one run's record on the Hub. It sums up the manifests and verdicts, so that one read lists the run.
+"""The ledger: one run's stored record. It sums up the manifests and verdicts, so that one read lists the run.
 
 It is stored as a compressed base that is seldom written, and a small file of what has changed since. So a write costs
 the same however long the run is. A short run has no base, and its one file is the whole ledger.
@@ -142,16 +142,7 @@ class Ledger(Document):
         """Joins what two writers recorded without seeing each other, as happens in a bucket."""
         checkpoints = dict(self.checkpoints)
         for folder, theirs in later.checkpoints.items():
-            both = (theirs, checkpoints.get(folder, theirs))
-            entry = max(both, key=lambda e: (e.removed_at is not None, e.checked_at))
-            marked = max(both, key=lambda e: e.marked_at)
-            letting_go = (
-                {"troubles": marked.troubles, "accepted": marked.accepted}
-                if marked.marked_at > entry.checked_at
-                else {}
-            )
-            marks = {name: getattr(marked, name) for name in ("mark", "marked_at", "rolled_back")}
-            checkpoints[folder] = entry.replace(**marks, **letting_go)
+            checkpoints[folder] = checkpoints[folder].merged(theirs) if folder in checkpoints else theirs
         closed = dict(sorted([*self.closed_parts.items(), *later.closed_parts.items()], key=lambda item: item[1]))
         parts = sorted([*self.parts.values(), *later.parts.values()], key=lambda part: part.stored_at)
         attached = sorted([*self.attached.items(), *later.attached.items()], key=lambda item: item[1].written_at)
@@ -185,7 +176,7 @@ def decode_base(data: bytes, path: str) -> Ledger:
         packed = base64.b64decode(LedgerBase.decode(data, path).ledger)
         return Ledger.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED), path)
     except (ValueError, zlib.error) as error:
-        raise Damaged(f"{path} on the Hub is damaged; restore it from the repo's history.") from error
+        raise Damaged(f"The stored {path} is damaged; restore it from the repo's history.") from error
 
 
 def split(ledger: Ledger, base: Ledger | None) -> tuple[Ledger, Ledger | None]:

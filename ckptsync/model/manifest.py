@@ -18,7 +18,7 @@ MAX_FILES = 20_000
 """More would use up the Hub's limits on commits and requests."""
 
 PACK = ".pack"
-"""What a packed file's path ends with on the Hub, so that nothing takes it for the file itself."""
+"""What a packed file's path ends with, so that nothing takes it for the file itself."""
 
 _LIBRARIES = {
     "transformers": (r"config\.json", r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"),
@@ -58,6 +58,13 @@ class Base(Record):
         return self.file.objects(self.folder, self.name)
 
 
+class Placed(NamedTuple):
+    """Where an object was put in a folder or in S3. A file that still has this version has not been replaced."""
+
+    path: SafePath
+    version: str
+
+
 class Payload(Record):
     """One stored file: its size, and its hashes. They are those of the trainer's own bytes, packed or not."""
 
@@ -65,6 +72,7 @@ class Payload(Record):
     sha256: Hash
     git_blob: str | None = None
     xet_hash: Hash | None = None
+    placed: Placed | None = None
     pack: "Payload | None" = None
     """What is stored in its place."""
     base: Base | None = None
@@ -79,7 +87,7 @@ class Payload(Record):
 
     @property
     def stored(self) -> "Payload":
-        """The object that the Hub has for it."""
+        """The object that the store has for it."""
         return self.pack or self
 
     def stored_name(self, name: str) -> str:
@@ -182,7 +190,7 @@ class Save(Record):
     """Where in the source those of its files lay that were outside that folder."""
 
     packed_bytes: int | None = None
-    """If any of its files are packed: what it takes on the Hub, without its bases."""
+    """If any of its files are packed: what it takes in storage, without its bases."""
     bases: dict[str, int] | None = None
     """The folders that hold its bases, each with the bytes that it needs from there."""
 
@@ -240,8 +248,12 @@ class Manifest(Document, Save):
 
     @property
     def files_hash(self) -> str:
-        """Leaves out the times, which differ between two writers that publish one checkpoint to a bucket at once."""
-        return fingerprint([{path: payload.as_json() for path, payload in self.payloads.items()}, self.parts])[:16]
+        """Leaves out the times and versions, which differ between two writers that publish one checkpoint at once."""
+
+        def unplaced(fields: dict[str, Any]) -> dict[str, Any]:
+            return {k: unplaced(v) if isinstance(v, dict) else v for k, v in fields.items() if k != "placed"}
+
+        return fingerprint([{path: unplaced(file.as_json()) for path, file in self.payloads.items()}, self.parts])[:16]
 
 
 def role_by_name(path: str, paths: Collection[str]) -> FileRole | None:

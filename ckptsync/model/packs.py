@@ -35,9 +35,9 @@ def needs_new_bases(entry: Entry, ledger: Ledger) -> bool:
 
 
 def with_unread_bases(ledger: Ledger, now: float) -> list[Entry]:
-    """For each base that has not been read from the Hub for ten saves or a day, the newest checkpoint that needs it.
+    """For each base that has not been read from the store for ten saves or a day, the newest checkpoint that needs it.
 
-    A check unpacks differences against the base on the trainer's disk, and misses any rot in the Hub's.
+    A check unpacks differences against the base on the trainer's disk, and misses any rot in the store's.
     """
     users: dict[str, list[Entry]] = defaultdict(list)
     for entry in lines.newest_first(entry for entry in ledger.checkpoints.values() if entry.bases):
@@ -55,7 +55,7 @@ def with_unread_bases(ledger: Ledger, now: float) -> list[Entry]:
 
 
 def storage(entries: Iterable[Entry]) -> int:
-    """What these checkpoints take on the Hub, with the bases that have outlived their own."""
+    """What these checkpoints take in storage, with the bases that have outlived their own."""
     by_folder = {entry.folder: entry for entry in entries}
     needs = sorted((size, folder) for entry in by_folder.values() for folder, size in (entry.bases or {}).items())
     outlived = {folder: size for size, folder in needs if folder not in by_folder}

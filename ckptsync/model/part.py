@@ -61,8 +61,9 @@ class PartManifest(Document):
     forward: Forward | None = None
     """Over all that the node sees. Whether that was enough is known only once every part is there."""
     by_loader: bool = False
+    was_searched: bool = False
     ruin: Health | None = None
-    """The trouble that the node found beside its own earlier parts, which the Hub has not seen."""
+    """The trouble that the node found beside its own earlier parts, which the store has not seen."""
 
 
 class Score(Record):

@@ -39,7 +39,7 @@ def fingerprint(value: object) -> str:
 
 
 class Damaged(BadCheckpoint):
-    """Something on the Hub is missing, or is not what was stored."""
+    """Something stored is missing, or is not what was stored."""
 
 
 class Record(BaseModel):
@@ -91,5 +91,5 @@ class Document(Record):
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(
-                f"{path} on the Hub is damaged", "restore it from the repo's history, or push it again"
+                f"The stored {path} is damaged", "restore it from a backup or the repo's history, or push it again"
             ) from error

@@ -100,6 +100,12 @@ def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
 def _replaced(entries: Sequence[Entry]) -> dict[str, str]:
     """By folder, those that are the same save as a good checkpoint which has more to it."""
     replaced = {e.replaces: "replaced by a copy with more files" for e in entries if e.good and e.replaces}
+    # Two writers may list one save at once. Only the folder decides, so that they cannot remove each other's.
+    firsts: dict[tuple[str, str, int | None], Entry] = {}
+    for entry in sorted((e for e in entries if e.digest), key=lambda e: e.folder):
+        first = firsts.setdefault((entry.line, entry.digest, entry.step), entry)
+        if first is not entry and first.good and first.status in (entry.status, "verified"):
+            replaced[entry.folder] = f"the same save as {first.folder}"
     named = sorted((e for e in entries if e.also_named and e.good and e.weights_id), key=lambda e: len(e.also_named))
     twins = {(name, e.weights_id, e.sources): e for e in named for name in e.also_named}
     for entry in entries if twins else ():

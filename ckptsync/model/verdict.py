@@ -17,7 +17,7 @@ Scanned = Literal["none", "some", "all"]
 
 
 class ReadBack(Record):
-    """How the Hub's copy was compared with what was sent."""
+    """How the stored copy was compared with what was sent."""
 
     method: Literal["full", "sampled"]
     bytes: int

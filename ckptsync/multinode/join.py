@@ -1,11 +1,12 @@
 """Makes a checkpoint of its parts by server-side copy, and removes those that will never make one.
 
-Whoever finds them on the Hub does it.
+Whoever finds them in the store does it.
 """
 
 import contextlib
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from ckptsync.checks.scan import is_needed_for_merge, merge
 from ckptsync.config import tuning
@@ -33,12 +34,15 @@ from ckptsync.run.comparing import Backlog
 from ckptsync.run.download import BadCopy
 from ckptsync.run.readback import Proof
 from ckptsync.run.verdicts import Findings, options_id
-from ckptsync.store.hub import Change, Store
+from ckptsync.store.backend import WritableBackend
+from ckptsync.store.failures import Missing
+from ckptsync.store.journal import Change, Claim
+from ckptsync.store.store import Store
 from ckptsync.util import scratch
 
 
 def unjoined(run: Run) -> list[Entry]:
-    """Returns an entry for each checkpoint that is on the Hub in full and only waits for its join, newest first."""
+    """Returns an entry for each checkpoint that is stored in full and only waits for its join, newest first."""
     entries: list[Entry] = []
     for parts in complete_saves(run.ledger):
         try:
@@ -86,6 +90,10 @@ def _join(
 ) -> None:
     manifests, save = _manifests(run, parts), combined(parts)
     payloads, origins = union(parts, manifests)
+    claim = None
+    if run.backend.needs_paths and not upload.find_twin(run.ledger, save, digest(payloads)):
+        claim, payloads = _gathered(run, save, payloads, origins)
+        origins = {path: f"{claim.folder}/{path}" for path in payloads}
     read_back = _read_back(run, task, save.name, manifests, {origins[path]: p for path, p in payloads.items()})
     contents = {path: run.store.carry(origins[path], payload) for path, payload in payloads.items()}
     forward = forward_pass(parts, manifests)
@@ -101,8 +109,10 @@ def _join(
         if twin := upload.find_twin(ledger, save, digest(payloads)):
             twin = twin.replace(stat_hashes=(*twin.stat_hashes, *save.stat_hashes))
             return Change(removal.title, ledger.with_entries(twin), remove=removal.remove)
-        manifest = upload.new_manifest(run, ledger, save, payloads, roles_in(manifests))
-        manifest = manifest.replace(parts=tuple(part.held for part in manifests))
+        folder = claim.folder if claim and claim.folder not in ledger.checkpoints else None
+        manifest = upload.new_manifest(run, ledger, save, payloads, roles_in(manifests), folder)
+        was_searched = all(part.was_searched for part in manifests) or None
+        manifest = manifest.replace(parts=tuple(part.held for part in manifests), was_searched=was_searched)
         change = upload.listing(run, ledger, manifest, contents, starts)
         entry = change.ledger.checkpoints[manifest.folder]
         entry = entry.replace(checked_with=options if forward and not forward.retry else None)
@@ -111,6 +121,29 @@ def _join(
         )
 
     run.update(edit)
+
+
+def _gathered(
+    run: Run, save: Save, payloads: Mapping[str, Payload], origins: Mapping[str, str]
+) -> tuple[Claim, dict[str, Payload]]:
+    """Copies the parts' files into the checkpoint's folder. Any other joiner puts the same bytes in the same one."""
+    backend, folder = run.backend, upload.free_folder(run, run.ledger, save, digest(payloads))
+    assert isinstance(backend, WritableBackend)
+    claim = run.journal.claim(
+        folder, {p.stored_name(name): p.stored.bytes for name, p in payloads.items()}, shared=True
+    )
+
+    def copy(name: str, payload: Payload) -> Payload:
+        try:
+            stored = backend.copy(
+                payload.stored_name(origins[name]), payload.stored, payload.stored_name(f"{folder}/{name}")
+            )
+        except Missing:
+            raise BadCopy(save.name, name) from None
+        return payload.replace(pack=stored) if payload.pack else stored
+
+    with ThreadPoolExecutor(4) as pool:
+        return claim, dict(zip(payloads, pool.map(copy, payloads, payloads.values()), strict=True))
 
 
 def _verdict(
@@ -138,15 +171,15 @@ def _manifests(run: Run, parts: Sequence[Part]) -> list[PartManifest]:
 def _read_back(
     run: Run, task: Task, name: str, manifests: Sequence[PartManifest], staged: Mapping[str, Payload]
 ) -> ReadBack:
-    """Reads the files that their own nodes had not proved. `staged` has every file, by its path on the Hub."""
+    """Reads the files that their own nodes had not proved. `staged` has every file, by its stored path."""
     proof = Proof(run, task, name, None)
     for manifest in manifests:
         for path in manifest.proved:
             proof.accept(manifest.payloads[path], sampled=manifest.sampled)
     # A base may have been found damaged since a node relied on it.
-    unproved = {path.removeprefix(f"{PARTS}/"): p for path, p in staged.items() if p.base or not proof.has(p)}
-    if bad := proof.finish(PARTS, unproved):
-        raise BadCopy(name, bad[0])
+    unproved = {path: payload for path, payload in staged.items() if payload.base or not proof.has(payload)}
+    if bad := proof.finish("", unproved):
+        raise BadCopy(name, bad[0].removeprefix(f"{PARTS}/"))
     return proof.record
 
 
@@ -173,10 +206,10 @@ def remove_stale(run: Run) -> None:
     """Unlists them. The prune that follows frees their storage."""
 
     def edit(ledger: Ledger) -> Change | None:
-        doomed = stale(ledger, run.store.client.now())
+        doomed = stale(ledger, run.backend.now())
         return without(run.store, Change("Remove stale parts", ledger), doomed) if doomed else None
 
-    if stale(run.ledger, run.store.client.now()):
+    if stale(run.ledger, run.backend.now()):
         run.update(edit)
 
 
@@ -196,7 +229,7 @@ def _paths(store: Store, part: Part, manifest: PartManifest | None) -> dict[str,
         paths |= objects_of(part.folder, manifest.payloads)
     except Damaged:
         # Unlike a checkpoint's folder, this one holds nothing but ours.
-        for path, stored in store.list(part.folder).items():
+        for path, stored in store.backend.list(part.folder).items():
             paths[path] = Payload(bytes=stored.bytes, sha256=stored.sha256) if stored.sha256 else None
     return paths
 

@@ -1,4 +1,4 @@
-"""One node's part of a checkpoint, on its way to the Hub.
+"""One node's part of a checkpoint, on its way to the store.
 
 Nodes commit their parts in the order of their numbers. If all tried at once, each commit would refuse all others.
 """
@@ -27,7 +27,7 @@ from ckptsync.run.readback import Proof
 from ckptsync.run.verdicts import Findings, Subject
 from ckptsync.source.candidate import Files
 from ckptsync.source.spool import Spool
-from ckptsync.store.hub import Change
+from ckptsync.store.journal import Change
 
 _MOST_TURNS = 8
 """So many nodes that show no sign of life are waited for."""
@@ -72,12 +72,15 @@ class PartPipeline(Pipeline):
             sent_all=sent_all,
             backlog=tuple(other.name for other in self._backlog[:MAX_BACKLOG]),
         )
+        self._sender.folder = self._part.folder
 
     def publish(self, *, repair: bool) -> str:
         run, part, payloads, proof = self._run, self._part, self._payloads, self._proof
-        proof.read_unpublished(payloads)
+        if not run.backend.needs_paths:
+            # Elsewhere the join makes new objects, and it is those that must be read.
+            proof.read_unpublished(payloads)
         manifest = self._manifest(payloads, proof, self._checks.result())
-        attachments = Attachments(run, self.task, self._notes)
+        attachments = Attachments.of_the_source(run, self.task, self._notes)
         put = upload.placed(part.folder, payloads, self.contents())
         put[part.manifest_path] = manifest.encode()
 
@@ -124,6 +127,7 @@ class PartPipeline(Pipeline):
             sampled=proof.record.method == "sampled",
             scan=findings.scan,
             forward=findings.forward,
+            was_searched=not self._run.settings.allow_secrets,
             by_loader=bool(self._run.settings.loader),
             ruin=self._ruin(findings.scan.summary),
         )
@@ -158,7 +162,7 @@ def nodes_ahead(node: int, nodes: int, stored: Sequence[int]) -> int:
 
 
 def wait_for_turn(run: Run, task: Task, part: Part) -> None:
-    """Returns once no node is ahead, or those ahead have let their turns pass. A bucket has no commits.
+    """Returns once no node is ahead, or those ahead have let their turns pass. Only a repo has commits.
 
     Raises `Cancelled` for a share of a disk that turns out not to be shared. The next job then sends all at once.
     """
@@ -166,7 +170,7 @@ def wait_for_turn(run: Run, task: Task, part: Part) -> None:
     first: int | None = None
     stored: list[int] = []
     most = _MOST_TURNS * random.uniform(1, 2)
-    while not (run.dest.bucket or task.hurry.is_set() or part.nodes == 1):
+    while not (run.dest.kind != "repo" or task.hurry.is_set() or part.nodes == 1):
         others = [other for other in run.refresh().parts.values() if is_namesake(other, part)]
         before, stored, now = stored, [other.node for other in others], time.monotonic()
         first, moved_at = len(stored) if first is None else first, now if stored != before else moved_at
@@ -178,4 +182,4 @@ def wait_for_turn(run: Run, task: Task, part: Part) -> None:
         if left <= 0:
             return
         pace = (moved_at - began_at) / (len(stored) - first) if len(stored) > first else 0.25
-        run.store.client.sleep(min(left, max(0.15, 0.5 * ahead * min(pace, 2))), task.cancel)
+        task.sleep(min(left, max(0.15, 0.5 * ahead * min(pace, 2))))

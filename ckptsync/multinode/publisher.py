@@ -29,7 +29,7 @@ class JoiningPublisher(Publisher):
     """Sends complete checkpoints, and finishes or clears away the parts that nodes have left in the run."""
 
     def needs_tidy(self, ledger: Ledger) -> bool:
-        has_leftovers = parts.complete_saves(ledger) or join.stale(ledger, self.run.store.client.now())
+        has_leftovers = parts.complete_saves(ledger) or join.stale(ledger, self.run.backend.now())
         return bool(has_leftovers) or super().needs_tidy(ledger)
 
     def tidy(self, task: Task, situation: Situation) -> None:
@@ -101,7 +101,7 @@ class PartPublisher(JoiningPublisher):
                 return False
             if time.monotonic() > deadline:
                 return True
-            self.run.store.client.sleep(1, task.cancel)
+            task.sleep(1)
             self.run.refresh()
 
     def _join_and_prune(self, task: Task) -> None:

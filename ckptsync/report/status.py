@@ -42,7 +42,7 @@ class RunStatus:
     dest: str
     source: str | None = None
     mode: Literal["watch", "wrapper", "push", "hub"] = "watch"
-    """Who wrote it. `hub` means that nothing on this machine serves the run, and the Hub was asked."""
+    """Who wrote it. `hub` means that nothing on this machine serves the run, and the store was asked."""
     process: Literal["running", "stopped", "dead"] = "running"
     view: SourceView | None = None
     problems: list[Problem] = field(default_factory=lambda: [Problem("empty")])
@@ -59,9 +59,9 @@ class RunStatus:
     discovery: dict[str, Any] = field(default_factory=dict)
     """The settings with which the source was looked at."""
     sample_hashes: list[str] = field(default_factory=list)
-    """Of the newest checkpoints on the Hub. They tell a copy that was fetched from a later save."""
+    """Of the newest checkpoints in the store. They tell a copy that was fetched from a later save."""
     read_at: float = 0
-    """When the Hub was last asked."""
+    """When the store was last asked."""
     waiting: list[dict[str, str]] = field(default_factory=list)
     behind_after: float = 3600
     transfer: dict[str, Any] | None = None

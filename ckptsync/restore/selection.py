@@ -33,16 +33,21 @@ class IsParent(UsageError):
 
 def check_is_empty(run: Run) -> None:
     """For a run whose ledger lists nothing. Raises unless the Hub really has nothing there."""
-    if not run.store.exists:
-        run.store.check_visible()
-    elif not (run.ledger.checkpoints or run.ledger.parts) and (runs := run.store.runs_below()):
+    run.backend.check_visible()
+    if run.backend.exists and not (run.ledger.checkpoints or run.ledger.parts) and (runs := run.journal.runs_below()):
         raise IsParent(run.dest, runs)
+
+
+def check_is_apart(run: Run, folder: Path) -> None:
+    """For a folder that checkpoints are fetched into, from which other files may be moved away."""
+    if run.dest.lies_in(folder):
+        raise UsageError(f"{run.dest} lies inside {folder}, where it would be taken for local saves; keep them apart.")
 
 
 def notes_on(run: Run) -> list[str]:
     """A push that forgot `{name}` makes a sweep's parent a run, which then no longer stands for the others."""
     note = f"{run.dest} is a run itself, so it does not cover the runs below it; '{run.dest}/{{name}}' does"
-    return [note] if run.store.is_known_parent() else []
+    return [note] if run.journal.is_known_parent() else []
 
 
 def one_run(settings: Settings, *, sets_rules: bool = False) -> Run:
@@ -73,9 +78,8 @@ def _stored_runs(sweep: Settings) -> list[Destination]:
         return [run.dest for run in sweeps.expanded([sweep])]
     run = Run(sweep.model_copy(update={"dest": parent}))
     run.refresh()
-    if not run.store.exists:
-        run.store.check_visible()
-    return [dest for dest in (run.store.runs_below() if run.store.exists else ()) if sweep.dest.covers(dest)]
+    run.backend.check_visible()
+    return [dest for dest in (run.journal.runs_below() if run.backend.exists else ()) if sweep.dest.covers(dest)]
 
 
 def join_parts(run: Run, task: Task) -> list[str]:
@@ -106,23 +110,25 @@ def listed(run: Run) -> list[Entry]:
 
 def _foreign_weights(run: Run) -> BadCheckpoint | None:
     """Exit 3 lets a job start from scratch, so it is not given for a place where another tool has put some."""
-    is_unused = run.store.exists and not (
-        run.ledger.checkpoints or run.ledger.closed_parts or run.store.was_interrupted
+    is_unused = run.backend.exists and not (
+        run.ledger.checkpoints or run.ledger.closed_parts or run.journal.was_interrupted
     )
-    files = {p: file for p, file in (run.store.list("") if is_unused else {}).items() if not p.startswith(".ckptsync/")}
+    files = {
+        p: file for p, file in (run.backend.list("") if is_unused else {}).items() if not p.startswith(".ckptsync/")
+    }
     large = (path for path, file in files.items() if file.bytes > _LARGE and names.could_be_weights(path))
     # Some publish each checkpoint as a branch.
-    refs = run.store.other_refs() if is_unused and not run.dest.prefix else ()
+    refs = run.journal.other_refs() if is_unused and not run.dest.prefix else ()
     if not (path := next(iter([*filter(names.is_weights, files), *large, *refs]), None)):
         return None
     return BadCheckpoint(
         f"{run.dest} may hold weights that ckptsync did not store, such as in {path}",
-        "fetch them with `hf download`, or give DEST a prefix of its own for a new run",
+        "take them from there yourself, or give DEST a place of its own for a new run",
     )
 
 
 def none_in(run: Run) -> NoCheckpoint:
-    if not run.store.exists:
+    if not run.backend.exists:
         return NoCheckpoint(f"{run.dest} does not exist, so it holds no checkpoint; check its spelling.")
     return NoCheckpoint(f"{run.dest} holds no checkpoint; send one with `ckptsync push`.")
 
@@ -184,7 +190,7 @@ class Choice:
 
         `among` returns the checkpoints to choose from, by default those that are listed.
         """
-        run.store.transfers.warm_up()
+        run.backend.transfers.warm_up()
         run.refresh()
         notes = join_parts(run, task)
         passed_over: dict[str, str] = {}

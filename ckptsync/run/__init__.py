@@ -1,4 +1,4 @@
-"""One run on the Hub: reading its ledger, the edits that change it, and the checks that an edit rests on."""
+"""One stored run: reading its ledger, the edits that change it, and the checks that an edit rests on."""
 
 from ckptsync.run.run import Run, Task
 

@@ -1,4 +1,4 @@
-"""Gathers the summaries that a checkpoint is compared with: from the Hub, or by scanning the checkpoints before it."""
+"""Gathers the summaries that a checkpoint is compared with: from the store, or by scanning those before it."""
 
 import bisect
 import contextlib
@@ -144,7 +144,7 @@ class Predecessors:
             chosen[middle.folder] = middle
 
     def _scannable(self, entries: list[Entry]) -> list[Entry]:
-        """Those that are on this disk, and the newest few that a node which died has left on the Hub."""
+        """Those that are on this disk, and the newest few that a node which died has left in the store."""
         if self._rules.guard:
             entries = [entry for entry in entries if not retention.diverged(entry, self._others, self._rules)]
         far = [e.folder for e in entries if e.digest and not self._backlog.files_of(e)]

@@ -11,8 +11,8 @@ from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Base, Payload, digest
 from ckptsync.model.record import Damaged
 from ckptsync.run.run import Run, Task
-from ckptsync.store.hub import Wanted
 from ckptsync.store.mover.receiving import bookmark_of
+from ckptsync.store.transfers import Wanted
 from ckptsync.util import text
 
 _BASES = ".ckptsync-bases"
@@ -21,13 +21,13 @@ _BASES_AT_ONCE = 2_000_000_000
 
 
 class BadCopy(Damaged):
-    """One file on the Hub is not what its manifest says."""
+    """One stored file is not what its manifest says."""
 
     def __init__(self, entry_name: str, path: str, sha256: str | None = None, base: Base | None = None) -> None:
-        """`sha256` is an object's, if the Hub lists it and its bytes are wrong. `base` is given if that is at fault."""
+        """`sha256` is an object's, if it is listed and its bytes are wrong. `base` is given if that is at fault."""
         self.path, self.sha256 = path, sha256
         what = f"{path}'s base {base.folder}/{base.name}" if base else path
-        self.reason = f"the Hub's copy of {what} is missing or differs from the manifest"
+        self.reason = f"the stored copy of {what} is missing or differs from the manifest"
         super().__init__(f"In {entry_name}, {self.reason}", "push it again from a machine that has it")
 
 
@@ -108,7 +108,7 @@ def _take_stock(folder: Path, payloads: Mapping[str, Payload]) -> tuple[dict[str
 def _fetch_to_disk(run: Run, task: Task, entry_name: str, folder: str, wanted: Mapping[str, Wanted]) -> str | None:
     """Returns a file that keeps arriving wrong, if there is one."""
     left, paths = dict(wanted), {name: file.to for name, file in wanted.items() if file.to}
-    # What was begun may be of another checkpoint, and that says nothing about the Hub's copy.
+    # What was begun may be of another checkpoint, and that says nothing about the stored copy.
     tries, total = 3 + any(path.exists() for path in paths.values()), sum(file.bytes for file in wanted.values())
     for path in paths.values():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -122,7 +122,7 @@ def _fetch_to_disk(run: Run, task: Task, entry_name: str, folder: str, wanted: M
 
     for _ in range(tries):
         if left:
-            run.store.hash(folder, dict(left), arrived, task.begin("fetching", entry_name, total))
+            run.backend.download(folder, dict(left), arrived, task.begin("fetching", entry_name, total))
     return next(iter(left), None)
 
 

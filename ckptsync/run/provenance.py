@@ -73,7 +73,7 @@ def _as_stored(run: Run, ledger: Ledger, start: Segment) -> Segment:
     if stored := ledger.segments.get(_key(start)):
         return stored
     # A cluster is often named after one of its hosts.
-    facts = {key: value for key, value in start.provenance.items() if key != "cluster" or not run.store.is_public()}
+    facts = {key: value for key, value in start.provenance.items() if key != "cluster" or not run.backend.is_public()}
     return start.replace(provenance=facts)
 
 

@@ -18,7 +18,8 @@ from ckptsync.run import auditing
 from ckptsync.run.download import BadCopy
 from ckptsync.run.readback import Proof
 from ckptsync.run.run import Run, Task
-from ckptsync.store.hub import Change, Store
+from ckptsync.store.journal import Change
+from ckptsync.store.store import Store
 from ckptsync.util import text
 
 _MOST_TO_AUDIT = 100
@@ -98,7 +99,7 @@ def unlisting(
 
 
 def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
-    """The plan, once the Hub has shown that what stays can be restored, and the ledger with any damage in it.
+    """The plan, once the store has shown that what stays can be restored, and the ledger with any damage in it.
 
     Nothing is removed from a line in which damage has just been found. Raises `NewerFormat`.
     """
@@ -164,7 +165,7 @@ def prove_bases(run: Run, task: Task, ledger: Ledger) -> bool:
 
 
 def read_bases(run: Run, task: Task, entries: Iterable[Entry], *, their_own_too: bool = False) -> bool:
-    """Reads from the Hub the bases that these need, and records any damage. Returns whether there was none."""
+    """Reads from the store the bases that these need, and records any damage. Returns whether there was none."""
     proof, is_sound = Proof(run, task, "a base", None), True
     for entry in entries:
         with contextlib.suppress(Damaged):
@@ -183,7 +184,7 @@ def read_bases(run: Run, task: Task, entries: Iterable[Entry], *, their_own_too:
 def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Pruned:
     """Removes what the rules do not keep, and frees its storage."""
     plans: list[_Removal] = []
-    reclaimed_before = run.store.reclaimed
+    reclaimed_before = run.journal.reclaimed
 
     def edit(ledger: Ledger) -> Change | None:
         plans.append(_removal(run.store, ledger))
@@ -205,8 +206,8 @@ def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Prune
         dry_run=dry_run,
         paths_removed=sum(entry.files for entry in doomed),
         bytes_removed=sum(entry.stored_bytes for entry in doomed),
-        bytes_reclaimed=run.store.reclaimed - reclaimed_before,
-        history_kept=run.store.why_history_stays(run.rules) if doomed else None,
+        bytes_reclaimed=run.journal.reclaimed - reclaimed_before,
+        history_kept=run.journal.why_history_stays(run.rules) if doomed else None,
         notes=list(filter(None, [lines.note_on((d.entry for d in decisions if d.keep), run.rules)])),
     )
 

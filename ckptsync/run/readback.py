@@ -1,4 +1,4 @@
-"""Proof that the Hub holds the bytes that were sent."""
+"""Proof that the store holds the bytes that were sent."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from ckptsync.model.verdict import ReadBack, Verdict
 from ckptsync.run import download
 from ckptsync.run.run import Run, Task
 from ckptsync.source.bases import Bases
-from ckptsync.store.hub import Control, Wanted
+from ckptsync.store.transfers import Control, Wanted
 from ckptsync.util import cores, scratch, state
 from ckptsync.util.threads import in_background
 
@@ -34,7 +34,7 @@ class Proof:
     def __init__(self, run: Run, task: Task, name: str, local: Path | None, bases: Bases | None = None) -> None:
         self._run, self._task, self._name, self._bases = run, task, name, bases
         self._local = local if run.settings.read_back == "sampled" else None
-        self._proved: set[tuple[str | None, ...]] = set()
+        self._proved: set[tuple[object, ...]] = set()
         self._bytes = 0
         self._sampled = self._was_refused = False
         self._inherited_from: Entry | None = None
@@ -68,7 +68,7 @@ class Proof:
                     self.accept(payload)
 
     def read_early(self, name: str, payload: Payload) -> None:
-        """Reads an upload back by its Xet hash while the next goes up. If the Hub refuses, `finish` does it."""
+        """Reads an upload back while the next goes up. If that is refused, `finish` does it."""
         if payload.bytes >= _WORTH_OVERLAPPING:
             self._early_reads.append(self._early_reader.submit(self._read_early, name, payload))
 
@@ -93,10 +93,10 @@ class Proof:
         return [name for name, payload in payloads.items() if not self.has(payload)]
 
     def _read_early(self, name: str, payload: Payload) -> None:
-        if payload.pack:
-            # Unpacking would take the cores from the packing of the next file. Once that is over, all go at once.
+        # It would take the cores from the next file's packing or, off the Hub, its hashing. Then all go at once.
+        if needs_a_core := payload.pack or payload.placed:
             cores.wait_for_a_free_one(self._is_due, self._task.cancel, self._task.hurry)
-        if not (payload.pack and self._is_due.is_set()):
+        if not (needs_a_core and self._is_due.is_set()):
             self._try_unpublished({name: payload})
 
     def _try_unpublished(self, payloads: Mapping[str, Payload]) -> None:
@@ -126,7 +126,7 @@ class Proof:
         self._sampled = self._sampled or bool(self._local)
 
     def _sound_bases(self) -> set[str]:
-        """A local base stands for the Hub's only while a good checkpoint has it, so never after damage was found."""
+        """A local base stands for the store's only while a good checkpoint has it, so never after damage was found."""
         sound: set[str] = set()
         for giver in packs.givers(self._run.ledger):
             with contextlib.suppress(Damaged):
@@ -134,7 +134,7 @@ class Proof:
         return sound
 
     def _read(self, folder: str | None, wanted: Mapping[str, Wanted], *, bases_are_local: bool) -> None:
-        # A local base that has changed would give the right file, from a pack that is of no use with the Hub's base.
+        # A local base that has changed would give the right file, from a pack that is of no use with the store's base.
         bases = {w.base: w.payload.base.file for w in wanted.values() if bases_are_local and w.base and w.payload.base}
         changed = in_background(lambda: {path for path, file in bases.items() if not download.matches(path, file)})
         matched = []
@@ -150,7 +150,7 @@ class Proof:
                 control = (
                     self._task.begin("reading back", self._name, total) if is_published else Control(self._task.hurry)
                 )
-                self._run.store.hash(folder, wanted, arrived, control)
+                self._run.backend.download(folder, wanted, arrived, control)
         finally:
             for file in matched:
                 if not (file.base and file.base in changed.result()):
@@ -177,5 +177,7 @@ class Proof:
         return digest.hexdigest()
 
 
-def _key(payload: Payload) -> tuple[str | None, ...]:
-    return payload.sha256, payload.stored.xet_hash, payload.base.file.stored.xet_hash if payload.base else None
+def _key(payload: Payload) -> tuple[object, ...]:
+    """Names the objects. On the Hub equal bytes are one object, and elsewhere each path has its own."""
+    objects = [payload.stored, *([payload.base.file.stored] if payload.base else [])]
+    return payload.sha256, *((stored.xet_hash, stored.placed) for stored in objects)

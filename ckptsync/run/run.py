@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -23,7 +24,10 @@ from ckptsync.run import events, rules
 from ckptsync.run.events import Event, Judged, Removed
 from ckptsync.run.passes import Passes
 from ckptsync.store import hub
-from ckptsync.store.hub import Change, Control, Edit, Movers
+from ckptsync.store.journal import Change, Edit
+from ckptsync.store.movers import Movers
+from ckptsync.store.opening import open_store
+from ckptsync.store.transfers import Control
 from ckptsync.util import secrets
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
@@ -42,6 +46,11 @@ class Task:
     def stop(self) -> None:
         self.cancel.set()
         self.hurry.set()
+
+    def sleep(self, seconds: float) -> None:
+        """Raises `Cancelled` as soon as the job is."""
+        if self.cancel.wait(seconds):
+            raise Cancelled
 
     def begin(self, action: Action, name: str, total: int = 0) -> Control:
         """Shows that a step has begun, and returns the control for its transfer."""
@@ -68,8 +77,9 @@ class Run:
         self.log = log.bind(run=str(self.dest))
         self._closed = threading.Event()
         self.movers = movers or Movers(settings.memory_cap, settings.max_rate)
-        self.store = hub.open_store(self.dest, self.movers, self._closed)
-        self.store.root_card = functools.partial(card.of_root, self.dest.id)
+        self.store, self.journal = open_store(settings, self.movers, self._closed)
+        self.backend = self.store.backend
+        self.journal.root_card = functools.partial(card.of_root, self.dest.id)
         self._ledger, self.read_at = Ledger(), 0.0
         self._turns, self.passes = Limit(1), Passes()
         # Flags are written once. If they were written with every change, a daemon would undo a person's later ones.
@@ -95,7 +105,7 @@ class Run:
     def refresh(self) -> Ledger:
         """Reads the ledger again."""
         with self._turn():
-            self._see(self.store.read())
+            self._see(self.journal.read())
         rules.check(self.rules)
         return self.ledger
 
@@ -116,10 +126,10 @@ class Run:
                 return None
             self._edited |= _edited_folders(stored, change)
             change = self._sparing_bases(change)
-            return change if self.dest.bucket else self._with_card(change)
+            return self._with_card(change) if self.dest.kind == "repo" else change
 
         with self._turn():
-            self.store.update(with_flags_and_card, self._see, tidy=tidy)
+            self.journal.update(with_flags_and_card, self._see, tidy=tidy)
             self._flags_are_stored = self._flags_are_stored or bool(self._ledger.checkpoints)
             return self._ledger
 
@@ -159,7 +169,7 @@ class Run:
         news = events.between(str(self.dest), self._ledger, ledger := upgraded(ledger), self._edited)
         self._ledger, self.read_at = ledger, time.time()
         for event in news:
-            history_kept = self.store.why_history_stays(self.rules) if isinstance(event, Removed) else None
+            history_kept = self.journal.why_history_stays(self.rules) if isinstance(event, Removed) else None
             self._unannounced.append((event, history_kept))
         # A good verdict waits for the end of the write, so that whoever acts on it finds the verified branch in place.
         # A ledger with no news means that the write has ended, or has failed and begins again.
@@ -177,10 +187,11 @@ class Run:
             return ledger
         changed = rules.with_flags(ledger, self.settings)
         # The stored ones too, as an earlier release did not search them.
-        labels = dict(itertools.starmap(_without_secrets, (ledger.labels | self.settings.label).items()))
+        labels = dict(itertools.starmap(without_secrets, (ledger.labels | self.settings.label).items()))
         if (changed, labels) == (ledger.rules, ledger.labels):
             return ledger
-        return ledger.replace(rules=changed.replace(changed_at=time.time()), labels=labels)
+        is_copied = changed.is_copied if changed == ledger.rules else None
+        return ledger.replace(rules=changed.replace(changed_at=time.time(), is_copied=is_copied), labels=labels)
 
     def _sparing_bases(self, change: Change) -> Change:
         """An edit removes all that a checkpoint needed. Only here is it decided which of that others still need."""
@@ -193,13 +204,11 @@ class Run:
         files = card.render(self.dest, change.ledger)
         there = {
             path: stored
-            for path, stored in self.store.stat_as_read(files).items()
-            if not self.store.is_root_card(stored)
+            for path, stored in self.journal.stat_as_read(files).items()
+            if not self.journal.is_root_card(stored)
         }
         # Anyone else's file at either path, an edited card included, stays as it is.
-        foreign = {
-            p for p, stored in there.items() if not (ours := change.ledger.card.get(p)) or not stored.is_copy_of(ours)
-        }
+        foreign = there.keys() - self.store.holding(change.ledger.card, there)
         if "README.md" in foreign or "README.md" in change.put:
             return change
         files = {path: data for path, data in files.items() if path not in foreign}
@@ -207,11 +216,21 @@ class Run:
         return dataclasses.replace(change, ledger=change.ledger.replace(card=hashes), put={**change.put, **files})
 
 
+def own_secrets() -> dict[str, str]:
+    """The token and the keys that this process has, each with its kind. Those of other stores have no telling form."""
+    keys = {os.environ.get(name): "an S3 key" for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")}
+    # A short one, such as a test server's, may well be an ordinary word.
+    known = {key: kind for key, kind in keys.items() if key and len(key) >= 16}
+    return known | ({token: "a Hub token"} if (token := hub.current_token()) and len(token) >= 7 else {})
+
+
 @functools.lru_cache(maxsize=256)
-def _without_secrets(key: str, value: str) -> tuple[str, str]:
+def without_secrets(key: str, value: str) -> tuple[str, str]:
     """A label's key can be what shows its value to be a password."""
-    token, before = hub.current_token() or "\0", f"{key}={value}"
-    if (after := secrets.redacted(before.replace(token, "<secret>"))) == before:
+    before = after = f"{key}={value}"
+    for secret in own_secrets():
+        after = after.replace(secret, "<secret>")
+    if (after := secrets.redacted(after)) == before:
         return key, value
     log.warning("left a secret out of a label", label=(key := secrets.redacted(key)))
     return key, after.removeprefix(f"{key}=")

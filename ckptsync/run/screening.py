@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from ckptsync.errors import BadCheckpoint
-from ckptsync.run.run import Run
+from ckptsync.run.run import Run, own_secrets
 from ckptsync.source import secrets
 from ckptsync.source.candidate import Candidate, Files
 from ckptsync.source.notes import Notes
-from ckptsync.store import hub
 from ckptsync.util.secrets import redacted
 
 
@@ -26,11 +25,13 @@ def what_may_leave(run: Run, candidate: Candidate, files: Files, notes: Notes) -
 
 def forbidden_in(run: Run, path: Path, name: str) -> str | None:
     """The kind of secret in the file, unless there is none or it may go. `name` is the file's in the run."""
-    secret = secrets.secret_in(path, name, hub.current_token())
-    if secret and run.settings.allow_secrets:
-        # It is asked each time, since someone may make a repo public in the middle of a run.
-        return secret if (run.store.is_public() if run.store.exists else run.settings.public) else None
-    return secret
+    secret = secrets.secret_in(path, name, own_secrets())
+    return None if secret and allows_secrets(run) else secret
+
+
+def allows_secrets(run: Run) -> bool:
+    """It is asked each time, since someone may make a repo public in the middle of a run."""
+    return run.settings.allow_secrets and not (run.backend.is_public() if run.backend.exists else run.settings.public)
 
 
 def left_out(name: str, secret: str) -> str:

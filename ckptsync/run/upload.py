@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import secrets
+from collections.abc import Collection, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ckptsync.formats import Torn
 from ckptsync.model import lines, packs
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import MAX_LISTED, UNPACK_SCRIPT, Ledger, Segment
-from ckptsync.model.manifest import Base, FileRole, Manifest, Payload, Save, bases_of, carried, digest, totals
+from ckptsync.model.manifest import PACK, Base, FileRole, Manifest, Payload, Save, bases_of, carried, digest, totals
 from ckptsync.model.record import Damaged
 from ckptsync.packing.layout import Layout, layouts
 from ckptsync.run import download, provenance
@@ -20,22 +21,29 @@ from ckptsync.source.candidate import Files
 from ckptsync.source.discover import names
 from ckptsync.source.discover.found import FileStat
 from ckptsync.source.spool import Spool
-from ckptsync.store.hub import Change, Control, ToPack, Vanished
+from ckptsync.store.backend import Arrived, WritableBackend
+from ckptsync.store.failures import Missing, Vanished
+from ckptsync.store.journal import Change, Claim
+from ckptsync.store.transfers import Control, ToPack
 from ckptsync.util import text
 
-Arrived = Callable[[str, Payload], None]
+_WORTH_TAKING_OVER = 1_000_000
 
 
 class Sender:
     """Belongs to one checkpoint. With no `spool`, each of its packs stands alone."""
 
+    folder: str | None = None
+    """Where the backend `needs_paths`: the one that its files are sent to. It is chosen anew unless it is set."""
+
     def __init__(self, run: Run, save: Save, files: Files, spool: Spool | None = None) -> None:
         self._run, self._save, self._files, self._spool = run, save, files, spool
+        self._claims: list[Claim] = []
 
     def send(
         self, names: Collection[str], control: Control, arrived: Arrived, *, pack: bool, afresh: bool = False
     ) -> dict[str, Payload]:
-        """`afresh` relies on nothing that the Hub is thought to have, be it a chunk or a base."""
+        """`afresh` relies on nothing that the store is thought to have, be it a chunk or a base."""
         files: dict[str, Path | ToPack] = {name: self._files.folder / name for name in names}
         offered = self._offered() if pack and names and not afresh else {}
         bases: dict[str, Base] = {}
@@ -48,7 +56,15 @@ class Sender:
                 to_pack = self._recipes(names, [layout for _, layout in offered.values()])
                 bases |= {name: offered[file.base][0] for name, file in to_pack.items() if file.base}
                 files |= to_pack
-            sent = self._run.store.upload(files, control, lambda name, p: arrived(name, with_base(name, p)), afresh)
+            claim = self._claim(files, is_a_repair=afresh)
+            sent = self._taken_over(claim, [name for name, file in files.items() if isinstance(file, Path)])
+            sent |= self._run.backend.upload(
+                {name: file for name, file in files.items() if name not in sent},
+                claim.folder,
+                control,
+                lambda name, payload: arrived(name, with_base(name, payload)),
+                afresh=afresh,
+            )
         except (Error, OSError, Torn) as error:
             if self._spool and not all(self._spool.bases.path_of(base.file) for base, _ in offered.values()):
                 raise Vanished("A base left this disk while differences from it were sent; try again.") from error
@@ -80,8 +96,37 @@ class Sender:
         if not all(spool.bases.path_of(payloads[file]) for file in new):
             self._run.log.warning("kept no base", checkpoint=name, cause="the spool has no room; see --spool-max")
 
+    def _claim(self, files: Mapping[str, Path | ToPack], *, is_a_repair: bool) -> Claim:
+        """No upload writes over a listed file, since the trainer may change what it is reading."""
+        run, stats = self._run, self._files.stats
+        if not run.backend.needs_paths:
+            return Claim("")
+        sizes = {name + PACK * isinstance(file, ToPack): stats[name].size for name, file in files.items()}
+        if is_a_repair:
+            self._claims.append(run.journal.claim(staging_folder(), sizes))
+        else:
+            self.folder = self.folder or free_folder(run, run.ledger, self._save, secrets.token_hex(4))
+            self._claims.append(run.journal.claim(self.folder, sizes, self._save.stat_hashes[0]))
+        return self._claims[-1]
+
+    def _taken_over(self, claim: Claim, names: Collection[str]) -> dict[str, Payload]:
+        """The large files that an upload which was cut short had finished. The read-back proves them like any other."""
+        backend, stats = self._run.backend, self._files.stats
+        taken: dict[str, Payload] = {}
+        if not isinstance(backend, WritableBackend):
+            return taken
+        paths = {f"{folder}/{n}": n for folder in claim.earlier for n in names if stats[n].size > _WORTH_TAKING_OVER}
+        for path, stored in backend.stat(paths).items():
+            if (name := paths[path]) not in taken and stored.bytes == stats[name].size:
+                payload, target = self._files.hashed([name])[name], f"{claim.folder}/{name}"
+                with contextlib.suppress(Missing):
+                    taken[name] = (
+                        payload.replace(placed=stored.placed) if path == target else backend.copy(path, payload, target)
+                    )
+        return taken
+
     def _offered(self) -> dict[Path, tuple[Base, Layout]]:
-        """The bases that both this disk and the Hub have, unless it is time for new ones."""
+        """The bases that both this disk and the store have, unless it is time for new ones."""
         ledger, save, store = self._run.ledger, self._save, self._run.store
         giver = min(
             packs.givers(ledger),
@@ -111,7 +156,7 @@ class Sender:
         return layouts(self._files.folder, names, self._files.stats) if names else {}
 
     def _can_stream(self, *, is_a_repair: bool) -> bool:
-        if not (has_xet := self._run.store.transfers.has_xet("write")):
+        if not (has_xet := self._run.backend.transfers.can_stream()):
             if is_a_repair:
                 raise NeedsPerson(f"{self._save.name} is packed, so its repair needs Xet; unset HF_HUB_DISABLE_XET.")
             self._run.log.warning("not packed", checkpoint=self._save.name, cause="--pack needs Xet, which is off")
@@ -134,7 +179,7 @@ def new_manifest(
 ) -> Manifest:
     """Builds the manifest, by default for a folder that was never used."""
     identity = digest(payloads)
-    folder = folder or _free_folder(run, ledger, save, identity)
+    folder = folder or free_folder(run, ledger, save, identity)
     files, roles = dict(sorted(payloads.items())), {path: roles[path] for path in sorted(payloads) if path in roles}
     return Manifest(**save.save_fields() | totals(files), folder=folder, digest=identity, payloads=files, roles=roles)
 
@@ -144,7 +189,7 @@ def listing(
 ) -> Change:
     """The change that stores the files and the manifest. A new checkpoint is pending; a listed one keeps its status."""
     encoded, replaced = manifest.encode(), dict[str, Payload | None]()
-    entry = Entry.of(manifest, run.store.id_of(encoded))
+    entry = Entry.of(manifest, run.backend.id_of(encoded))
     if listed := ledger.still_listed(entry):
         entry = listed.replace(manifest_id=entry.manifest_id, files_hash=entry.files_hash, **totals(manifest.payloads))
         # A file that is packed again may come out as other bytes, or no longer need its base.
@@ -165,7 +210,7 @@ def listing(
 def placed(
     folder: str, payloads: Mapping[str, Payload], contents: Mapping[str, Payload | bytes]
 ) -> dict[str, Payload | bytes]:
-    """Returns the contents by their paths on the Hub."""
+    """Returns the contents by their stored paths."""
     return {f"{folder}/{payloads[name].stored_name(name)}": content for name, content in contents.items()}
 
 
@@ -195,14 +240,30 @@ def repair_file(run: Run, task: Task, entry: Entry, name: str, file: Path) -> En
     return ledger.still_listed(entry)
 
 
-def _free_folder(run: Run, ledger: Ledger, save: Save, identity: str) -> str:
+def staging_folder() -> str:
+    """A new one for uploads that a change will copy to their paths."""
+    return f".ckptsync/incoming/{secrets.token_hex(8)}"
+
+
+def free_folder(run: Run, ledger: Ledger, save: Save, identity: str) -> str:
+    """One that was never used. Unless it is sure to be ours alone, its name ends with the start of `identity`."""
     if len(ledger.listed()) >= MAX_LISTED:
         limit = text.count(MAX_LISTED, "checkpoint")
         raise NeedsPerson(f"{run.dest} has reached the limit of {limit}; prune it, or go on under another prefix.")
-    base = names.stem(save.name.rpartition("/")[2]).lstrip(".").encode()[:200].decode(errors="ignore") or "checkpoint"
-    taken = {*ledger.checkpoints, "README.md", *(path.partition("/")[0] for path in ledger.attached)}
-    taken.update(folder for entry in ledger.listed() for folder in entry.bases or ())
-    if base not in taken and run.store.is_free(base):
-        return base
-    numbered = (f"{base}-{identity[:8]}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+    base = _plain_name(save)
+    return base if base not in _taken(ledger) and run.journal.is_free(base) else numbered_folder(ledger, save, identity)
+
+
+def numbered_folder(ledger: Ledger, save: Save, identity: str, but_not: Collection[str] = ()) -> str:
+    taken = _taken(ledger).union(but_not)
+    numbered = (f"{_plain_name(save)}-{identity[:8]}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
     return next(folder for folder in numbered if folder not in taken)
+
+
+def _plain_name(save: Save) -> str:
+    return names.stem(save.name.rpartition("/")[2]).lstrip(".").encode()[:200].decode(errors="ignore") or "checkpoint"
+
+
+def _taken(ledger: Ledger) -> set[str]:
+    taken = {*ledger.checkpoints, "README.md", *(path.partition("/")[0] for path in ledger.attached)}
+    return taken.union(folder for entry in ledger.listed() for folder in entry.bases or ())

@@ -21,8 +21,7 @@ from ckptsync.model.verdict import Forward, Health, ReadBack, Scan, Verdict, jud
 from ckptsync.run import auditing, download
 from ckptsync.run.comparing import NO_BACKLOG, Backlog, Predecessors
 from ckptsync.run.run import Run, Task
-from ckptsync.store.hub import Change
-from ckptsync.store.hub.store import Edit
+from ckptsync.store.journal import Change, Edit
 from ckptsync.util import cores, secrets
 from ckptsync.util.threads import in_background
 
@@ -177,7 +176,7 @@ def verdict_on(
 
 
 def download_and_check(run: Run, task: Task, entry: Entry, folder: Path, backlog: Backlog = NO_BACKLOG) -> Verdict:
-    """Runs all the checks on the Hub's own bytes, which are left in `folder`. The download is the read-back."""
+    """Runs all the checks on the stored bytes, which are left in `folder`. The download is the read-back."""
     payloads = run.store.manifest(entry).payloads
     if bad := auditing.bad_copy(run.store, entry):
         raise bad

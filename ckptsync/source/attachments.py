@@ -15,7 +15,7 @@ class Attached(NamedTuple):
     """What the globs of --attach have matched."""
 
     files: dict[str, Path]
-    """By the path that each gets on the Hub: its own inside the source, or else its bare name."""
+    """By the path that each is stored at: its own inside the source, or else its bare name."""
     notes: list[str]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from ckptsync.errors import BadCheckpoint
@@ -13,17 +14,19 @@ _VOCABULARY = re.compile(r"(tokenizer|tekken|.*vocab.*|merges|dict.*)\.(json|txt
 """Any word of a corpus can be in one of these, `password=admin` among them."""
 
 
-def secret_in(path: Path, name: str, own_token: str | None) -> str | None:
-    """The kind of secret in the file, or in the name that it would be stored under, if there is one."""
-    own = own_token.encode() if own_token and len(own_token) >= 7 else None
+def secret_in(path: Path, name: str, own: Mapping[str, str]) -> str | None:
+    """The kind of secret in the file, or in the name that it would be stored under, if there is one.
+
+    `own` has this process's secrets, each with its kind.
+    """
     is_vocabulary, is_code = _VOCABULARY.fullmatch(name.rpartition("/")[2]), name.endswith(".py")
     if found := next(secrets.by_form(name.encode(errors="replace")), None):
         return found.kind
     with File(path) as file:
         try:
             for text in texts(file, secrets.may_name_one):
-                if own and own in text:
-                    return "a Hub token"
+                if kind := next((kind for secret, kind in own.items() if secret.encode() in text), None):
+                    return kind
                 named = () if is_vocabulary else secrets.by_name(text, is_code=is_code)
                 if found := next(itertools.chain(secrets.by_form(text), named), None):
                     return found.kind

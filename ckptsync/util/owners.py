@@ -15,6 +15,10 @@ def new_name() -> str:
     return f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
 
 
+def is_mine(name: str) -> bool:
+    return name.startswith(f"{_machine()}-{os.getpid()}-")
+
+
 def has_died(name: str) -> bool:
     """True only if that is certain, which it never is for a process on another machine or in another container."""
     if not (match := re.search(rf"{_machine()}-(\d+)-\w+$", name)):

@@ -15,8 +15,9 @@ import pytest
 from support import CKPTSYNC, cli, contents, listed, pulled, push, save, start, tensors, until
 
 import ckptsync
-from ckptsync.store.hub.client import Client, Transient
-from ckptsync.store.hub.throttle import Throttle
+from ckptsync.store.failures import Transient
+from ckptsync.store.hub.client import Client
+from ckptsync.store.throttle import Throttle
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from ckptsync.util.limit import Limit
 from ckptsync.util.scratch import small_folder
 
 WORKER = Path(__file__).with_name("worker") / "__main__.py"
-SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+"
+SECRETS = r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_OIDC_\w+|CREDENTIALS_DIRECTORY|CKPTSYNC_\w+|AWS_\w+"
 LAUNCHER = r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ACCELERATE_USE_\w+|NOTIFY_SOCKET"
 """Inherited from torchrun, accelerate or systemd, these would make the worker act as part of the job."""
 
@@ -148,7 +148,7 @@ def _environment(inherited: Mapping[str, str], placement: Placement, scratch: Pa
         "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
         # With no server there, CUDA does without MPS. A client that is killed can take the trainer's server with it.
         "CUDA_MPS_PIPE_DIRECTORY": str(scratch / "no-mps"),
-        "HF_TOKEN_PATH": str(scratch / "no-token"),
+        **dict.fromkeys(("HF_TOKEN_PATH", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"), str(scratch / "no-token")),
         # transformers keeps a copy of each checkpoint's code here, and never removes one.
         "HF_MODULES_CACHE": str(scratch / "modules"),
         # Its loading threads would run ahead, and hold all converted weights in memory at once.

@@ -65,7 +65,7 @@ def _environment() -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not re.search("TOKEN|^CREDENTIALS_DIRECTORY$|^CKPTSYNC_", name)
+        if not re.search("TOKEN|^CREDENTIALS_DIRECTORY$|^CKPTSYNC_|^AWS_", name)
     }
     # NumPy's BLAS would start a thread for each core, and the scan has no use for them.
     return kept | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

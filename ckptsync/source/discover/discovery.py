@@ -45,7 +45,7 @@ def discover(settings: Settings, attached: Collection[Path], known: Known) -> Di
         checkpoints = _in_folder(listing, Gatherer(listing, kinds, settings, attached), kinds, settings.checkpoints)
     for found in checkpoints:
         if not all(map(storable, found.name.split("/"))):
-            found.problem = "the Hub cannot store its name; rename it, or --exclude it"
+            found.problem = "its name cannot be stored; rename it, or --exclude it"
     return Discovery(checkpoints, listing.notes, kinds.known, listing.logs)
 
 

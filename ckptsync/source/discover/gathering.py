@@ -137,7 +137,7 @@ class Gatherer:
             else:
                 found.files[path] = file
                 if not all(map(storable, path.split("/"))):
-                    found.problem = f"the Hub cannot store the name {path!r}; rename the file, or --exclude it"
+                    found.problem = f"the name {path!r} cannot be stored; rename the file, or --exclude it"
 
 
 def _stat(found: Found, entry: os.DirEntry[str]) -> FileStat | None:

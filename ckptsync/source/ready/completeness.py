@@ -219,7 +219,7 @@ def _check_plain_signs(found: Found) -> None:
         raise Incomplete(found.problem)
     if len(found.files) > MAX_FILES or any(file.size > _MAX_FILE_BYTES for file in found.files.values()):
         raise Incomplete(
-            f"the Hub takes at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew"
+            f"a checkpoint may have at most {MAX_FILES:,} files of 500 GB at once; --exclude some, or shard it anew"
         )
     path = found.base / found.basename if found.loose else found.base
     stem = path.parent / names.stem(path.name).removesuffix("-EMA")

@@ -1,11 +1,14 @@
 """What the Hub says about a token, and about what its account or an organization has."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
 from ckptsync.model.destination import Destination
-from ckptsync.store.hub.client import Client, Missing
+from ckptsync.store.failures import Missing
+from ckptsync.store.hub.client import Client
+from ckptsync.store.throttle import Throttle
 
 
 def token_of(whoami: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -33,10 +36,12 @@ def why_it_may_be_hidden(whoami: Mapping[str, Any], repo: str) -> str | None:
     return None if is_covered else "the token's scopes do not allow reading it"
 
 
-def places_of(client: Client, owner: str) -> list[Destination]:
-    """Its model repos and buckets, as far as the token may see them."""
+def places_of(owner: str | None) -> list[Destination]:
+    """Its model repos and buckets, as far as the token may see them. With no `owner`, the token's own."""
+    client = Client(owner or "your account", threading.Event(), Throttle())
+    owner = owner or str(client.json("GET", "/api/whoami-v2")["name"])
     repos = [Destination(row["id"]) for row in client.pages(f"/api/models?author={quote(owner)}")]
     try:
-        return repos + [Destination(row["id"], bucket=True) for row in client.pages(f"/api/buckets/{quote(owner)}")]
+        return repos + [Destination(row["id"], "bucket") for row in client.pages(f"/api/buckets/{quote(owner)}")]
     except Missing:
         return repos

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 
 from ckptsync.model.entry import Entry
 from ckptsync.model.record import fingerprint
+from ckptsync.store.failures import Missing
 from ckptsync.store.hub import attributes
-from ckptsync.store.hub.client import Missing
 from ckptsync.store.hub.git import FOLDER, Commit, Git
 from ckptsync.store.hub.head import Head
-from ckptsync.store.hub.store import Store
+from ckptsync.store.store import Store
 from ckptsync.util.log import log
 
 

@@ -7,28 +7,26 @@ import contextlib
 import functools
 import itertools
 import os
-import random
 import re
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
-import tenacity
 from huggingface_hub import constants
 
 from ckptsync.config import tuning
-from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull, Unreachable
+from ckptsync.errors import Cancelled, Error, NeedsPerson, QuotaFull
+from ckptsync.model.destination import Destination
+from ckptsync.store.failures import Conflict, Forbidden, Missing, Transient, Vanished
 from ckptsync.store.hub.login import current_token
-from ckptsync.store.hub.throttle import Throttle
+from ckptsync.store.retries import Retries
+from ckptsync.store.throttle import Throttle
 from ckptsync.util import text
-from ckptsync.util.log import log
-
-T = TypeVar("T")
 
 _INSIDE_A_BUCKET = r"/buckets/[^/]+/[^/]+/"
 """A bucket has no preconditions, so a 409 there means that its directory is being rebuilt."""
@@ -40,36 +38,12 @@ _BAD_PROXY = (
 )
 
 
-class Missing(Error):
-    """A 404. `code` says what is missing."""
-
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class Conflict(Unreachable):
-    """Someone else wrote first."""
-
-
 class Refused(Conflict):
     """A 409 or a 412, which is how the Hub says that someone else wrote first. `said` are its own words."""
 
     def __init__(self, message: str, said: str) -> None:
         super().__init__(message)
         self.said = said
-
-
-class Vanished(Unreachable):
-    """A commit names an object that was deleted after it was uploaded."""
-
-
-class Forbidden(NeedsPerson):
-    """A 403."""
-
-
-class Transient(Unreachable):
-    """Worth another try."""
 
 
 class Unanswered(Transient):
@@ -80,87 +54,28 @@ def endpoint() -> str:
     return constants.ENDPOINT.rstrip("/")
 
 
-def is_offline() -> bool:
-    return bool(constants.HF_HUB_OFFLINE)
+def is_offline(dest: Destination) -> bool:
+    """Whether it is out of reach on purpose. An offline cluster still has its folders and its own S3."""
+    return dest.is_on_the_hub and bool(constants.HF_HUB_OFFLINE)
 
 
-class Client:
+class Client(Retries):
     """Makes the requests of one run. Any thread may use it, and `cancel` ends them all."""
 
     def __init__(self, subject: str, cancel: threading.Event, throttle: Throttle) -> None:
-        self.subject, self._throttle = subject, throttle
-        self.cancel = cancel
-        self.retries = 0
+        super().__init__(subject, cancel)
+        self._throttle = throttle
         self._clock_offset = 0.0
 
     def now(self) -> float:
         """The time by the Hub's clock, which all writers share."""
         return time.time() + self._clock_offset
 
-    def sleep(self, seconds: float, cancel: threading.Event | None = None) -> None:
-        if (cancel or self.cancel).wait(seconds):
-            raise Cancelled
-
     def headers(self) -> dict[str, str]:
         token = current_token()
         if token and not re.fullmatch(r"[!-~]+", token):
             raise NeedsPerson("The Hub token holds a space or an odd character; set it again with `hf auth login`.")
         return {"User-Agent": "ckptsync"} | ({"Authorization": f"Bearer {token}"} if token else {})
-
-    def retrying(
-        self,
-        attempt: Callable[[], T],
-        on: type[Exception] | tuple[type[Exception], ...] = Transient,
-        cancel: threading.Event | None = None,
-        headway: Callable[[], int] = lambda: 0,
-    ) -> T:
-        """Calls `attempt` until it succeeds or patience runs out. A job's own `cancel` can end the pauses.
-
-        Patience runs from the first failure, and starts afresh whenever `headway` has grown since the last.
-        """
-        patience = tuning.seconds("patience")
-        failures, failing_since, furthest, began_at = 0, 0.0, -1, time.monotonic()
-
-        def asked_pause(state: tenacity.RetryCallState) -> float:
-            return getattr(state.outcome and state.outcome.exception(), "retry_after", 0)
-
-        def begin(_: tenacity.RetryCallState) -> None:
-            nonlocal began_at
-            began_at = time.monotonic()
-
-        def count(_: tenacity.RetryCallState) -> None:
-            nonlocal failures, failing_since, furthest
-            if headway() > furthest:
-                failures, failing_since, furthest = 0, time.monotonic(), headway()
-            failures += 1
-
-        def stop(state: tenacity.RetryCallState) -> bool:
-            worn_out = failures >= 3 and time.monotonic() - failing_since > patience
-            return worn_out or asked_pause(state) > 5 * patience
-
-        def pause(state: tenacity.RetryCallState) -> float:
-            unit = min(0.25, patience / 8)
-            # Writers that collide must spread out over as long as their commits take.
-            if isinstance(state.outcome and state.outcome.exception(), Conflict):
-                unit = max(unit, 4 * (time.monotonic() - began_at))
-            return asked_pause(state) + random.uniform(0, min(unit * 2 ** min(failures - 1, 20), patience / 4))
-
-        def report(state: tenacity.RetryCallState) -> None:
-            error = state.outcome and state.outcome.exception()
-            if not isinstance(error, Conflict):
-                self.retries += 1
-                log.warning("retrying", run=self.subject, cause=getattr(error, "cause", None))
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(on),
-            before=begin,
-            after=count,
-            wait=pause,
-            stop=stop,
-            sleep=lambda seconds: self.sleep(seconds, cancel),
-            before_sleep=report,
-            reraise=True,
-        )(attempt)
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         return self.retrying(lambda: self.request_once(method, path, **options))
@@ -172,6 +87,20 @@ class Client:
 
     def json(self, method: str, path: str, **options: Any) -> Any:
         return self.retrying(lambda: self.parse(self.request_once(method, path, **options)))
+
+    def content(self, path: str, limit: int) -> bytes:
+        """A small file. Of a larger one, it stops once it has more than `limit` bytes."""
+
+        def attempt() -> bytes:
+            data = bytearray()
+            with self.stream("GET", path) as response:
+                for block in response.iter_bytes():
+                    data += block
+                    if len(data) > limit:
+                        break
+            return bytes(data)
+
+        return self.retrying(attempt)
 
     def pages(self, path: str, most: int | None = None) -> Iterator[Any]:
         """Yields a listing's rows. If there are more than `most` pages, a `None` takes the place of the rest."""
@@ -194,7 +123,7 @@ class Client:
         """One attempt. `slow` is for commits, which the Hub itself gives a minute."""
         if self.cancel.is_set():
             raise Cancelled
-        if is_offline():
+        if constants.HF_HUB_OFFLINE:
             raise NeedsPerson("HF_HUB_OFFLINE is set, so the Hub is out of reach; unset it for ckptsync.")
         headers = self.headers() | options.pop("headers", {})
         timeout = tuning.seconds("timeout") * (2 if slow else 1)

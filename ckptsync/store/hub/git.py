@@ -9,8 +9,10 @@ from urllib.parse import quote
 
 from ckptsync.errors import Unreachable
 from ckptsync.model.manifest import Payload
-from ckptsync.store.hub.client import Client, Conflict, Missing, Unanswered
-from ckptsync.store.hub.store import Stored, chunks
+from ckptsync.store.backend import Stored, chunks
+from ckptsync.store.failures import Conflict, Missing
+from ckptsync.store.hub.backend import as_stored
+from ckptsync.store.hub.client import Client, Unanswered
 
 FOLDER = Stored(-1)
 
@@ -62,7 +64,7 @@ class Git:
     def tree(self, revision: str, folder: str = "") -> dict[str, Stored]:
         inside = f"/{quote(folder, safe='')}" if folder else ""
         rows = self._client.pages(f"{self._api}/tree/{quote(revision, safe='')}{inside}?recursive=true")
-        return {row["path"]: Stored.from_row(row) for row in rows if row["type"] == "file"}
+        return {row["path"]: as_stored(row) for row in rows if row["type"] == "file"}
 
     def top(self, revision: str, folder: str = "") -> dict[str, Stored]:
         """What lies directly in a folder or at the root, with folders as `FOLDER`."""
@@ -146,7 +148,7 @@ class Git:
 
 
 def _entries(rows: Iterable[Mapping[str, Any]]) -> dict[str, Stored]:
-    return {row["path"]: Stored.from_row(row) if row["type"] == "file" else FOLDER for row in rows}
+    return {row["path"]: as_stored(row) if row["type"] == "file" else FOLDER for row in rows}
 
 
 def _base64(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """The head of a repo's main branch: its history, the files at it, and commits on top of it."""
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -12,10 +13,13 @@ from ckptsync.config import tuning
 from ckptsync.errors import Unreachable
 from ckptsync.model.manifest import Payload, blob_payload
 from ckptsync.model.record import Damaged, Document
+from ckptsync.store.backend import Stored
+from ckptsync.store.failures import Conflict, Missing
 from ckptsync.store.hub import attributes
-from ckptsync.store.hub.client import Conflict, Missing, Refused
-from ckptsync.store.hub.git import FOLDER, Commit, Git
-from ckptsync.store.hub.store import D, Store, Stored
+from ckptsync.store.hub.client import Refused
+from ckptsync.store.hub.git import FOLDER, Commit
+from ckptsync.store.hub.repo import RepoBackend
+from ckptsync.store.store import D, Store
 
 _MOST_PATHS = 3_000
 _LISTINGS_LAG = 10
@@ -39,9 +43,9 @@ _lock = threading.Lock()
 class Head:
     """Belongs to one store, and to one thread at a time. Paths are the repo's own."""
 
-    def __init__(self, store: Store, git: Git) -> None:
+    def __init__(self, store: Store, backend: RepoBackend) -> None:
         self.history: list[Commit] = []
-        self._store, self._git = store, git
+        self._store, self._git, self._client = store, backend.git, backend.client
         self._documents: dict[str, tuple[str | None, Document]] = {}
         self._attributes: tuple[str | None, bytes] = None, b""
         self._committed_at = -float("inf")
@@ -165,12 +169,13 @@ class Head:
     def _content(self, path: str, stored: Stored) -> bytes:
         def checked(data: bytes) -> bytes:
             # A record that only arrives wrong must be neither used nor replaced.
-            if not stored.is_copy_of(blob_payload(data)):
+            if stored.compare(blob_payload(data)) is False:
                 raise Conflict(f"{path} keeps arriving damaged from the Hub; try again later.")
             return data
 
+        url = self._git.url(self.id, path)
         try:
-            return self._store.read_file(self._git.url(self.id, path), path, checked)
+            return self._store.parsed(path, checked, read=functools.partial(self._client.content, url))
         except Missing as missing:
             raise Conflict(f"{self._store.dest} keeps being squashed while it is read; try again.") from missing
 

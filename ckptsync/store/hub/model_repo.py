@@ -4,44 +4,44 @@ from collections.abc import Mapping
 
 from ckptsync.errors import Error, Unreachable, UsageError
 from ckptsync.model.manifest import Payload
+from ckptsync.store.backend import Backend
+from ckptsync.store.failures import Conflict
 from ckptsync.store.hub import attributes
-from ckptsync.store.hub.client import Conflict
-from ckptsync.store.hub.git import Git
 from ckptsync.store.hub.head import Head
-from ckptsync.store.hub.store import Store
+from ckptsync.store.hub.repo import RepoBackend
+from ckptsync.store.store import Store
 
 _LEFT_ALONE = (attributes.PATH, "README.md")
 
 
 class ModelRepo:
-    """`store` is used for its transfers alone."""
+    """The ledger must have been looked for, so that it is known whether the repo exists."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._git = store, Git(store.client, store.dest.id)
-        self._head = Head(store, self._git)
+        assert isinstance(store.backend, RepoBackend)
+        self._backend, self._git, self._head = store.backend, store.backend.git, Head(store, store.backend)
 
     def lacks(self, files: Mapping[str, Payload], hashes: Mapping[str, str | None]) -> list[str]:
         """Those of the files that it does not hold yet. Raises if it holds any other, for none may be overwritten.
 
         `hashes` has the git blob of each small file, for which the Hub knows no sha256.
         """
-        self._store.read()
-        there = self._store.list("") if self._store.exists else {}
+        there = self._backend.list("") if self._backend.exists else {}
         for path, stored in there.items():
             is_ours = path in files and stored.bytes == files[path].bytes
             is_ours = is_ours and (stored.sha256 == files[path].sha256 or stored.git_blob == hashes.get(path, ""))
             if not is_ours and path not in _LEFT_ALONE:
                 what = f"another {path}" if path in files else path
-                raise UsageError(f"{self._store.dest} is not empty, as it has {what}; choose a new repo.")
+                raise UsageError(f"{self._backend.dest} is not empty, as it has {what}; choose a new repo.")
         return [path for path in files if path not in there]
 
-    def copy_from(self, source: Store, files: Mapping[str, Payload]) -> set[str]:
+    def copy_from(self, source: Backend, files: Mapping[str, Payload]) -> set[str]:
         """Has the Hub share those that it can, so that they need no upload, and returns their paths in the source."""
         plain = {path: file for path, file in files.items() if file.xet_hash}
-        if plain and not source.dest.bucket:
+        if plain and isinstance(source, RepoBackend):
             try:
                 asked = {source.dest.path(path): file for path, file in plain.items()}
-                failed = Git(source.client, source.dest.id).share_objects(asked, self._store.dest.id)
+                failed = source.git.share_objects(asked, self._backend.dest.id)
                 return {path for path in plain if source.dest.path(path) not in failed}
             except Unreachable:
                 raise
@@ -56,7 +56,7 @@ class ModelRepo:
             if not self._head.files(put):
                 self._head.commit(title, put, (), {})
 
-        self._store.client.retrying(attempt, Conflict)
+        self._backend.retries.retrying(attempt, Conflict)
 
     def revision(self) -> str:
         self._head.read()

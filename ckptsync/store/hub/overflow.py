@@ -13,7 +13,7 @@ from pydantic import Field
 from ckptsync.model.ledger import MAX_IN_A_COMMIT, Ledger
 from ckptsync.model.manifest import Payload, SafePath
 from ckptsync.model.record import Document, Time
-from ckptsync.store.hub.store import Change
+from ckptsync.store.journal import Change
 
 T = TypeVar("T")
 

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from ckptsync.errors import Error
 from ckptsync.model.manifest import Payload
 from ckptsync.store.hub import account
+from ckptsync.store.hub.backend import HubBackend
 from ckptsync.store.hub.git import Git
-from ckptsync.store.hub.store import Store
-from ckptsync.store.hub.transfers import Control, Wanted
+from ckptsync.store.store import Store
+from ckptsync.store.transfers import Control, Wanted
 from ckptsync.util.threads import in_background
 
 Question = tuple[str, Callable[[], str]]
@@ -24,7 +25,7 @@ _LONGEST_LAG = 20
 
 def answers(store: Store) -> Iterator[tuple[str, str]]:
     """Each question, and what was found. A refusal is an answer too."""
-    probes = _BucketProbes(store) if store.dest.bucket else _RepoProbes(store)
+    probes = _BucketProbes(store) if store.dest.kind == "bucket" else _RepoProbes(store)
     for question, probe in probes.questions():
         try:
             yield question, probe()
@@ -36,23 +37,25 @@ class _Probes:
     """What repos and buckets are both asked."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._client, self._control = store, store.client, Control(threading.Event())
+        assert isinstance(store.backend, HubBackend)
+        self._store, self._backend, self._client = store, store.backend, store.backend.client
+        self._control = Control(threading.Event())
 
     def questions(self) -> list[Question]:
         return [
-            ("Which role has the token?", lambda: str(account.token_of(self._store.whoami()).get("role"))),
+            ("Which role has the token?", lambda: str(account.token_of(self._backend.whoami()).get("role"))),
             ("Can an upload be read by its Xet hash before it is committed?", self._reads_uncommitted),
             ("Does a full quota block reading the ledger?", lambda: _ONLY_AT_THE_LIMIT),
         ]
 
     def _upload(self, data: bytes) -> Payload:
         payloads: dict[str, Payload] = {}
-        self._store.transfers.upload({"probe": data}, payloads.__setitem__, self._control)
+        self._backend.transfers.upload({"probe": data}, payloads.__setitem__, self._control)
         return payloads["probe"]
 
     def _reads_uncommitted(self) -> str:
         payload, hashes = self._upload(os.urandom(100_000)), dict[str, str]()
-        self._store.hash(None, {"probe": Wanted(payload)}, hashes.__setitem__, self._control)
+        self._backend.download(None, {"probe": Wanted(payload)}, hashes.__setitem__, self._control)
         return _yes_if(hashes.get("probe") == payload.sha256)
 
     def _reads_back(self, path: str, data: bytes) -> str:
@@ -64,7 +67,7 @@ class _RepoProbes(_Probes):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._git, self._api = Git(store.client, store.dest.id), f"/api/models/{store.dest.id}"
+        self._git, self._api = Git(self._client, store.dest.id), f"/api/models/{store.dest.id}"
         self._data = os.urandom(100_000)
         self._sha256 = hashlib.sha256(self._data).hexdigest()
 
@@ -161,7 +164,7 @@ class _BucketProbes(_Probes):
 
     def _lists_at_once(self) -> str:
         self._add("probe/file", b"probe")
-        seconds = _lag(lambda: "probe/file" in self._store.list("probe"))
+        seconds = _lag(lambda: "probe/file" in self._backend.list("probe"))
         return f"no, they lagged by {seconds:.0f} s or more" if seconds else "yes"
 
     def _lists_with_a_slash(self) -> str:

@@ -6,13 +6,14 @@ import sys
 import threading
 from concurrent.futures import wait
 
+from ckptsync.store.mover import direct
 from ckptsync.store.mover.downloading import fetch
 from ckptsync.store.mover.job import Job
 from ckptsync.store.mover.uploading import upload, upload_lfs
 from ckptsync.util.children import leave_sigterm_to_the_parent
 from ckptsync.util.threads import in_background
 
-_WORK = {"upload": upload, "upload_lfs": upload_lfs, "fetch": fetch}
+_WORK = {"upload": upload, "upload_lfs": upload_lfs, "fetch": fetch, "put": direct.put, "get": direct.get}
 _channel = os.fdopen(os.dup(1), "w")
 _lock = threading.Lock()
 
@@ -27,7 +28,8 @@ def _serve(job: Job) -> None:
     while not wait([work], 0.1).done:
         _say(done=job.done(), traffic=job.take_measure())
     if error := work.exception():
-        _say(error=str(error), errno=getattr(error, "errno", None), done=job.done())
+        known = {name: getattr(error, name, None) for name in ("errno", "cause")}
+        _say(error=str(error), kind=type(error).__name__, done=job.done(), **known)
     else:
         _say(end=True)
 
@@ -36,9 +38,12 @@ def main() -> None:
     leave_sigterm_to_the_parent()
     os.dup2(2, 1)
     # The input ends when the parent does, however that dies.
-    for line in sys.stdin:
-        job = Job(json.loads(line), lambda finished: _say(finished=finished))
-        threading.Thread(target=_serve, args=[job], daemon=True).start()
+    job = None
+    for message in map(json.loads, sys.stdin):
+        if job and message == "go on":
+            job.turns.release()
+        else:
+            threading.Thread(target=_serve, args=[job := Job(message, _say)], daemon=True).start()
     os._exit(0)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,13 +18,23 @@ Row = dict[str, Any]
 
 
 class Job:
-    """`finished` reports results by the files' names. Each of `meters` says how many bytes of some files are done."""
+    """`say` sends a message to the parent. Each of `meters` says how many bytes of some files are done."""
 
-    def __init__(self, order: Row, finished: Callable[[Row], None]) -> None:
-        self.order, self.finished = order, finished
+    def __init__(self, order: Row, say: Callable[..., None]) -> None:
+        self.order, self._say = order, say
+        self.turns = threading.Semaphore(0)
         self.meters: list[Callable[[], int]] = []
         self.ramp = Ramp(order["connections"])
         self._by_socket: dict[str, int] = {}
+
+    def finished(self, results: Row) -> None:
+        """Reports results by the files' names."""
+        self._say(finished=results)
+
+    def wait_for_turn(self, count: int) -> None:
+        """Returns once the parent lets so many bytes go."""
+        self._say(carry=count)
+        self.turns.acquire()
 
     def session(self, **changes: object) -> Any:
         config = hf_xet.XetConfig()
@@ -48,7 +59,7 @@ class Job:
         elif self._by_socket:
             # Linux counts even a handshake. gVisor counts nothing, so there is nothing to go by.
             self.ramp.connections = self.order["connections"]
-        return (carried or _on_all_interfaces()) + read
+        return (carried or (_on_all_interfaces() if self._by_socket else 0)) + read
 
 
 def _carried(descriptor: int) -> int:

@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from io import BufferedRandom
+from io import BufferedRandom, BufferedWriter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,13 +46,16 @@ def receive(
             if count > file["bytes"]:
                 return
 
+    if file["pipe"]:
+        with Path(file["pipe"]).open("wb") as pipe:
+            return _plain(counted(), pipe)
     with Path(file["to"]).open("a+b") if file["to"] else contextlib.nullcontext() as out:
         return _unpacked(file, counted(), out, cores) if file["unpack"] else _plain(counted(), out)
 
 
-def _plain(blocks: Iterable[bytes], out: BufferedRandom | None) -> str:
+def _plain(blocks: Iterable[bytes], out: BufferedRandom | BufferedWriter | None) -> str:
     digest = hashlib.sha256()
-    if out:
+    if isinstance(out, BufferedRandom):
         out.seek(0)
         digest = hashlib.file_digest(out, "sha256")
     with ThreadPoolExecutor(1) as writer:
@@ -82,7 +85,7 @@ def _unpacked(file: dict[str, Any], blocks: Iterable[bytes], out: BinaryIO | Non
                 if out and unpacker.done - noted > _BOOKMARK_EVERY:
                     out.flush()
                     noted = unpacker.done
-                    state.save(bookmark, {"pack": file["xet_hash"], "consumed": unpacker.consumed, "done": noted})
+                    state.save(bookmark, {"pack": file["unpack"]["pack"], "consumed": unpacker.consumed, "done": noted})
             sha256 = unpacker.finish()
         except BadPack:
             sha256 = DAMAGED
@@ -94,6 +97,6 @@ def _unpacked(file: dict[str, Any], blocks: Iterable[bytes], out: BinaryIO | Non
 def _bookmark(file: dict[str, Any]) -> tuple[int, int]:
     with contextlib.suppress(OSError):
         match state.load(bookmark_of(Path(file["to"]))) if file["to"] else None:
-            case {"pack": pack, "consumed": int(consumed), "done": int(done)} if pack == file["xet_hash"]:
+            case {"pack": pack, "consumed": int(consumed), "done": int(done)} if pack == file["unpack"]["pack"]:
                 return (consumed, done) if done <= Path(file["to"]).stat().st_size else (0, 0)
     return 0, 0

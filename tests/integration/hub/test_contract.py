@@ -11,8 +11,10 @@ import pytest
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from ckptsync import config
-from ckptsync.store.hub import Control, Movers, open_store
+from ckptsync.store.hub import open_store
 from ckptsync.store.hub.git import Git
+from ckptsync.store.movers import Movers
+from ckptsync.store.transfers import Control
 
 REPO, BUCKET = "me/run", "me/store"
 # The Hub's defaults, which one client spells out and the other does not.

@@ -26,7 +26,7 @@ from writers import tick
 import ckptsync
 from ckptsync.config import settings
 from ckptsync.run import Run
-from ckptsync.store.hub import Change
+from ckptsync.store.journal import Change
 
 
 def purge(file):
@@ -192,7 +192,7 @@ def test_a_long_ledger_is_read_whole_by_another_machine_and_survives_the_loss_of
     run.update(lambda ledger: Change("Lengthen", ledger.with_entries(*tombstones)))
     push(save(out, 101), dest)
     assert len(Run(settings(dest=dest)).refresh().checkpoints) == 22
-    [base] = [run.dest.path(path) for path in run.store.list(".ckptsync") if "base" in path]
+    [base] = [run.dest.path(path) for path in run.backend.list(".ckptsync") if "base" in path]
     HfApi().batch_bucket_files(run.dest.id, delete=[base]) if run.dest.bucket else HfApi().delete_file(base, dest)
     assert (steps(dest), ckptsync.receipt(dest)["rules"]["keep"]) == ([101, 100], 2)
 

@@ -73,7 +73,7 @@ def test_files_that_look_like_a_stored_checkpoint_are_compared_once():
 @pytest.mark.parametrize(
     ("on_disk", "entry", "fields", "jobs"),
     [
-        ([], stored(1, "pending"), {}, ["CheckFromHub 1"]),
+        ([], stored(1, "pending"), {}, ["CheckFromStore 1"]),
         ([local(1, State.SETTLING)], stored(1, "pending"), {}, []),
         ([local(1)], stored(1, "pending", mark="bad"), {}, []),
         ([local(1)], stored(1), {}, []),

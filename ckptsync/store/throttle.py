@@ -49,6 +49,11 @@ class Throttle:
         if self._proxy:
             self._proxy.rate = rate or 0
 
+    def carry(self, count: int, *, is_upload: bool) -> None:
+        """Waits for the turn of bytes that go by another way than the proxy."""
+        if self._proxy:
+            (self._proxy.up if is_upload else self._proxy.down).carry(count)
+
     def applied_to(self, environment: dict[str, str]) -> dict[str, str]:
         """Returns a child's environment, so that all its requests come here."""
         if not self.url:

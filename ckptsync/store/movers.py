@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptsync.store.hub.client import Transient
-from ckptsync.store.hub.throttle import Throttle
+from ckptsync.store.failures import Transient
+from ckptsync.store.throttle import Throttle
 from ckptsync.util import memory, text
 from ckptsync.util.children import Pool
 from ckptsync.util.limit import Limit

@@ -1,0 +1,116 @@
+"""Intents: records that are written ahead of files, so that those are found if the ledger never comes to name them."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+
+from ckptsync.config import tuning
+from ckptsync.model.entry import MANIFESTS
+from ckptsync.model.ledger import Ledger
+from ckptsync.model.manifest import Payload, SafePath
+from ckptsync.model.record import Damaged, Document, fingerprint
+from ckptsync.store.backend import Stored, WritableBackend
+from ckptsync.store.journal import RUN_RECORD, Claim
+from ckptsync.store.store import Store
+from ckptsync.util import owners
+
+INTENT = ".intent"
+
+_held: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
+"""By owner, the claims of this process's uploads that may yet be listed."""
+
+
+class Intent(Document):
+    """The files of one change or, with a `folder`, of one upload."""
+
+    paths: dict[SafePath, int]
+    folder: SafePath | None = None
+    key: str | None = None
+    """The stat hash of the local files."""
+    owner: str | None = None
+    """The process that has the folder to itself."""
+
+
+def is_old(record: Stored, backend: WritableBackend) -> bool:
+    """Whether its writer must have given up by now."""
+    return record.written_at is not None and backend.now() - record.written_at > tuning.seconds("abandon")
+
+
+class Intents:
+    """Those of one run. Any thread may `claim`."""
+
+    def __init__(self, store: Store, backend: WritableBackend) -> None:
+        self._store, self._backend = store, backend
+        self._claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
+        """By the path of their intents."""
+
+    def claim(self, folder: str, sizes: Mapping[str, int], key: str | None, *, shared: bool) -> Claim:
+        others = self._read(self._backend.list(RUN_RECORD) if key else {})
+        claim = Claim(folder, [other.folder for _, other in others if other.folder and other.key == key])
+        owner, paths = owners.new_name(), {f"{folder}/{name}": size for name, size in sizes.items()}
+        path = f"{RUN_RECORD}/{fingerprint(owner)}{INTENT}"
+        _held[owner] = self._claims[path] = claim
+        self._backend.write(
+            {path: Intent(paths=paths, folder=folder, key=key, owner=None if shared else owner).encode()}
+        )
+        return claim
+
+    def ahead_of(self, put: Mapping[str, Payload | bytes]) -> dict[str, bytes]:
+        """The intent that a change needs, if it gives paths to uploads that had none."""
+        if not any(isinstance(content, Payload) and not content.placed for content in put.values()):
+            return {}
+        sizes = {path: len(c) if isinstance(c, bytes) else c.bytes for path, c in put.items()}
+        return {f"{RUN_RECORD}/{fingerprint(sorted(put))}{INTENT}": Intent(paths=sizes).encode()}
+
+    def fulfilled_by(self, put: Mapping[str, Payload | bytes]) -> list[str]:
+        """What can go once this change has landed: the uploads that it copied elsewhere, and then their intents."""
+        origins = {c.placed.path: path for path, c in put.items() if isinstance(c, Payload) and c.placed}
+        done: list[str] = []
+        for intent, claim in self._claims.copy().items():
+            if its_own := [origin for origin in origins if origin.startswith(f"{claim.folder}/")]:
+                done += [*(origin for origin in its_own if origins[origin] != origin), intent]
+                del self._claims[intent]
+        return done
+
+    def collect(self, ledger: Ledger, records: Mapping[str, Stored], read: Callable[[], Ledger]) -> int:
+        """Deletes what writers that gave up have left behind. Returns its size."""
+        intents, freed = dict(self._read(records)), 0
+        given_up = {p for p, intent in intents.items() if is_old(records[p], self._backend) or _is_idle(intent, ledger)}
+        # A writer may have listed its files just before it ended.
+        ledger = read() if any(intents[path].folder for path in given_up) else ledger
+        busy = {intent.folder for path, intent in intents.items() if path not in given_up and intent.folder}
+        for path, intent in intents.items():
+            strays = self._strays(ledger, intent)
+            if not strays or (path in given_up and intent.folder not in busy):
+                freed += self._delete(strays, path)
+        return freed
+
+    def delete_all(self, ledger: Ledger, records: Mapping[str, Stored]) -> None:
+        for path, intent in self._read(records):
+            self._delete(self._strays(ledger, intent), path)
+
+    def _read(self, records: Mapping[str, Stored]) -> Iterator[tuple[str, Intent]]:
+        for path in [path for path in records if path.endswith(INTENT)]:
+            with contextlib.suppress(Damaged):
+                yield path, self._store.document(Intent, path)
+
+    def _strays(self, ledger: Ledger, intent: Intent) -> dict[str, int]:
+        manifest = {f"{MANIFESTS}/{intent.folder}.json": 0} if intent.folder else {}
+        return self._store.not_in_use(ledger, intent.paths | manifest)
+
+    def _delete(self, strays: Mapping[str, int], intent: str) -> int:
+        """A manifest goes first, so that a ledger which is rebuilt lists nothing that is half gone."""
+        there = self._backend.stat(strays)
+        self._backend.delete([path for path in there if path.startswith(MANIFESTS)])
+        self._backend.delete([path for path in there if not path.startswith(MANIFESTS)])
+        self._backend.discard_unfinished({path: size for path, size in strays.items() if path not in there})
+        self._backend.delete([intent])
+        return sum(file.bytes for file in there.values())
+
+
+def _is_idle(intent: Intent, ledger: Ledger) -> bool:
+    """Whether its upload is known to have ended, or is of no use since another has stored the same files."""
+    if not intent.owner:
+        return False
+    has_ended = owners.has_died(intent.owner) or (owners.is_mine(intent.owner) and intent.owner not in _held)
+    return has_ended or any(intent.key in entry.stat_hashes for entry in ledger.listed())
