@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, forward_memory, limits, nodes, packing, probe, scan, transfers
+from benchmarks import destinations, footprint, forward_memory, limits, nodes, packing, probe, scan, transfers
 from benchmarks.bench import Bench
 
 BENCHMARKS = {
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "unthrottled": transfers.unthrottled,
     "bucket": transfers.bucket,
     "pull": transfers.pull,
+    "folder": destinations.folder,
+    "s3": destinations.s3,
     "backlog": transfers.backlog,
     "unchanged": transfers.unchanged,
     "kill": transfers.kill,

@@ -65,7 +65,7 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         self.folder, self.runs = folder, runs
         self.hub = self.enter_context(LoopbackHub(folder))
-        self.env = {}
+        self.env, self.variables = {}, {}
 
     @functools.cached_property
     def gpt2(self):
@@ -98,7 +98,7 @@ class Bench(contextlib.ExitStack):
 
     def fresh_client(self):
         shutil.rmtree(self.folder / "home", ignore_errors=True)
-        self.env = self.hub.env(self.folder / "home")
+        self.env = self.hub.env(self.folder / "home") | self.variables
         os.sync()
 
     def start(self, program, *arguments, env=None, **options):

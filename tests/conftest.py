@@ -13,6 +13,7 @@ from pathlib import Path
 import certifi
 import pytest
 import warm
+from s3_server import S3Server, without_an_account
 
 from ckptsync.testing import LoopbackHub
 
@@ -30,6 +31,19 @@ _outside = dict(os.environ)
 _hub = LoopbackHub()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--s3", choices=["minio", "seaweedfs"], help="start this server for the tests marked `anywhere`")
+
+
+def pytest_generate_tests(metafunc):
+    marks = [*metafunc.definition.iter_markers("parametrize")]
+    if "dest" in metafunc.fixturenames and not any("dest" in mark.args[0] for mark in marks):
+        kinds, anywhere = ["repo", "bucket"], metafunc.definition.get_closest_marker("anywhere")
+        if anywhere:
+            kinds = ["s3"] if metafunc.config.getoption("s3") else [*(anywhere.args or kinds), "folder"]
+        metafunc.parametrize("dest", dict.fromkeys(kinds), indirect=True)
+
+
 def pytest_configure(config):
     # Under xdist the workers inherit this process's environment, and must get the machine's own.
     if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
@@ -41,6 +55,7 @@ def pytest_configure(config):
     (home / "one.pem").write_text(first + end)
     env = _hub.env(home) | QUICK | ONE_THREAD | {"SSL_CERT_FILE": str(home / "one.pem")}
     env.pop("SSL_CERT_DIR", None)
+    env = {name: value for name, value in env.items() if not name.startswith("AWS_")} | without_an_account(home)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]))
     os.environ.clear()
     os.environ.update(env)
@@ -86,18 +101,24 @@ def hub(tmp_path_factory, monkeypatch):
     _hub.faults()
 
 
-@pytest.fixture(params=["me/run", "hf://buckets/me/store/run", "F", "S"], ids=["repo", "bucket", "folder", "s3"])
-def dest(request, hub, tmp_path, monkeypatch):
-    import secrets
+@pytest.fixture(scope="session")
+def s3(request, tmp_path_factory):
+    """The server that --s3 names."""
+    if not (kind := request.config.getoption("s3")):
+        pytest.skip("it needs a server for S3; run `make test-s3`")
+    with S3Server(kind, tmp_path_factory.mktemp("s3")) as server:
+        os.environ.update(server.env)
+        yield server
 
-    for k, v in dict(
-        AWS_ACCESS_KEY_ID="madeupkey",
-        AWS_SECRET_ACCESS_KEY="madeupsecret1",
-        AWS_ENDPOINT_URL="http://127.0.0.1:19000",
-        AWS_EC2_METADATA_DISABLED="true",
-    ).items():
-        monkeypatch.setenv(k, v)
-    return {"F": str(tmp_path / "archive"), "S": "s3://bkt/" + secrets.token_hex(4)}.get(request.param, request.param)
+
+@pytest.fixture
+def dest(request, hub, tmp_path_factory):
+    """A repo and a bucket. A test that is marked `anywhere` gets a folder too or, with --s3, only a prefix there."""
+    if request.param == "s3":
+        return request.getfixturevalue("s3").new_prefix()
+    if request.param == "folder":
+        return str(tmp_path_factory.mktemp("archive"))
+    return {"repo": "me/run", "bucket": "hf://buckets/me/store/run"}[request.param]
 
 
 @pytest.fixture

@@ -90,7 +90,8 @@ def record_bad_copy(run: Run, entry: Entry, bad: Damaged) -> None:
     """Also records each checkpoint that needs the same bytes, as its own file or as a base."""
     listed = run.ledger.listed()
     sha256, reason = (bad.sha256, bad.reason) if isinstance(bad, BadCopy) else (None, _BAD_MANIFEST)
-    sharing = _sharing(run.store, listed, entry, sha256) if sha256 else find_damage(run.store, listed, ())
+    with_bases = [other for other in listed if other.bases and run.backend.needs_paths]
+    sharing = _sharing(run.store, listed, entry, sha256) if sha256 else find_damage(run.store, listed, with_bases)
     damage = sharing | {entry.folder: reason}
 
     def edit(ledger: Ledger) -> Change | None:

@@ -33,7 +33,8 @@ class Proof:
 
     def __init__(self, run: Run, task: Task, name: str, local: Path | None, bases: Bases | None = None) -> None:
         self._run, self._task, self._name, self._bases = run, task, name, bases
-        self._local = local if run.settings.read_back == "sampled" else None
+        # Off the Hub, nothing vouches for the bytes between the samples.
+        self._local = local if run.settings.read_back == "sampled" and not run.backend.needs_paths else None
         self._proved: set[tuple[object, ...]] = set()
         self._bytes = 0
         self._sampled = self._was_refused = False

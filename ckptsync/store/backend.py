@@ -146,7 +146,7 @@ class WritableBackend(Backend):
         return payload
 
     def discard_unfinished(self, sizes: Mapping[str, int]) -> None:
-        """Frees what uploads to these paths took before they were cut short."""
+        """Frees what writes took before they were cut short: those to these paths, and any known to have ended."""
         return
 
 

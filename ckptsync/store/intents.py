@@ -75,19 +75,24 @@ class Intents:
     def collect(self, ledger: Ledger, records: Mapping[str, Stored], read: Callable[[], Ledger]) -> int:
         """Deletes what writers that gave up have left behind. Returns its size."""
         intents, freed = dict(self._read(records)), 0
-        given_up = {p for p, intent in intents.items() if is_old(records[p], self._backend) or _is_idle(intent, ledger)}
+        ended = {p for p, intent in intents.items() if is_old(records[p], self._backend) or _has_ended(intent)}
         # A writer may have listed its files just before it ended.
-        ledger = read() if any(intents[path].folder for path in given_up) else ledger
-        busy = {intent.folder for path, intent in intents.items() if path not in given_up and intent.folder}
+        ledger = read() if any(intents[path].folder for path in ended) else ledger
+        busy = {intent.folder for path, intent in intents.items() if path not in ended and intent.folder}
         for path, intent in intents.items():
-            strays = self._strays(ledger, intent)
-            if not strays or (path in given_up and intent.folder not in busy):
-                freed += self._delete(strays, path)
+            if not (strays := self._strays(ledger, intent)) or (path in ended and intent.folder not in busy):
+                freed += self._delete(strays)
+                self._backend.delete([path])
+            elif any(intent.key in entry.stat_hashes for entry in ledger.listed()):
+                # Another writer has stored the same save. The intent stays, since more of its files may yet come.
+                freed += self._delete(strays)
+        self._backend.discard_unfinished({})
         return freed
 
     def delete_all(self, ledger: Ledger, records: Mapping[str, Stored]) -> None:
         for path, intent in self._read(records):
-            self._delete(self._strays(ledger, intent), path)
+            self._delete(self._strays(ledger, intent))
+            self._backend.delete([path])
 
     def _read(self, records: Mapping[str, Stored]) -> Iterator[tuple[str, Intent]]:
         for path in [path for path in records if path.endswith(INTENT)]:
@@ -98,19 +103,15 @@ class Intents:
         manifest = {f"{MANIFESTS}/{intent.folder}.json": 0} if intent.folder else {}
         return self._store.not_in_use(ledger, intent.paths | manifest)
 
-    def _delete(self, strays: Mapping[str, int], intent: str) -> int:
+    def _delete(self, strays: Mapping[str, int]) -> int:
         """A manifest goes first, so that a ledger which is rebuilt lists nothing that is half gone."""
         there = self._backend.stat(strays)
         self._backend.delete([path for path in there if path.startswith(MANIFESTS)])
         self._backend.delete([path for path in there if not path.startswith(MANIFESTS)])
         self._backend.discard_unfinished({path: size for path, size in strays.items() if path not in there})
-        self._backend.delete([intent])
         return sum(file.bytes for file in there.values())
 
 
-def _is_idle(intent: Intent, ledger: Ledger) -> bool:
-    """Whether its upload is known to have ended, or is of no use since another has stored the same files."""
-    if not intent.owner:
-        return False
-    has_ended = owners.has_died(intent.owner) or (owners.is_mine(intent.owner) and intent.owner not in _held)
-    return has_ended or any(intent.key in entry.stat_hashes for entry in ledger.listed())
+def _has_ended(intent: Intent) -> bool:
+    owner = intent.owner
+    return bool(owner and (owners.has_died(owner) or (owners.is_mine(owner) and owner not in _held)))

@@ -104,6 +104,7 @@ def test_a_verified_branch_that_was_left_half_made_is_finished(hub, out, route, 
     assert len(HfApi().list_repo_commits("me/run", revision="verified")) == 1
 
 
+@pytest.mark.anywhere
 def test_verify_raises_intact_to_verified_and_a_check_that_cannot_run_lowers_nothing(dest, out, passing):
     (saved(out / "step-1", 1) / "config.json").unlink()
     assert "--loader" in push(out, dest).checkpoints[0].reason

@@ -48,6 +48,7 @@ def is_gone(pid_file):
         return True
 
 
+@pytest.mark.anywhere
 def test_resume_gives_the_path_and_a_finished_job_may_be_started_again(job, out, dest):
     assert job("--resume", "good good", dest=dest, CKPTSYNC_RESUME="inherited-7").wait() == 0
     shutil.rmtree(out)

@@ -24,6 +24,9 @@ _SYNC_EVERY = 512 << 20
 """Bytes. One sync at the end of a large file would look like a transfer that stands still."""
 _LONGEST_WRITE = 3 * 86400
 
+_being_written: set[str] = set()
+"""The names of this process's drafts."""
+
 
 class Folder:
     """Its `.ckptsync` shows that the disk is there. Only `create` makes it, so nothing lands on a bare mount point."""
@@ -143,7 +146,9 @@ class Folder:
         for draft in (self._root / _DRAFTS).glob("*"):
             with contextlib.suppress(OSError):
                 is_old = time.time() - draft.stat().st_ctime > _LONGEST_WRITE
-                if draft.name.startswith(marks) or owners.has_died(draft.name) or is_old:
+                owner = draft.name.partition("-")[2]
+                has_ended = owners.has_died(owner) or (owners.is_mine(owner) and draft.name not in _being_written)
+                if draft.name.startswith(marks) or has_ended or is_old:
                     draft.unlink()
 
     def version_of(self, data: bytes) -> str | None:
@@ -192,9 +197,11 @@ class Folder:
         draft = self._root / _DRAFTS / f"{_mark_of(path)}-{owners.new_name()}"
         with self._explaining():
             self._make_folders(draft.parent, below=self._root / _RECORDS)
+        _being_written.add(draft.name)
         try:
             yield draft
         finally:
+            _being_written.discard(draft.name)
             with contextlib.suppress(OSError):
                 draft.unlink()
 

@@ -54,7 +54,8 @@ def is_plainly_new(folder: Path) -> bool:
 
 
 def _is_in_use(folder: Path) -> bool:
-    return folder.is_mount() or not os.access(folder, os.R_OK) or any(folder.iterdir())
+    is_ours = folder.samefile(".")
+    return is_ours or folder.is_mount() or not os.access(folder, os.R_OK) or any(folder.iterdir())
 
 
 def _nearest(path: Path) -> Path:

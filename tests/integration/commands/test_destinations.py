@@ -1,15 +1,17 @@
-"""The conformance suite: each test runs against a repo and against a bucket."""
+"""What the commands do in every kind of destination."""
 
 import hashlib
 import shutil
 
 import pytest
+from places import billed, kind_of, sizes
 from support import contents, listed, lose_local_state, pulled, push, push_bad, save, steps, tensors
 
 import ckptsync
 
 
 @pytest.mark.hub
+@pytest.mark.anywhere
 def test_what_is_pushed_is_pulled_byte_for_byte(dest, out):
     folder = save(out, 100)
     (folder / "sub folder").mkdir()
@@ -24,10 +26,11 @@ def test_what_is_pushed_is_pulled_byte_for_byte(dest, out):
     assert {n: p["sha256"] for n, p in payloads.items()} == {
         name: hashlib.sha256(data).hexdigest() for name, data in contents(folder).items()
     }
-    assert all(("git_blob" in payload) != ("xet_hash" in payload) for payload in payloads.values())
+    assert all(len(payload.keys() & {"git_blob", "xet_hash", "placed"}) == 1 for payload in payloads.values())
 
 
 @pytest.mark.parametrize("change", ["nothing", "state lost", "copied"])
+@pytest.mark.anywhere
 def test_a_repeated_push_sends_and_commits_nothing(dest, hub, out, change):
     for step in (1, 2, 3):
         save(out, step)
@@ -37,19 +40,22 @@ def test_a_repeated_push_sends_and_commits_nothing(dest, hub, out, change):
     if change == "copied":
         out = shutil.copytree(out, out.with_name("copy"), copy_function=shutil.copy)
     hub.reset()
-    assert push(out, dest, keep=2).sent == []
+    before = sizes(dest)
+    assert push(out, dest, keep=2).sent == [] and sizes(dest) == before
     assert (hub.stats()["commits"], hub.stats()["squashes"], hub.stats()["first_xorb_at"]) == ([], 0, None)
     assert steps(dest) == [3, 2]
 
 
 @pytest.mark.hub
+@pytest.mark.anywhere
 def test_ten_saves_with_keep_two_store_two(dest, hub, out):
     for step in range(1, 11):
         push(save(out, step, size=400_000), dest, keep=2)
     assert steps(dest) == [10, 9]
-    assert hub.stats()["stored"] == pytest.approx(sum(c.bytes for c in ckptsync.list_checkpoints(dest)), rel=0.05)
+    assert billed(hub, dest) == pytest.approx(sum(c.bytes for c in ckptsync.list_checkpoints(dest)), rel=0.05)
 
 
+@pytest.mark.anywhere
 def test_a_rewritten_step_never_overwrites_its_good_copy(dest, out):
     first = contents(save(out, 5))
     push(out, dest, keep=1)
@@ -62,6 +68,7 @@ def test_a_rewritten_step_never_overwrites_its_good_copy(dest, out):
     assert pulled(dest, step=5) == third
 
 
+@pytest.mark.anywhere
 def test_late_files_join_their_checkpoint(dest, out):
     folder = save(out, 5)
     save(out, 6)
@@ -72,6 +79,7 @@ def test_late_files_join_their_checkpoint(dest, out):
     assert pulled(dest, step=5) == contents(folder)
 
 
+@pytest.mark.anywhere
 def test_rules_are_stored_and_a_flag_changes_only_its_own(dest, out):
     for step in range(1, 7):
         save(out, step * 50, eval_loss=abs(step - 3) / 100 + 1)
@@ -87,6 +95,7 @@ def test_rules_are_stored_and_a_flag_changes_only_its_own(dest, out):
     assert len(steps(dest)) == 6
 
 
+@pytest.mark.anywhere
 def test_a_dry_run_is_the_real_plan_and_changes_nothing(dest, hub, out):
     for step in (1, 2, 3):
         save(out, step)
@@ -103,6 +112,7 @@ def test_a_dry_run_is_the_real_plan_and_changes_nothing(dest, hub, out):
     assert real.bytes_reclaimed == pytest.approx(160_000, rel=0.05)
 
 
+@pytest.mark.anywhere
 def test_marks_keep_and_condemn_and_never_verify(dest, out):
     for step in (1, 2, 3):
         save(out, step)
@@ -129,6 +139,7 @@ def test_a_file_that_a_kept_checkpoint_shares_survives_and_is_not_read_back_agai
 
 
 @pytest.mark.hub
+@pytest.mark.anywhere
 def test_attached_logs_travel_with_the_run_and_bring_late_metrics(dest, out):
     log = out / "train.log"
     log.write_text('warning\r\n{"step": 1, "dev": {"acc": 0.9}}\r\n{"step": 2, "dev": {"acc": NaN}}\r\n{"step": 3, "d')
@@ -146,6 +157,7 @@ def test_attached_logs_travel_with_the_run_and_bring_late_metrics(dest, out):
     assert "train.log" not in pulled(dest)
 
 
+@pytest.mark.anywhere
 def test_thousands_of_files_land_together(dest, hub, out):
     hub.set(page=1000)
     folder = save(out, 1)
@@ -156,7 +168,8 @@ def test_thousands_of_files_land_together(dest, hub, out):
     assert ckptsync.compare(dest, folder).found_files == 2103
 
 
-def test_local_copies_are_deleted_only_when_the_hubs_is_good_and_never_the_newest(dest, out):
+@pytest.mark.anywhere
+def test_local_copies_are_deleted_only_when_the_stored_one_is_good_and_never_the_newest(dest, out):
     for step in (1, 2, 3, 4):
         save(out, step, nan=step == 2)
     push(out, dest, delete_local=True)
@@ -164,8 +177,9 @@ def test_local_copies_are_deleted_only_when_the_hubs_is_good_and_never_the_newes
     assert len(steps(dest)) == 4
 
 
+@pytest.mark.anywhere
 def test_prefixes_do_not_see_one_another(dest, out):
-    base = dest if dest.startswith("hf://") else f"hf://{dest}"
+    base = f"hf://{dest}" if kind_of(dest) == "repo" else dest
     push(save(out, 1), f"{base}/e1")
     push(save(out, 2), f"{base}/e10")
     push(save(out, 3), f"{base}/e1", keep=1)

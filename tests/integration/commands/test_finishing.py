@@ -5,6 +5,7 @@ import pty
 
 import pytest
 from huggingface_hub import HfApi, snapshot_download
+from places import damage
 from support import cli, cli_json, contents, listed, pulled, push, save, start, steps, tensors, tuned, until
 
 import ckptsync
@@ -77,6 +78,7 @@ def test_runs_lists_those_of_an_owner_or_below_a_place(hub, out):
     assert (ckptsync.runs("someone"), len(ckptsync.runs("me"))) == ([], 4)
 
 
+@pytest.mark.anywhere
 def test_a_timer_works_through_a_run_and_finds_what_has_rotted(dest, hub, out):
     for step in (1, 2, 3):
         push(save(out, step), dest)
@@ -85,7 +87,7 @@ def test_a_timer_works_through_a_run_and_finds_what_has_rotted(dest, hub, out):
     assert sorted(ckptsync.list_checkpoints(dest), key=lambda c: c.checked_at)[0].step == 2
     assert "CHECKED" in cli("list", dest, "--checked").stdout
     path = f"{ckptsync.list_checkpoints(dest)[1].path}/optimizer.safetensors"
-    hub.damage("buckets/me/store" if dest == BUCKET else dest, path)
+    damage(hub, dest, path)
     audit = cli_json("verify", dest, "--all", code=4)
     assert [bool(row["problem"]) for row in audit["checked"]] == [True, False, False]
     assert listed(dest) == [(3, "intact"), (2, "pending"), (1, "intact")]

@@ -84,6 +84,7 @@ def test_going_back_to_the_best_file_makes_it_the_last_too(hub, out, tmp_path):
     assert contents(new) == dict.fromkeys(["best.pt", "last.pt"], (out / "best.pt").read_bytes())
 
 
+@pytest.mark.anywhere
 def test_attached_files_come_back_where_they_are_missing(hub, dest, out, tmp_path):
     save(out, 1)
     files = {"wandb_id.txt": "run0001", "logs/train.log": "a line\n" * 50_000, "../job.sh": "srun train"}

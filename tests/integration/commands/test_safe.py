@@ -50,6 +50,7 @@ def test_a_run_that_ends_in_nan_is_not_safe_anywhere(hub, out):
     assert "a/checkpoint-2 is rejected" in cli("runs").stdout
 
 
+@pytest.mark.anywhere
 def test_a_daemon_notices_a_delete_from_elsewhere_and_sends_only_later_saves(dest, out, tmp_path, watch, webhook):
     url, received = webhook
     for step in (1, 2, 3):
@@ -59,7 +60,7 @@ def test_a_daemon_notices_a_delete_from_elsewhere_and_sends_only_later_saves(des
     cli("delete", dest, "--yes", env={"XDG_STATE_HOME": str(tmp_path / "elsewhere")})
     until(lambda: "gone" in [body["event"] for body in received])
     [status] = until(lambda: [run for run in cli_json("status")["runs"] if not run["checkpoints"]])
-    assert (status["safe"], status["trouble"]) == (False, "checkpoint-3 is gone from the Hub")
+    assert (status["safe"], status["trouble"]) == (False, "checkpoint-3 is no longer stored")
     save(out.parent, 4).rename(out / "checkpoint-4")
     daemon.wait_for("intact", checkpoint="checkpoint-4")
     daemon.stop()

@@ -11,9 +11,8 @@ import pytest
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from ckptsync import config
-from ckptsync.store.hub import open_store
+from ckptsync.run import Run
 from ckptsync.store.hub.git import Git
-from ckptsync.store.movers import Movers
 from ckptsync.store.transfers import Control
 
 REPO, BUCKET = "me/run", "me/store"
@@ -51,10 +50,7 @@ def recording():
 
 def test_each_operation_makes_the_same_request(hub, tmp_path):
     api = HfApi()
-    repo, bucket = (
-        open_store(config.settings(dest=d).dest, Movers(10**9), threading.Event())
-        for d in (REPO, f"hf://buckets/{BUCKET}/a b")
-    )
+    repo, bucket = (Run(config.settings(dest=d)).backend for d in (REPO, f"hf://buckets/{BUCKET}/a b"))
     git, payloads = Git(repo.client, REPO), {}
 
     def same(ours, theirs):
@@ -112,12 +108,12 @@ def test_each_operation_makes_the_same_request(hub, tmp_path):
     )
     assert hub.url + repo.url("a b/é#.txt") == huggingface_hub.hf_hub_url(REPO, "a b/é#.txt")
     same(repo.check_writable, lambda: api.auth_check(REPO, write=True))
-    same(repo.delete_everything, lambda: api.delete_repo(REPO))
+    same(repo.destroy, lambda: api.delete_repo(REPO))
 
-    bucket.read()
+    bucket.exists = False
     same(lambda: bucket.create(public=False), lambda: api.create_bucket(BUCKET, private=True))
     same(
-        lambda: bucket._add({"é": payloads["large"]}),
+        lambda: bucket.write({"é": payloads["large"]}),
         lambda: api.batch_bucket_files(BUCKET, add=[(large, "a b/é")]),
     )
     same(bucket.is_public, lambda: api.bucket_info(BUCKET))
@@ -126,5 +122,5 @@ def test_each_operation_makes_the_same_request(hub, tmp_path):
     with recording() as sent:
         api.get_bucket_file_metadata(BUCKET, "a b/é")
     assert sent[0][1] == bucket.url("é")
-    same(lambda: bucket._delete(["é"]), lambda: api.batch_bucket_files(BUCKET, delete=["a b/é"]))
-    same(bucket.delete_everything, lambda: api.delete_bucket(BUCKET))
+    same(lambda: bucket.delete(["é"]), lambda: api.batch_bucket_files(BUCKET, delete=["a b/é"]))
+    same(bucket.destroy, lambda: api.delete_bucket(BUCKET))

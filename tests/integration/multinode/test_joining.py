@@ -69,6 +69,7 @@ def test_a_token_that_cannot_join_them_gets_the_one_before_and_is_told(dest, hub
     assert (result.checkpoint.step, "step-2 could not be joined" in result.notes[0]) == (1, True)
 
 
+@pytest.mark.anywhere
 def test_two_nodes_that_push_a_runs_first_checkpoint_at_once_always_join_it(dest, tmp_path, node_push, monkeypatch):
     monkeypatch.setenv("CKPTSYNC_PATIENCE", "30")
     for attempt in range(2):

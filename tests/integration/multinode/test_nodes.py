@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from places import billed, damage, kind_of
 from support import (
     CKPTSYNC,
     cli,
@@ -105,6 +106,7 @@ def test_it_is_listed_only_when_every_part_is_there(dest, hub, tmp_path, node_pu
     assert hub.stats()["commits"] == []
 
 
+@pytest.mark.anywhere
 def test_a_node_that_comes_late_to_a_shared_file_system_completes_it(dest, out, node_push):
     folder = save(out, 1)
     for node in (0, 1):
@@ -128,6 +130,7 @@ def test_nodes_on_a_shared_file_system_divide_the_files(dest, hub, out):
     assert sum(map(len, pulled(dest, node="1/2").values())) == pytest.approx(4_040_000, rel=0.01)
 
 
+@pytest.mark.anywhere
 def test_daemons_with_node_meet_on_the_hub(dest, tmp_path, watch):
     env = {"CKPTSYNC_PEER": "0", "CKPTSYNC_PATIENCE": "30"}
     for node in (0, 1):
@@ -141,6 +144,7 @@ def test_daemons_with_node_meet_on_the_hub(dest, tmp_path, watch):
     until(lambda: [run["waiting"] for run in cli_json("status")["runs"]] == [[], []])
 
 
+@pytest.mark.anywhere
 def test_the_same_daemon_on_every_node_publishes_each_checkpoint_once(dest, hub, out, watch):
     for node in range(3):
         env = {"XDG_STATE_HOME": f"{os.environ['XDG_STATE_HOME']}{node}", "CKPTSYNC_PATIENCE": "30"}
@@ -148,10 +152,10 @@ def test_the_same_daemon_on_every_node_publishes_each_checkpoint_once(dest, hub,
     for step in (1, 2, 3):
         save(out, step)
         until(lambda: listed(dest)[:1] == [(step, "intact")])  # noqa: B023
-    # Two checkpoints are 160 kB, and a leaked file would be 40 kB. In a bucket, each node may leave a ledger of 3 kB.
-    until(lambda: steps(dest) == [3, 2] and hub.stats()["stored"] < 190_000)
+    # Two checkpoints are 160 kB, and a leaked file would be 40 kB. Elsewhere than in a repo, records count too.
+    until(lambda: steps(dest) == [3, 2] and billed(hub, dest) < 200_000)
     added = [Path(p).parent for c in hub.stats()["commits"] for p in c["added"] if p.endswith("model.safetensors")]
-    assert len(set(added) if "buckets" in dest else added) == 3
+    assert len(added if kind_of(dest) == "repo" else set(added)) == 3 * (kind_of(dest) in ("repo", "bucket"))
     assert pulled(dest) == contents(out / "checkpoint-3")
 
 
@@ -205,12 +209,13 @@ def test_nodes_that_had_their_own_disks_last_time_commit_once(hub, tmp_path, nod
     assert sum(any("/parts/" in path for path in commit["added"]) for commit in hub.stats()["commits"]) == 2
 
 
+@pytest.mark.anywhere
 def test_a_damaged_copy_is_repaired_by_the_node_that_has_the_file(dest, hub, tmp_path, node_push):
     parts = [part(tmp_path, node, 1) for node in (0, 1)]
     for node in (0, 1):
         node_push(parts[node], dest, node)
     path = ckptsync.list_checkpoints(dest)[0].path
-    hub.damage("buckets/me/store" if "buckets" in dest else dest, f"{path}/model-rank1.safetensors")
+    damage(hub, dest, f"{path}/model-rank1.safetensors")
     with pytest.raises(ckptsync.BadCheckpoint):
         ckptsync.verify(dest)
     assert "a machine that has it" in str(push_bad(parts[0], dest, node="0/2"))

@@ -21,6 +21,7 @@ from ckptsync.config import tuning
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.anywhere
 def test_parts_are_combined_only_if_they_are_of_one_save(dest, tmp_path, node_push, saved_again):
     parts = [part(tmp_path, node, 1) for node in (0, 1)]
     node_push(parts[0], dest, 0)

@@ -42,6 +42,7 @@ def test_a_fallback_shows_everywhere_until_it_is_let_go(hub, out):
     assert steps("me/run") == [7, 6] and "trouble" not in cli("list", "me/run").stdout
 
 
+@pytest.mark.anywhere
 def test_the_way_back_that_is_named_works(dest, out):
     run_with(out, dest, [2.2, 2.1, 2.0, 6.0, 6.1])
     shown = cli("list", dest).stdout
@@ -71,6 +72,7 @@ def test_an_optimizer_that_has_lost_its_state_is_a_trouble(hub, out):
     assert steps("me/run") == [4, 2]
 
 
+@pytest.mark.anywhere
 def test_a_fallback_goes_once_the_loss_has_recovered(dest, out):
     run_with(out, dest, [2.2, 2.1, 2.0, 6.0, 6.1, 2.0])
     assert steps(dest) == [6, 5]

@@ -64,6 +64,7 @@ def test_runs_with_a_number_in_their_names_are_no_series(hub, out):
 
 
 @pytest.mark.parametrize("second", [(1, 2, 3, 4, 5), (7, 8, 9)])
+@pytest.mark.anywhere
 def test_a_second_fine_tune_removes_nothing_of_a_finished_one(dest, out, tmp_path, second):
     for step in (1, 2, 3, 4, 5):
         save(out, step)
@@ -82,7 +83,7 @@ def test_a_second_fine_tune_removes_nothing_of_a_finished_one(dest, out, tmp_pat
     [command] = re.findall("`ckptsync (delete .*?)`", " ".join(notes))
     cli(*shlex.split(command), "--yes")
     assert not any(checkpoint in ckptsync.list_checkpoints(dest) for checkpoint in first)
-    assert "is gone from the Hub" in cli("push", out, dest, "--settle", 0, code=4).stderr
+    assert "is no longer stored" in cli("push", out, dest, "--settle", 0, code=4).stderr
     assert len({checkpoint.group for checkpoint in ckptsync.list_checkpoints(dest)}) == 1
 
 
@@ -126,6 +127,7 @@ def test_a_siblings_save_is_no_rollback_and_its_late_metric_counts(hub, out):
 
 
 @pytest.mark.parametrize("evidence", ["its note", "its copy"])
+@pytest.mark.anywhere
 def test_a_job_that_moves_stays_one_line(dest, tmp_path, evidence):
     for machine in range(3):
         folder = tmp_path / f"machine{machine}"
@@ -183,6 +185,7 @@ def test_another_model_under_the_same_name_leaves_the_first_a_fallback(hub, out)
     assert [c.step for c in ckptsync.prune("me/run").checkpoints if c.keep] == [3]
 
 
+@pytest.mark.anywhere
 def test_delete_removes_only_the_named_and_they_are_not_sent_again(dest, out):
     for step in (1, 2, 3):
         save(out, step)

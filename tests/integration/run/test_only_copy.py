@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 
+import places
 import pytest
 from huggingface_hub import HfApi
 from support import (
@@ -150,7 +151,7 @@ def test_a_damaged_milestone_is_not_safe_under_an_idle_daemon(hub, out, watch):
     with contextlib.suppress(ckptsync.BadCheckpoint):
         ckptsync.verify("me/run", "checkpoint-10")
     for dest in ((), ("me/run",)):
-        assert "checkpoint-10: the Hub's copy of model.safetensors" in cli("status", *dest, "--check", code=4).stdout
+        assert "checkpoint-10: the stored copy of model.safetensors" in cli("status", *dest, "--check", code=4).stdout
 
 
 def test_a_daemon_none_of_whose_saves_were_sent_is_not_safe(hub, out, tmp_path, watch):
@@ -193,7 +194,7 @@ def test_a_long_ledger_is_read_whole_by_another_machine_and_survives_the_loss_of
     push(save(out, 101), dest)
     assert len(Run(settings(dest=dest)).refresh().checkpoints) == 22
     [base] = [run.dest.path(path) for path in run.backend.list(".ckptsync") if "base" in path]
-    HfApi().batch_bucket_files(run.dest.id, delete=[base]) if run.dest.bucket else HfApi().delete_file(base, dest)
+    HfApi().delete_file(base, dest) if run.dest.kind == "repo" else places.purge(dest, base)
     assert (steps(dest), ckptsync.receipt(dest)["rules"]["keep"]) == ([101, 100], 2)
 
 
@@ -208,6 +209,7 @@ def test_damage_that_pull_finds_is_repaired_by_the_next_push(hub, out):
 
 
 @pytest.mark.parametrize("changed", ["times", "hashes"])
+@pytest.mark.anywhere
 def test_a_manifest_may_be_another_writer_s_of_the_same_files(dest, out, changed):
     older, newer = save(out, 1), save(out, 2)
     push(out, dest)

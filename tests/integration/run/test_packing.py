@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import zstandard
 from huggingface_hub import HfApi
+from places import damage, kind_of, purge, sizes
 from support import cli, cli_json, contents, fine_tune, listed, lose_local_state, pulled, push, steps, tuned, until
 
 import ckptsync
@@ -21,10 +22,7 @@ BASE = "model.safetensors.pack"
 
 def stored(dest):
     """The size of each file of the checkpoints, by its folder's step and its name."""
-    if "buckets" in dest:
-        rows = {row.path.removeprefix("run/"): row.size for row in HfApi().list_bucket_tree("me/store", recursive=True)}
-    else:
-        rows = {row.path: row.size for row in HfApi().list_repo_tree(dest, recursive=True) if hasattr(row, "size")}
+    rows = sizes(dest)
     files = ((path.partition("/"), size) for path, size in rows.items() if path.startswith(("checkpoint-", "step-")))
     return {(int(folder.split("-")[1]), name): size for (folder, _, name), size in files}
 
@@ -42,19 +40,7 @@ def local_bases():
     return [path for path in Path(os.environ["XDG_STATE_HOME"]).glob("ckptsync/spool/bases-*/*") if not path.suffix]
 
 
-def damage(hub, dest, path):
-    hub.damage("buckets/me/store" if "buckets" in dest else dest, path)
-
-
-def purge(dest, path):
-    if "buckets" in dest:
-        HfApi().batch_bucket_files("me/store", delete=[path])
-    else:
-        sha256 = HfApi().get_paths_info(dest, [path])[0].lfs.sha256
-        doomed = [file for file in HfApi().list_lfs_files(dest) if file.file_oid == sha256]
-        HfApi().permanently_delete_lfs_files(dest, doomed, rewrite_history=False)
-
-
+@pytest.mark.anywhere
 def test_a_base_stays_for_as_long_as_it_is_needed_and_no_longer(dest, hub, out):
     push(tuned(out, 1, optimizer=True), dest, keep=1, pack=True)
     for step in (2, 3):
@@ -74,7 +60,7 @@ def test_a_base_stays_for_as_long_as_it_is_needed_and_no_longer(dest, hub, out):
     assert pulled(dest, step=3) == contents(saved)
     push(tuned(out, 5, optimizer=True), dest)
     assert (steps(dest), packs(dest), local_bases()) == ([5], [], [])
-    assert "buckets" in dest or hub.stats()["stored"] <= sum(stored(dest).values())
+    assert kind_of(dest) != "repo" or hub.stats()["stored"] <= sum(stored(dest).values())
 
 
 def test_the_command_packs_lists_both_sizes_and_estimates_the_gain(hub, out):
@@ -132,6 +118,7 @@ def test_a_base_that_is_not_on_this_disk_costs_only_a_new_one(hub, out, how):
     assert share("me/run") < 0.3
 
 
+@pytest.mark.anywhere
 def test_a_job_goes_on_from_a_pulled_checkpoint_on_a_new_machine(dest, out, tmp_path):
     for step in (1, 2):
         push(tuned(out, step, optimizer=True), dest, keep=1, pack=True)
@@ -146,6 +133,7 @@ def test_a_job_goes_on_from_a_pulled_checkpoint_on_a_new_machine(dest, out, tmp_
 
 
 @pytest.mark.parametrize("how", ["flipped", "purged"])
+@pytest.mark.anywhere
 def test_a_damaged_base_is_reported_for_each_that_needs_it_and_they_are_repaired(dest, hub, out, how):
     push(tuned(out, 1), dest, keep=2, pack=True)
     base = f"{ckptsync.list_checkpoints(dest)[0].path}/{BASE}"
@@ -158,9 +146,10 @@ def test_a_damaged_base_is_reported_for_each_that_needs_it_and_they_are_repaired
     push(out, dest)
     assert (listed(dest), packs(dest)) == ([(3, "intact"), (2, "intact")], [(2, BASE), (3, BASE)])
     assert pulled(dest, step=2) == contents(out / "checkpoint-2")
-    assert "buckets" in dest or hub.stats()["stored"] <= sum(stored(dest).values())
+    assert kind_of(dest) != "repo" or hub.stats()["stored"] <= sum(stored(dest).values())
 
 
+@pytest.mark.anywhere
 def test_nothing_is_removed_for_a_checkpoint_whose_base_is_gone(dest, out):
     push(tuned(out, 1), dest, pack=False)
     for step in (2, 3):
@@ -177,7 +166,7 @@ def test_pull_passes_over_a_damaged_pack_with_or_without_xet(hub, out, tmp_path)
     damage(hub, "me/run", f"checkpoint-3/{BASE}")
     for name, env in (("plain", {"HF_HUB_DISABLE_XET": "1"}), ("xet", {})):
         [note] = cli_json("pull", "me/run", tmp_path / name, env=env)["notes"]
-        assert "checkpoint-3, the Hub's copy of model.safetensors is missing or differs" in note
+        assert "checkpoint-3, the stored copy of model.safetensors is missing or differs" in note
         assert contents(tmp_path / name) == contents(out / "checkpoint-2")
 
 
@@ -220,6 +209,7 @@ def test_a_base_that_is_pruned_during_an_upload_is_not_relied_on(dest, hub, out,
 
 
 @pytest.mark.parametrize("unpublished_reads", [True, False])
+@pytest.mark.anywhere
 def test_each_node_packs_against_its_own_base(dest, hub, tmp_path, node_push, monkeypatch, unpublished_reads):
     for step in (1, 2, 3):
         for node in (0, 1):

@@ -14,6 +14,7 @@ from writers import tick
 import ckptsync
 
 
+@pytest.mark.anywhere
 def test_a_suspect_is_kept_beside_the_last_good_one_until_it_is_accepted(dest, out, tmp_path):
     good = save(out, 1)
     push(out, dest, keep=1)
