@@ -10,13 +10,15 @@ LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e
   $(addprefix tests/integration/commands/test_,finishing.py resume.py unkind_machines.py) tests/e2e/test_on_good.py \
   tests/e2e/test_a_real_night.py tests/e2e/test_restarts.py tests/e2e/test_notebook.py \
   tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
+  tests/integration/store/test_cuts.py tests/integration/commands/test_copy.py \
   $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
 
 REAL := tests/real
+INSTALL_S3 := micromamba create -y -p .venv/s3 -c conda-forge minio-server s5cmd
 OLD := transformers==4.57.1 huggingface_hub==0.36.0 hf-xet==1.6.0 peft==0.17.1 tokenizers==0.22.1 requests urllib3 \
   charset_normalizer
 
-.PHONY: demo test test-long test-slurm test-systemd test-trainers lint test-old-hub test-gpu bench soak calibrate
+.PHONY: demo test test-long test-s3 test-slurm test-systemd test-trainers lint test-old-hub test-gpu bench soak calibrate
 
 demo: .venv/.made
 	$(BIN)/ckptsync demo
@@ -41,6 +43,13 @@ test-old-hub: .venv/.made
 	PYTHONPATH=$(CURDIR)/.venv/old-hub $(PYTEST) -m hub $$(grep -l mark.hub -r tests --include "test_*.py")
 	$(BIN)/pytest $(REAL)/test_install.py
 
+# SERVER=seaweedfs runs the same against that one.
+SERVER ?= minio
+test-s3 bench soak: export PATH := $(PATH):$(CURDIR)/.venv/s3/bin
+test-s3: .venv/.made
+	@(command -v minio && command -v s5cmd) >/dev/null || { echo "This needs MinIO and s5cmd; run \`$(INSTALL_S3)\`."; exit 1; }
+	$(PYTEST) --s3 $(SERVER) -m anywhere $$(grep -l mark.anywhere -r tests --include "test_*.py")
+
 # These two need root, and the system packages that docs/internals/code.md lists.
 test-slurm: .venv/.made
 	$(BIN)/pytest $(REAL)/slurm
@@ -59,10 +68,8 @@ bench: .venv/.made
 	$(BIN)/python -m benchmarks
 
 soak: .venv/.made
-	$(BIN)/python -m benchmarks.soak
-	$(BIN)/python -m benchmarks.soak --bucket
-	$(BIN)/python -m benchmarks.soak --pack
-	$(BIN)/python -m benchmarks.soak --pack --bucket
+	for kind in repo bucket folder s3; do for pack in "" --pack; do \
+	  $(BIN)/python -m benchmarks.soak $$kind $$pack || exit; done; done
 
 calibrate: .venv/.made
 	$(BIN)/python -m benchmarks.calibration

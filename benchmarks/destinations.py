@@ -21,6 +21,12 @@ def _saved(bench):
     return folder
 
 
+def _settle(bench):
+    """On a virtual machine, memory that was freed a moment ago is faster, which would favour whoever starts sooner."""
+    bench.fresh_client()
+    time.sleep(3)
+
+
 def _timed(*commands, env=None):
     started = time.time()
     for command in commands:
@@ -47,7 +53,7 @@ def folder(bench):
 
     def afresh(case):
         def run():
-            bench.fresh_client()
+            _settle(bench)
             with bench.scratch() as scratch:
                 scratch.mkdir()
                 return case(scratch)
@@ -67,6 +73,7 @@ def minio(bench):
     (data := bench.folder / "minio").mkdir()
     with S3Server("minio", data) as server:
         bench.variables = without_an_account(bench.folder) | server.env
+        bench.fresh_client()
         yield server
     bench.variables = {}
     shutil.rmtree(data)
@@ -81,17 +88,16 @@ def s3(bench):
 
         def sending(case):
             def run():
-                bench.fresh_client()
                 s5cmd("rm", f"s3://{BUCKET}/*")
                 shutil.rmtree(server.folder / ".minio.sys/tmp/.trash", ignore_errors=True)
-                os.sync()
+                _settle(bench)
                 return case()
 
             return run
 
         def fetching(case):
             def run():
-                bench.fresh_client()
+                _settle(bench)
                 with bench.scratch() as scratch:
                     return case(scratch)
 

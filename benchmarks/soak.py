@@ -1,4 +1,4 @@
-"""python -m benchmarks.soak [--saves 500] [--bucket] [--pack]: the daemon under faults, ruined saves and SIGKILLs."""
+"""python -m benchmarks.soak [repo|bucket|folder|s3] [--pack]: the daemon under faults, ruined saves and SIGKILLs."""
 
 import argparse
 import collections
@@ -15,9 +15,12 @@ import numpy as np
 from huggingface_hub import HfApi
 
 from benchmarks.bench import BUCKET, Bench, checkpoint
+from benchmarks.destinations import minio
+from tests.s3_server import Proxy
 
 _ROUTES = ["commit/|batch", "/v1/xorbs", "/v1/shards", "/resolve/", "paths-info", "squash", "lfs-files", "/tree", "."]
 _FAULTS = [500, 503, 429, 412, "reset", "hang", "lose_reply", "corrupt", "fail_some"]
+_S3_FAULTS = [500, 503, 429, "reset", "lose_reply"]
 _LIMITS = {"CKPTSYNC_PATIENCE": "2", "CKPTSYNC_TIMEOUT": "2", "CKPTSYNC_LEASE": "6", "CKPTSYNC_BACKOFF": "1"}
 _MILESTONE = 25
 _RUINS = {
@@ -35,15 +38,81 @@ def group(step):
     return "side" if step % 5 == 2 else "main"
 
 
-def purge(hub, dest, path):
-    """Deletes a file behind the daemon's back. In a repo its path stays listed."""
-    api = HfApi(hub.url, hub.token)
-    if dest == BUCKET:
-        api.batch_bucket_files("me/store", delete=[path])
-        return
-    hashes = [row.lfs.sha256 for row in api.get_paths_info(dest, [path])]
-    if doomed := [file for file in api.list_lfs_files(dest) if file.file_oid in hashes]:
-        api.permanently_delete_lfs_files(dest, doomed, rewrite_history=False)
+class HubFaults:
+    def __init__(self, bench, dest):
+        self._hub, self.dest, self._api = bench.hub, dest, HfApi(bench.hub.url, bench.hub.token)
+
+    def inject(self, dice):
+        fault = {"match": dice.choice(_ROUTES), "do": dice.choice(_FAULTS), "times": dice.randint(1, 5)}
+        # Corrupting the API's own answers is a fault that TLS rules out.
+        self._hub.faults(fault | ({"match": "/resolve/"} if fault["do"] == "corrupt" else {}))
+
+    def mend(self):
+        self._hub.faults()
+
+    def purge(self, path):
+        """Deletes a file behind the daemon's back. In a repo its path stays listed."""
+        if self.dest == BUCKET:
+            self._api.batch_bucket_files("me/store", delete=[path])
+            return
+        hashes = [row.lfs.sha256 for row in self._api.get_paths_info(self.dest, [path])]
+        if doomed := [file for file in self._api.list_lfs_files(self.dest) if file.file_oid in hashes]:
+            self._api.permanently_delete_lfs_files(self.dest, doomed, rewrite_history=False)
+
+    def stored(self):
+        return self._hub.stats()["stored"]
+
+
+class FolderFaults:
+    """Its mount goes for a moment, and leaves an empty folder."""
+
+    def __init__(self, bench):
+        self._disk, self._mount = bench.folder / "disk", bench.folder / "mount"
+        (self._disk / "run").mkdir(parents=True)
+        (bench.folder / "bare").mkdir()
+        self.dest = str(self._mount / "run")
+        self.mend()
+
+    def inject(self, dice):
+        if (self._disk / "run/.ckptsync/run").exists():
+            self._point_at("bare")
+            time.sleep(dice.uniform(0, 0.4))
+            self.mend()
+
+    def mend(self):
+        self._point_at("disk")
+
+    def purge(self, path):
+        Path(path).unlink(missing_ok=True)
+
+    def stored(self):
+        return sum(path.stat().st_size for path in self._disk.rglob("*") if path.is_file())
+
+    def _point_at(self, name):
+        (link := self._mount.with_name("next")).symlink_to(name)
+        link.replace(self._mount)
+
+
+class S3Faults:
+    def __init__(self, bench):
+        self._server = bench.enter_context(minio(bench))
+        self._proxy, self.dest = bench.enter_context(Proxy(self._server)), self._server.new_prefix()
+        bench.variables["AWS_ENDPOINT_URL"] = self._proxy.url
+
+    def inject(self, dice):
+        route, fault = dice.choice(["PUT", "GET", "HEAD", "DELETE", "list-type", "/run/"]), dice.choice(_S3_FAULTS)
+        left = iter([fault] * dice.randint(1, 5))
+        self._proxy.fault = lambda line: next(left, None) if route in line else None
+
+    def mend(self):
+        self._proxy.fault = lambda _: None
+
+    def purge(self, path):
+        self._server.client.delete_object(Bucket=self.dest.split("/")[2], Key=path)
+
+    def stored(self):
+        pages = self._server.client.get_paginator("list_objects_v2").paginate(Bucket=self.dest.split("/")[2])
+        return sum(row["Size"] for page in pages for row in page["Contents"])
 
 
 def drift(folder, step):
@@ -59,7 +128,8 @@ def hashes(folder):
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
 
 
-def soak(bench, dest, saves, dice, pack):
+def soak(bench, faults, saves, dice, pack):
+    dest = faults.dest
     run, tally, saved = bench.folder / "run", collections.Counter(), {}
     for name in ("main", "side"):
         (run / name).mkdir(parents=True)
@@ -99,19 +169,17 @@ def soak(bench, dest, saves, dice, pack):
             for old in [n for n in range(1, step + 1) if group(n) == group(step)][-7:-6]:
                 shutil.rmtree(run / group(step) / f"checkpoint-{old}")
             if dice.random() < 0.04 and is_exposed:
-                bench.hub.faults()
+                faults.mend()
                 good = [row for row in ask("list", dest)["checkpoints"] if row["status"] == "intact"]
                 assert {row["step"] for row in good} <= saved.keys(), "a ruined save counts as good"
                 if good[0]["step"] % _MILESTONE:
                     # No base is purged, since the milestones that need it would be lost for good.
                     name = "optimizer.safetensors.pack" if pack else "model.safetensors"
-                    purge(bench.hub, dest, f"{good[0]['path']}/{name}")
+                    faults.purge(f"{good[0]['path']}/{name}")
                     restore()
                     tally["purges"] += 1
             if dice.random() < 0.4:
-                fault = {"match": dice.choice(_ROUTES), "do": dice.choice(_FAULTS), "times": dice.randint(1, 5)}
-                # Corrupting the API's own answers is a fault that TLS rules out.
-                bench.hub.faults(fault | ({"match": "/resolve/"} if fault["do"] == "corrupt" else {}))
+                faults.inject(dice)
                 tally["faults"] += 1
             time.sleep(dice.uniform(0.1, 1))
             assert daemon.poll() is None, "the daemon died"
@@ -121,9 +189,9 @@ def soak(bench, dest, saves, dice, pack):
                 daemon = start()
                 tally["SIGKILLs"] += 1
             if step % 50 == 0:
-                bench.hub.faults()
+                faults.mend()
                 restore()
-        bench.hub.faults()
+        faults.mend()
         time.sleep(10)
     finally:
         daemon.terminate()
@@ -143,13 +211,13 @@ def soak(bench, dest, saves, dice, pack):
     needed = {}
     for row in ask("receipt", dest)["checkpoints"]:
         for name, file in row["payloads"].items():
-            needed[row["path"], name] = file.get("pack", file)["bytes"]
+            needed[row["path"].rpartition("/")[2], name] = file.get("pack", file)["bytes"]
             if base := file.get("base"):
                 needed[base["folder"], base["name"]] = base["file"]["pack"]["bytes"]
                 tally["kept files with a base"] += 1
-    overhead = bench.hub.stats()["stored"] - sum(needed.values())
-    # A repo is billed for large files alone, and a bucket for the records too.
-    assert dest == BUCKET or overhead <= 0, f"{overhead} bytes were never reclaimed"
+    overhead = faults.stored() - sum(needed.values())
+    # A repo is billed for large files alone. Elsewhere the records count too, and are smaller than any two checkpoints.
+    assert overhead <= (0 if dest == "me/run" else 400_000), f"{overhead} bytes were never reclaimed"
     return {
         "saves": saves,
         **tally,
@@ -159,13 +227,19 @@ def soak(bench, dest, saves, dice, pack):
     }
 
 
+_KINDS = {
+    "repo": lambda bench: HubFaults(bench, "me/run"),
+    "bucket": lambda bench: HubFaults(bench, BUCKET),
+    "folder": FolderFaults,
+    "s3": S3Faults,
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--saves", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--bucket", action="store_true")
+    parser.add_argument("kind", nargs="?", choices=_KINDS, default="repo")
     parser.add_argument("--pack", action="store_true")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Bench(Path(scratch), 1) as bench:
-        dest = BUCKET if asked.bucket else "me/run"
-        print(json.dumps(soak(bench, dest, asked.saves, random.Random(asked.seed), asked.pack)))
+        print(json.dumps(soak(bench, _KINDS[asked.kind](bench), asked.saves, random.Random(asked.seed), asked.pack)))

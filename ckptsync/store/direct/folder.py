@@ -212,8 +212,8 @@ class Folder:
             with self._explaining():
                 start = file.tell()
                 file.write(block)
-                # It starts the way to the disk, so that the sync has little left to wait for.
-                os.posix_fadvise(file.fileno(), start, len(block), os.POSIX_FADV_DONTNEED)
+                # It starts this block on its way to the disk, and gives the memory of those that have arrived back.
+                os.posix_fadvise(file.fileno(), max(0, start - _SYNC_EVERY), 0, os.POSIX_FADV_DONTNEED)
                 if start // _SYNC_EVERY != (start + len(block)) // _SYNC_EVERY:
                     os.fdatasync(file.fileno())
 

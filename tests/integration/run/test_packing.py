@@ -144,7 +144,9 @@ def test_a_damaged_base_is_reported_for_each_that_needs_it_and_they_are_repaired
         ckptsync.verify(dest)
     assert [("base" in c.reason, c.status) for c in ckptsync.list_checkpoints(dest)] == [(True, "pending")] * 2
     push(out, dest)
-    assert (listed(dest), packs(dest)) == ([(3, "intact"), (2, "intact")], [(2, BASE), (3, BASE)])
+    # In S3 the base was replaced, and a file that someone else has written stays.
+    foreign = [(1, BASE)] * ((kind_of(dest), how) == ("s3", "flipped"))
+    assert (listed(dest), packs(dest)) == ([(3, "intact"), (2, "intact")], [*foreign, (2, BASE), (3, BASE)])
     assert pulled(dest, step=2) == contents(out / "checkpoint-2")
     assert kind_of(dest) != "repo" or hub.stats()["stored"] <= sum(stored(dest).values())
 
