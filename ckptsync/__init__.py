@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ckptsync.errors import BadCheckpoint, Error, NeedsPerson, NoCheckpoint, Unreachable, UsageError
 from ckptsync.results import (
+    Adopted,
     Audited,
     Checked,
     Checkpoint,
@@ -17,14 +18,17 @@ from ckptsync.results import (
     Pushed,
     StoredRun,
     Verified,
+    Winnowed,
 )
 
 if TYPE_CHECKING:
     from ckptsync.api import (
+        adopt,
         check,
         compare,
         copy,
         delete,
+        delete_except_best,
         diff,
         export,
         list_checkpoints,
@@ -43,6 +47,7 @@ if TYPE_CHECKING:
     from ckptsync.checks.forward.reference import save_reference
 
 __all__ = [
+    "Adopted",
     "Audited",
     "BadCheckpoint",
     "Checked",
@@ -61,10 +66,13 @@ __all__ = [
     "Unreachable",
     "UsageError",
     "Verified",
+    "Winnowed",
+    "adopt",
     "check",
     "compare",
     "copy",
     "delete",
+    "delete_except_best",
     "diff",
     "export",
     "list_checkpoints",

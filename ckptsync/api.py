@@ -10,9 +10,9 @@ from ckptsync import config
 from ckptsync.commands import check as check_command
 from ckptsync.commands import copy as copy_command
 from ckptsync.commands import delete as delete_command
+from ckptsync.commands import delete_losers, listing
 from ckptsync.commands import diff as diff_command
 from ckptsync.commands import export as export_command
-from ckptsync.commands import listing
 from ckptsync.commands import mark as mark_command
 from ckptsync.commands import prune as prune_command
 from ckptsync.commands import pull as pull_command
@@ -22,14 +22,16 @@ from ckptsync.commands import resume as resume_command
 from ckptsync.commands import runs as runs_command
 from ckptsync.commands import status as status_command
 from ckptsync.commands import verify as verify_command
+from ckptsync.commands.adopt import Adoption
 from ckptsync.commands.run_status import keeping_up_to_date
 from ckptsync.commands.watch import Watching
 from ckptsync.config import Settings, values
 from ckptsync.errors import NoCheckpoint, UsageError
-from ckptsync.model.destination import Destination
-from ckptsync.restore import selection
+from ckptsync.publish.model import Wishes
+from ckptsync.restore import selection, winners
 from ckptsync.restore.selection import Choice
 from ckptsync.results import (
+    Adopted,
     Audited,
     Checked,
     Checkpoint,
@@ -44,6 +46,7 @@ from ckptsync.results import (
     Resumed,
     StoredRun,
     Verified,
+    Winnowed,
 )
 from ckptsync.run import Run, Task
 
@@ -104,8 +107,12 @@ def pull(
     `BadCheckpoint` if there are some and none will do.
     """
     choice, target = Choice(name, step, best, resumable), _path(folder)
-    with _task(progress) as task, keeping_up_to_date(_run(dest, **settings)) as run:
-        return pull_command.pull(run, task, target, choice, [include] if isinstance(include, str) else include)
+
+    def job(run: Run, choice: Choice) -> Pulled:
+        with task_for(progress) as task, keeping_up_to_date(run):
+            return pull_command.pull(run, task, target, choice, [include] if isinstance(include, str) else include)
+
+    return winners.with_the_chosen(config.settings(dest=dest, **settings), choice, job)
 
 
 def resume(
@@ -141,7 +148,7 @@ def resumed(
     **settings: Any,
 ) -> Resumed:
     """As `resume`, with all that the command prints."""
-    with _task(progress) as task:
+    with task_for(progress) as task:
         return resume_command.resume(
             _run(dest, **settings), task, _path(folder), Choice(name, step, resumable=True), in_place=in_place
         )
@@ -155,13 +162,22 @@ def export(
     step: int | None = None,
     best: bool = False,
     resumable: bool = False,
+    dtype: str | None = None,
+    base_model: str | None = None,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Exported:
-    """Puts the model files of the checkpoint that `pull` would take at the root of the new or empty repo `target`."""
-    choice, repo = Choice(name, step, best, resumable), Destination.parse(str(target))
-    with _task(progress) as task:
-        return export_command.export(_run(dest, **settings), task, repo, choice)
+    """Puts the model of the checkpoint that `pull` would take, with a card, in the repo or folder `target`.
+
+    That must be new, empty or of an earlier export. Shards become safetensors, and so does any model with `dtype`.
+    """
+    there, wishes = config.settings(dest=target).dest, Wishes(dtype, base_model)
+
+    def job(run: Run, choice: Choice) -> Exported:
+        with task_for(progress) as task:
+            return export_command.export(run, task, there, choice, wishes)
+
+    return winners.with_the_chosen(config.settings(dest=dest, **settings), Choice(name, step, best, resumable), job)
 
 
 def copy(
@@ -181,13 +197,34 @@ def copy(
     It removes nothing. Raises `BadCheckpoint`, with what was copied as its `result`, if one cannot be.
     """
     choice, there = Choice(name, step, best, resumable), Run(config.settings(dest=target, **settings))
-    with _task(progress) as task, keeping_up_to_date(there):
-        return copy_command.copy(_run(origin, **settings), there, task, choice, dry_run=dry_run)
+
+    def job(run: Run, choice: Choice) -> Copied:
+        with task_for(progress) as task, keeping_up_to_date(there):
+            return copy_command.copy(run, there, task, choice, dry_run=dry_run)
+
+    return winners.with_the_chosen(config.settings(dest=origin, **settings), choice, job)
 
 
-def runs(where: str | None = None) -> list[StoredRun]:
-    """The runs of an owner or below a destination, by default those of the token's own account."""
-    return runs_command.runs(where)
+def adopt(dest: str, *, dry_run: bool = False, progress: Progress | None = None, **settings: Any) -> Adopted:
+    """Reads, checks and lists the checkpoints that another tool has put in `dest`. It does not ask.
+
+    Raises `NoCheckpoint` if nothing there looks like one, and `BadCheckpoint` if none is good.
+    """
+    with keeping_up_to_date(selection.one_run(config.settings(dest=dest, **settings), sets_rules=True)) as run:
+        adoption = Adoption(run)
+        with task_for(progress) as task:
+            return adoption.plan() if dry_run else adoption.carry_out(task)
+
+
+def delete_except_best(dest: str, count: int, *, dry_run: bool = False, **settings: Any) -> Winnowed:
+    """Removes all runs below `dest` but the `count` best by their metric, and any in doubt. It does not ask."""
+    planned = delete_losers.plan(chosen := config.settings(dest=dest, **settings), count)
+    return planned if dry_run else delete_losers.carry_out(chosen, planned)
+
+
+def runs(where: str | None = None, *, metric: str | None = None, mode: str | None = None) -> list[StoredRun]:
+    """The runs of an owner or below a destination, by default those of the token's own account. The best come first."""
+    return runs_command.runs(None if where is None else str(where), config.local_settings(metric=metric, mode=mode))
 
 
 def delete(dest: str, names: str | Sequence[str] | None = None, *, dry_run: bool = False, **settings: Any) -> Deleted:
@@ -205,7 +242,7 @@ def verify(dest: str, name: str | None = None, *, progress: Progress | None = No
 
     Raises `BadCheckpoint` unless it is good afterwards.
     """
-    with _task(progress) as task, keeping_up_to_date(_run(dest, **settings)) as run:
+    with task_for(progress) as task, keeping_up_to_date(_run(dest, **settings)) as run:
         return verify_command.verify(run, task, name)
 
 
@@ -223,7 +260,7 @@ def audit(configured: Sequence[Settings], budget: str | None, progress: Progress
         limit = values.Budget() if budget is None else values.budget(budget)
     except ValueError as error:
         raise UsageError(f"--budget: {error}.") from None
-    with _task(progress) as task, contextlib.ExitStack() as stack:
+    with task_for(progress) as task, contextlib.ExitStack() as stack:
         found = {run.dest: run for settings in configured for run in selection.all_runs(settings)}
         return verify_command.verify_all(
             [stack.enter_context(keeping_up_to_date(r)) for r in found.values()], task, limit
@@ -250,13 +287,13 @@ def check(source: StrPath, *, progress: Progress | None = None, **settings: Any)
 
     Raises `BadCheckpoint`, with the findings as its `result`, if the newest is not good.
     """
-    with _task(progress) as task:
+    with task_for(progress) as task:
         return check_command.check(config.local_settings(source=source, **{"device": "none"} | settings), task)
 
 
 def diff(*names: StrPath, **settings: Any) -> Difference:
     """How one checkpoint differs from another: `diff(dest, a, b)` for stored ones, or `diff(path, path)`."""
-    with _task(None) as task:
+    with task_for(None) as task:
         if len(names) == 3:
             return diff_command.of_stored(_run(str(names[0]), **settings), str(names[1]), str(names[2]))
         if len(names) == 2:
@@ -279,7 +316,7 @@ def _run(dest: str, **settings: Any) -> Run:
 
 
 @contextlib.contextmanager
-def _task(progress: Progress | None) -> Iterator[Task]:
+def task_for(progress: Progress | None) -> Iterator[Task]:
     """Its checks run on another thread, and must end when the call does, even by Ctrl-C."""
     task = Task(progress) if progress else Task()
     try:

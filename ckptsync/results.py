@@ -43,6 +43,8 @@ class Checkpoint:
     """When the stored copy was last read back."""
     fallback: str | None = field(default=None, kw_only=True)
     """If it is kept as one: why, and how to let it go."""
+    slimmed: bool = field(default=False, kw_only=True)
+    """Its optimizer state has been removed."""
     troubles: list[Trouble] = field(default_factory=list, kw_only=True)
     """Those of its line that had begun by the time it was saved."""
 
@@ -51,6 +53,8 @@ class Checkpoint:
 class Planned(Checkpoint):
     keep: bool
     reasons: list[str]
+    slim: bool = False
+    """It stays without its optimizer state."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ class Pushed:
     """In a dry run, how the source was understood."""
     pack_estimate: PackEstimate | None = None
     """In a dry run."""
+    slimmed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,49 @@ class StoredRun:
     """Why it could not be read."""
     trouble: str | None = None
     """Why it is not safe, as far as the store and this machine show that."""
+    metric: str | None = None
+    best: float | None = None
+    """Its best value of that, among the good checkpoints that it still has."""
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """One run of a sweep."""
+
+    dest: str
+    best: float | None
+    stored_bytes: int
+    keep: bool
+    reason: str | None
+    """Why it stays."""
+
+
+@dataclass(frozen=True)
+class Winnowed:
+    metric: str
+    runs: list[Ranked]
+    """Best first."""
+    deleted: "list[Deleted]"
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Files in DEST that ckptsync did not store, and that look like one or more checkpoints."""
+
+    path: str
+    files: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Adopted:
+    dest: str
+    found: list[Foreign]
+    checkpoints: list[Checkpoint]
+    """Those that are listed now."""
+    dry_run: bool
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

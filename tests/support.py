@@ -99,6 +99,15 @@ def pulled(dest, **choice):
         return contents(Path(scratch, "pulled"))
 
 
+def assert_all_good_ones_restore(dest, saved):
+    """There must be one. `saved` has each step's files."""
+    good = [checkpoint for checkpoint in ckptsync.list_checkpoints(dest) if checkpoint.status == "intact"]
+    assert good
+    for one in good:
+        expected = {name: data for name, data in saved[one.step].items() if not (one.slimmed and "optimizer" in name)}
+        assert pulled(dest, step=one.step) == expected
+
+
 def lose_local_state():
     from ckptsync.store.movers import processes
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
+from typer.core import TyperCommand
 
 from ckptsync import config
 from ckptsync.cli import output
@@ -20,6 +21,29 @@ from ckptsync.model.destination import Destination
 F = TypeVar("F", bound=Callable[..., None])
 _NEED_FILES = frozenset({"check_python", "check_launcher", "loader", "probe", "on_good", "on_bad"})
 """Settings that name a program or a file, which a machine that only prunes or lists may lack."""
+
+
+_COMMON = "Common options"
+_COMMON_FLAGS = ("keep", "keep_every", "keep_best", "metric", "resume", "restarts", "if_bad", "device", "attach")
+_HEADINGS = ("Arguments", _COMMON, "Retention", "Trainer", "Checks", "Files", "This machine", "Daemon")
+_MOST_IN_ONE_LIST = 16
+
+
+class GroupedHelp(TyperCommand):
+    """Lists a command's many flags under headings, with the common ones first."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        if len(self.params) <= _MOST_IN_ONE_LIST:
+            return super().format_options(ctx, formatter)
+        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in _HEADINGS}
+        # Those of the settings come before the command's own, such as --json.
+        for parameter in sorted(self.get_params(ctx), key=lambda p: not getattr(p, "rich_help_panel", None)):
+            own = "Arguments" if parameter.param_type_name == "argument" else _COMMON
+            rows[getattr(parameter, "rich_help_panel", None) or own] += filter(None, [parameter.get_help_record(ctx)])
+        for heading in filter(rows.get, _HEADINGS):
+            with formatter.section(heading):
+                formatter.write_dl(rows[heading], col_max=26)
+        return None
 
 
 def with_settings(*chosen: str) -> Callable[[F], F]:
@@ -44,6 +68,7 @@ def with_settings(*chosen: str) -> Callable[[F], F]:
                     help=f"{field.description}{default}",
                     metavar=extra["metavar"] or None,
                     show_default=False,
+                    rich_help_panel=_COMMON if name in _COMMON_FLAGS else extra["group"],
                 )
                 annotation = Annotated[kind, option]
                 parameters.append(

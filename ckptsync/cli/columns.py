@@ -1,12 +1,8 @@
 """Rows in columns, with nothing cut off however narrow the terminal is."""
 
 import os
-import re
-import shutil
 import sys
-import textwrap
 from collections.abc import Collection, Sequence
-from typing import TextIO
 
 from rich.cells import cell_len
 
@@ -16,23 +12,9 @@ _COLOURS = {"verified": 32, "intact": 36, "pending": 33, "suspect": 35, "rejecte
 _ROOM_FOR_WORDS = 50
 
 
-def width(stream: TextIO | None = None) -> int | None:
-    """`None` in a pipe, where a row stays on one line so that grep finds all of it."""
-    return shutil.get_terminal_size().columns if (stream or sys.stdout).isatty() else None
-
-
-def wrapped(words: str, columns: int | None, indent: str = "") -> list[str]:
-    """Names, paths and commands are never broken, so that they can be copied."""
-    if not columns:
-        return [indent + words]
-    wrapper = textwrap.TextWrapper(columns, indent, indent, break_long_words=False, break_on_hyphens=False)
-    glued = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), words)
-    return [line.replace("\0", " ") for line in wrapper.wrap(glued)]
-
-
 def labelled(label: str, words: str) -> str:
     """Later lines begin below the first word."""
-    lines = wrapped(text.printable(words), width(), " " * len(label))
+    lines = text.wrapped(text.printable(words), text.width(), " " * len(label))
     return label + "\n".join(lines)[len(label) :]
 
 
@@ -43,7 +25,7 @@ def show(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collecti
     """
     table = [[text.printable(cell) for cell in row] for row in (titles, *rows)]
     widths = [max(cell_len(row[at]) for row in table) for at in range(len(titles) - 1)]
-    columns, used = width(), sum(widths) + 2 * len(widths)
+    columns, used = text.width(), sum(widths) + 2 * len(widths)
     if is_split := bool(columns and used - 2 > columns):
         used -= widths[0] - 2
     has_room = not columns or columns - used >= min(_ROOM_FOR_WORDS, max(len(row[-1]) for row in table))
@@ -55,7 +37,7 @@ def show(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collecti
         if is_split:
             print(padded[0].rstrip())
             padded[0] = "  "
-        line, more = "  ".join(padded), wrapped(words, columns, " " * (used if has_room else 4))
+        line, more = "  ".join(padded), text.wrapped(words, columns, " " * (used if has_room else 4))
         if has_room and more:
             line, more = f"{line}  {more[0].lstrip()}", more[1:]
         print("\n".join([line.rstrip(), *(more if number else ())]))

@@ -12,6 +12,7 @@ import typer
 import ckptsync
 from ckptsync.cli import output
 from ckptsync.cli.arguments import (
+    GroupedHelp,
     for_each,
     given,
     keywords,
@@ -76,7 +77,7 @@ def _top(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
 
-@app.command(epilog=_examples("check out/", "check out/ --device auto"))
+@app.command(cls=GroupedHelp, epilog=_examples("check out/", "check out/ --device auto"))
 @with_settings("checkpoints", "exclude", "ready_when", "attach", *(name for name in _FORWARD if name != "require"))
 def check(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A run folder, or one checkpoint.")],
@@ -93,7 +94,10 @@ def check(
     output.result(checked)
 
 
-@app.command(epilog=_examples("diff me/run checkpoint-500 checkpoint-1000", "diff out/step_500.pt out/step_1000.pt"))
+@app.command(
+    cls=GroupedHelp,
+    epilog=_examples("diff me/run checkpoint-500 checkpoint-1000", "diff out/step_500.pt out/step_1000.pt"),
+)
 @with_settings("check_python")
 def diff(
     names: Annotated[list[str], typer.Argument(metavar="DEST A B | PATH PATH", show_default=False)],
@@ -108,7 +112,9 @@ def diff(
     output.result(ckptsync.diff(*names, **given(flags)))
 
 
-@app.command(epilog=_examples("push out/checkpoint-500 me/run", "push out/ hf://buckets/me/runs/e1 --keep 2"))
+@app.command(
+    cls=GroupedHelp, epilog=_examples("push out/checkpoint-500 me/run", "push out/ hf://buckets/me/runs/e1 --keep 2")
+)
 @with_settings(*_SENDING)
 def push(
     source: OptionalSource = None,
@@ -133,11 +139,12 @@ def push(
 
 
 @app.command(
+    cls=GroupedHelp,
     epilog=_examples(
         "watch out/ me/run --keep 2 --keep-every 10000",
         "watch out/ me/run --keep 2 --resume --restarts 3 --if-bad rollback -- python train.py",
         "watch 'sweep/*' 'hf://me/sweep/{name}' --keep 2",
-    )
+    ),
 )
 @with_settings("Trainer", *_SENDING, "Daemon")
 def watch(
@@ -173,7 +180,7 @@ def watch(
     os._exit(code)
 
 
-@app.command(epilog=_examples("prune me/run", "prune me/run --keep 2 --dry-run"))
+@app.command(cls=GroupedHelp, epilog=_examples("prune me/run", "prune me/run --keep 2 --dry-run"))
 @with_settings("Retention")
 def prune(
     dest: OptionalDest = None,
@@ -217,23 +224,26 @@ def list_(
     )
 
 
-@app.command(epilog=_examples("runs", "runs my-org", "runs me/sweep"))
+@app.command(cls=GroupedHelp, epilog=_examples("runs", "runs my-org", "runs me/sweep"))
+@with_settings("metric", "mode")
 def runs(
     where: Annotated[str | None, typer.Argument(metavar="[OWNER|DEST]", help="Default: your own account.")] = None,
     config_file: ConfigFile = None,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
-    """List runs, with their newest good checkpoint and storage."""
+    """List runs, the best first, with their newest good checkpoint and storage."""
     output.begin(as_json)
     places = [str(run.dest) for run in runs_for(config_file, where, {})] if config_file else [where]
-    found = {run.dest: run for place in places for run in ckptsync.runs(place)}
+    found = {run.dest: run for place in places for run in ckptsync.runs(place, **flags)}
     output.result(output.Runs(list(found.values())))
 
 
 @app.command(
+    cls=GroupedHelp,
     epilog=_examples(
         "pull me/run restored/", "pull me/run best/ --best --weights-only", "pull me/run configs/ --include '*.json'"
-    )
+    ),
 )
 @with_settings("metric", "mode", "node", "weights_only", *_FETCHING)
 def pull(
@@ -257,7 +267,10 @@ def pull(
     output.result(pulled)
 
 
-@app.command(epilog=_examples("resume me/run out/", "resume me/run out/ --step 500", "resume --config ckptsync.toml"))
+@app.command(
+    cls=GroupedHelp,
+    epilog=_examples("resume me/run out/", "resume me/run out/ --step 500", "resume --config ckptsync.toml"),
+)
 @with_settings("node", "ready_when", "checkpoints", *_FETCHING)
 def resume(
     dest: OptionalDest = None,
@@ -286,7 +299,7 @@ def resume(
     output.result(resumed)
 
 
-@app.command(epilog=_examples("copy me/run /mnt/archive/run", "copy ./archive s3://bucket/run --best"))
+@app.command(cls=GroupedHelp, epilog=_examples("copy me/run /mnt/archive/run", "copy ./archive s3://bucket/run --best"))
 @with_settings("metric", "mode", "public", "allow_secrets", "spool", "transfer_memory", "max_rate")
 def copy(
     dest: Annotated[str | None, typer.Argument(metavar="FROM", help=FORMS)] = None,
@@ -323,23 +336,33 @@ def _about_the_target(flags: dict[str, Any]) -> dict[str, Any]:
     return {"public": flags["public"], "allow_secrets": flags["allow_secrets"], "source": None}
 
 
-@app.command(epilog=_examples("export me/run me/model", "export me/run me/model --best --public"))
+@app.command(
+    cls=GroupedHelp, epilog=_examples("export me/run me/model", "export me/sweep ./model --best --dtype bfloat16")
+)
 @with_settings("metric", "mode", "public", "allow_secrets", "spool", "read_back", *_FETCHING)
 def export(
     dest: OptionalDest = None,
-    target: Annotated[str | None, typer.Argument(metavar="TARGET", help="A new or empty repo: user/repo.")] = None,
+    target: Annotated[
+        str | None, typer.Argument(metavar="TARGET", help="user/repo or ./folder: new, empty or exported to before.")
+    ] = None,
     config_file: ConfigFile = None,
     name: Name = None,
     step: Step = None,
     best: Best = False,
     resumable: Resumable = False,
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Convert to bfloat16, float16 or float32.")] = None,
+    base_model: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="The model that it builds on.")] = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Put one checkpoint's model in a repo of its own."""
+    """Publish one checkpoint's model, with a card, in a repo or folder of its own.
+
+    FSDP, DCP and ZeRO shards become safetensors.
+    """
     output.begin(as_json)
     run, [target] = one_run_and(config_file, flags, dest, TARGET=target)
     chosen: dict[str, Any] = {"name": name, "step": step, "best": best, "resumable": resumable}
+    chosen |= {"dtype": dtype, "base_model": base_model}
     with output.progress() as progress:
         exported = ckptsync.export(
             target=target, progress=progress, **chosen, **keywords(run) | _about_the_target(flags)
@@ -348,11 +371,12 @@ def export(
 
 
 @app.command(
+    cls=GroupedHelp,
     epilog=_examples(
         "verify me/run --device cuda",
         "verify me/run --all --budget 200GB",
         "verify me/run checkpoint-500 --local out/x",
-    )
+    ),
 )
 @with_settings("spool", *_FETCHING)
 def verify(
@@ -391,7 +415,7 @@ def verify(
     output.result(result)
 
 
-@app.command(epilog=_examples("mark me/run checkpoint-500 keep", "mark me/run checkpoint-900 ok"))
+@app.command(cls=GroupedHelp, epilog=_examples("mark me/run checkpoint-500 keep", "mark me/run checkpoint-900 ok"))
 def mark(
     dest: OptionalDest = None,
     name: Annotated[str | None, typer.Argument(metavar="NAME")] = None,
@@ -408,7 +432,7 @@ def mark(
     output.result([ckptsync.mark(str(run.dest), name, word)])  # type: ignore[arg-type]
 
 
-@app.command(epilog=_examples("receipt me/run > receipt.json"))
+@app.command(cls=GroupedHelp, epilog=_examples("receipt me/run > receipt.json"))
 def receipt(
     dest: OptionalDest = None,
     config_file: ConfigFile = None,
@@ -418,35 +442,78 @@ def receipt(
     output.result(ckptsync.receipt(str(only(runs_for(config_file, dest, {})).dest)))
 
 
-@app.command(epilog=_examples("delete me/run", "delete me/run checkpoint-500", "delete hf://me/sweep/lr-3 --yes"))
-@with_settings("squash")
+@app.command(
+    cls=GroupedHelp,
+    epilog=_examples("delete me/run", "delete me/run checkpoint-500", "delete me/sweep --except-best 3"),
+)
+@with_settings("squash", "metric", "mode")
 def delete(
     dest: OptionalDest = None,
     names: Annotated[
         list[str] | None, typer.Argument(metavar="[NAME]...", help="Checkpoints or lines. Default: the whole run.")
     ] = None,
+    except_best: Annotated[int | None, typer.Option(metavar="N", help="For a sweep: all runs but the N best.")] = None,
     config_file: ConfigFile = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Remove a finished run, or some checkpoints, and free the storage."""
+    """Remove a finished run, some checkpoints or a sweep's losers, and free the storage."""
     output.begin(as_json)
     from ckptsync.commands import delete as deleting
+    from ckptsync.commands import delete_losers
     from ckptsync.commands.run_status import keeping_up_to_date
 
     if config_file and dest and not names_a_run(config_file, dest):
         names = [dest, *(names or ())]
         dest = None
-    with keeping_up_to_date(deleting.run_for(only(runs_for(config_file, dest, flags)))) as run:
+    settings = only(runs_for(config_file, dest, flags))
+    if except_best is not None:
+        if names:
+            raise UsageError("--except-best is about whole runs; leave out NAME.")
+        losers = delete_losers.plan(settings, except_best)
+        if losers.deleted and not (dry_run or yes):
+            output.confirm(losers, "Delete them for good?")
+        output.result(losers if dry_run else delete_losers.carry_out(settings, losers))
+        return
+    with keeping_up_to_date(deleting.run_for(settings)) as run:
         planned = deleting.plan(run, names or None)
         if not (dry_run or yes):
             output.confirm(planned, "Delete it for good?")
         output.result(planned if dry_run else deleting.delete(run, planned, whole_run=not names))
 
 
-@app.command(epilog=_examples("status", "status me/run", "status --check"))
+@app.command(cls=GroupedHelp, epilog=_examples("adopt me/run", "adopt me/run --keep 2 --squash --yes"))
+@with_settings("Retention", "spool", "checkpoints", "exclude", "ready_when", *(n for n in _FETCHING if n != "require"))
+def adopt(
+    dest: OptionalDest = None,
+    config_file: ConfigFile = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Take over checkpoints that another tool has put in DEST.
+
+    Each is read, checked and listed where it lies. Later prunes may remove them.
+    """
+    output.begin(as_json)
+    from ckptsync.api import task_for
+    from ckptsync.commands.adopt import Adoption
+    from ckptsync.commands.run_status import keeping_up_to_date
+    from ckptsync.restore import selection
+
+    with keeping_up_to_date(selection.one_run(only(runs_for(config_file, dest, flags)), sets_rules=True)) as run:
+        result = (adoption := Adoption(run)).plan()
+        if result.found and not (dry_run or yes):
+            output.confirm(result, "Read and adopt them, so that the run's rules may remove them later?")
+        with output.progress() as progress, task_for(progress) as task:
+            result = result if dry_run else adoption.carry_out(task)
+    output.result(result)
+
+
+@app.command(cls=GroupedHelp, epilog=_examples("status", "status me/run", "status --check"))
 def status(
     dest: Annotated[
         str | None, typer.Argument(metavar="DEST", help="Only this run, with a look at its destination.")
@@ -463,7 +530,9 @@ def status(
     status_view.show(wanted, check=check, expect_daemon=bool(config_file))
 
 
-@app.command(epilog=_examples("doctor out/ me/run", "doctor --live me/run", "doctor --config ckptsync.toml"))
+@app.command(
+    cls=GroupedHelp, epilog=_examples("doctor out/ me/run", "doctor --live me/run", "doctor --config ckptsync.toml")
+)
 @with_settings(*_SENDING)
 def doctor(
     source: OptionalSource = None,
@@ -482,7 +551,7 @@ def doctor(
     doctor.examine(config_file, given(flags | {"source": source, "dest": dest}), live=live)
 
 
-@app.command(epilog=_examples("units --config ckptsync.toml", "units --system"))
+@app.command(cls=GroupedHelp, epilog=_examples("units --config ckptsync.toml", "units --system"))
 def units(
     config_file: ConfigFile = None,
     system: Annotated[bool, typer.Option("--system", help="Write system templates instead of user units.")] = False,

@@ -67,12 +67,11 @@ def confirm(plan: object, question: str) -> None:
 
 
 def failure(error: Error) -> None:
-    from ckptsync.cli import columns
 
     result(error if as_json else error.result)
     sys.stdout.flush()
     for line in str(error).split("\n") if error.exit_code == 2 else [str(error)]:
-        print(*columns.wrapped(f"error: {text.printable(line)}", columns.width(sys.stderr)), sep="\n", file=sys.stderr)
+        print(*text.wrapped(f"error: {text.printable(line)}", text.width(sys.stderr)), sep="\n", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from ckptsync.cli import columns, output
 from ckptsync.model.verdict import PROBE_LOSS
 from ckptsync.report import troubles
 from ckptsync.results import (
+    Adopted,
     Audited,
     Checked,
     Checkpoint,
@@ -28,6 +29,7 @@ from ckptsync.results import (
     TensorChange,
     Trouble,
     Verified,
+    Winnowed,
 )
 from ckptsync.source import describing
 from ckptsync.util import text
@@ -81,15 +83,17 @@ def _troubles(found: Sequence[Trouble]) -> None:
 def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None:
     """A checkpoint whose name is `repeated` is shown by its folder."""
     # The run's own metric is stored first, and after it those whose names are like one.
-    firsts = Counter(name for checkpoint in checkpoints for name in list(checkpoint.metrics)[:1])
-    metric = next((name for name, _ in firsts.most_common() if text.looks_like_a_metric(name)), None)
+    firsts = Counter(next(filter(text.looks_like_a_metric, c.metrics), None) for c in checkpoints)
+    metric = next((name for name, _ in firsts.most_common() if name), None)
     metrics = [metric] if metric else []
     if metric != PROBE_LOSS and any(PROBE_LOSS in checkpoint.metrics for checkpoint in checkpoints):
         metrics.append(PROBE_LOSS)
     planned = all(isinstance(checkpoint, Planned) for checkpoint in checkpoints)
     is_packed = any(checkpoint.stored_bytes != checkpoint.bytes for checkpoint in checkpoints)
     numbers = [*metrics, "SIZE", *["STORED"] * is_packed, *["AGE"] * (not planned), *["CHECKED"] * output.shows_checks]
-    rows, said = [], None
+    reasons = Counter(c.reason for c in checkpoints if c.status == "intact" and c.reason and not planned)
+    shared = next((reason for reason, count in reasons.most_common(1) if count > 1), None)
+    rows = []
     for c in checkpoints:
         values = [c.metrics.get(name, "") for name in metrics]
         has_a_twin = c.name in repeated and c.path
@@ -98,17 +102,19 @@ def _table(checkpoints: Sequence[Checkpoint], repeated: Collection[str]) -> None
         row += [text.size(c.bytes), *[text.size(c.stored_bytes)] * is_packed]
         if isinstance(c, Planned):
             row += [
-                "keep" if c.keep else "remove",
+                "slim" if c.slim else "keep" if c.keep else "remove",
                 "; ".join(c.fallback if c.fallback and c.fallback.startswith(why) else why for why in c.reasons),
             ]
         else:
-            reason, said = c.reason and ("as above" if c.reason == said else c.reason), c.reason
+            reason = None if c.status == "intact" and c.reason == shared else c.reason
             row += [_ago(c.saved_at), *[_ago(c.checked_at)] * output.shows_checks]
-            row += ["; ".join(filter(None, [c.mark and f"marked {c.mark}", c.fallback, reason]))]
+            row += ["; ".join(filter(None, [c.mark and f"marked {c.mark}", "slimmed" * c.slimmed, c.fallback, reason]))]
         rows.append(row)
     columns.show(
         ["NAME", "STEP", "STATUS", *numbers, *(["PLAN", "WHY"] if planned else ["NOTE"])], rows, ["STEP", *numbers]
     )
+    if shared:
+        say(f"{'Intact and not verified' if len(reasons) == 1 else 'Most are only intact'}: {shared}.")
 
 
 @show.register
@@ -124,12 +130,15 @@ def _pushed(pushed: Pushed) -> None:
         say(_in_words(estimate))
     if pushed.plan is not None:
         say(f"A dry run: {len(pushed.sent)} would be sent, and {len(pushed.removed)} removed if those are good.")
-    elif pushed.removed:
-        freed = _freed(pushed.bytes_reclaimed, pushed.history_kept)
-        sent = f"Sent {text.count(len(pushed.sent), 'checkpoint')}, and removed" if pushed.sent else "Removed"
-        say(f"{sent} {', '.join(pushed.removed)}. {freed}")
-    else:
-        say(f"Sent {text.count(len(pushed.sent), 'checkpoint')}." if pushed.sent else "Nothing to send.")
+        return
+    done = [f"sent {text.count(len(pushed.sent), 'checkpoint')}"] * bool(pushed.sent)
+    gone = [
+        f"{verb} {', '.join(names)}"
+        for verb, names in (("removed", pushed.removed), ("slimmed", pushed.slimmed))
+        if names
+    ]
+    words = ", and ".join([*done, *gone]) or "nothing to send"
+    say(f"{words[0].upper()}{words[1:]}." + f" {_freed(pushed.bytes_reclaimed, pushed.history_kept)}" * bool(gone))
 
 
 @show.register
@@ -183,7 +192,8 @@ def _exported(exported: Exported) -> None:
     _notes(exported.notes)
     what = f"{text.count(len(exported.files), 'file')}, {text.size(exported.bytes)}"
     say(f"{exported.checkpoint.name} ({exported.checkpoint.status}) is in {exported.target}: {what}.")
-    say(f"{text.size(exported.bytes_sent)} of that had to be uploaded.")
+    if exported.revision:
+        say(f"{text.size(exported.bytes_sent)} of that had to be uploaded.")
 
 
 @show.register
@@ -202,28 +212,37 @@ def _copied(copied: Copied) -> None:
 
 @show.register
 def _runs(found: output.Runs) -> None:
+    if not found.runs:
+        say("No run is there. If one should be, check the spelling and who you are logged in as.")
+        return
+    metrics = {run.metric for run in found.runs if run.best is not None}
+    titles = [*(metrics if len(metrics) == 1 else ["BEST"] * bool(metrics)), "AGE", "KEPT", "STORED"]
     rows = []
     for run in found.runs:
         good = run.newest_good
-        newest = [good.name, _ago(good.saved_at)] if good else ["none", ""]
+        best = "" if run.best is None else f"{run.metric} " * (len(metrics) > 1) + _figure(run.best)
+        figures = [
+            *[best] * bool(metrics),
+            _ago(good.saved_at) if good else "",
+            str(run.checkpoints),
+            text.size(run.stored_bytes),
+        ]
         standing = run.error or run.trouble or (good.status if good else "")
-        rows.append([run.dest, *newest, str(run.checkpoints), text.size(run.stored_bytes), standing])
-    if not rows:
-        say("No run is there. If one should be, check the spelling and the token.")
-        return
-    columns.show(["RUN", "NEWEST GOOD", "AGE", "KEPT", "STORED", "STATUS"], rows, ["AGE", "KEPT", "STORED"])
+        rows.append([run.dest, good.name if good else "none", *figures, standing])
+    columns.show(["RUN", "NEWEST GOOD", *map(str, titles), "STATUS"], rows, titles)
     say(f"{text.count(len(rows), 'run')}, {text.size(sum(run.stored_bytes for run in found.runs))}.")
 
 
 @show.register
 def _audited(audited: Audited) -> None:
     several = len({audit.dest for audit in audited.checked}) > 1
-    rows, said = [], None
+    rows = []
     for audit in audited.checked:
-        why, said = "as above" if audit.no_forward_pass == said else audit.no_forward_pass, audit.no_forward_pass
-        found = f"as stored; no forward pass ({why})" if audit.no_forward_pass else "as stored"
+        found = "as stored; no forward pass" if audit.no_forward_pass else "as stored"
         rows.append([*[audit.dest] * several, audit.checkpoint.name, audit.checkpoint.status, audit.problem or found])
     columns.show([*["RUN"] * several, "NAME", "STATUS", "FOUND"], rows, ())
+    for why in dict.fromkeys(filter(None, (audit.no_forward_pass for audit in audited.checked))):
+        say(f"No forward pass: {why}.")
     left = f" The budget left {audited.left:,} for the next time." if audited.left else ""
     say(f"Checked {text.count(len(rows), 'checkpoint')}, {text.size(audited.bytes_read)}.{left}")
 
@@ -240,6 +259,44 @@ def _deleted(deleted: Deleted) -> None:
         say(f"To be deleted from {what}, {text.size(deleted.stored_bytes)}.{kept}")
     else:
         say(f"Deleted {what}. {_freed(deleted.bytes_reclaimed, deleted.history_kept)}")
+
+
+@show.register
+def _winnowed(winnowed: Winnowed) -> None:
+    rows = [
+        [
+            run.dest,
+            _figure("" if run.best is None else run.best),
+            text.size(run.stored_bytes),
+            "keep" if run.keep else "delete",
+            run.reason or "",
+        ]
+        for run in winnowed.runs
+    ]
+    columns.show(["RUN", winnowed.metric, "STORED", "PLAN", "WHY"], rows, [winnowed.metric, "STORED"])
+    _notes([*dict.fromkeys(note for one in winnowed.deleted for note in one.notes)])
+    what, kept = text.count(len(winnowed.deleted), "run"), next((d.history_kept for d in winnowed.deleted), None)
+    if winnowed.dry_run:
+        size = text.size(sum(one.stored_bytes for one in winnowed.deleted))
+        say(f"To be deleted: {what}, {size}." + f" {_freed(0, kept)}" * bool(kept))
+    else:
+        say(f"Deleted {what}. {_freed(sum(one.bytes_reclaimed for one in winnowed.deleted), kept)}")
+
+
+@show.register
+def _adopted(adopted: Adopted) -> None:
+    if adopted.dry_run and adopted.found:
+        rows = [[one.path, f"{one.files:,}", text.size(one.bytes), ""] for one in adopted.found]
+        columns.show(["FOUND", "FILES", "SIZE", ""], rows, ["FILES", "SIZE"])
+    if adopted.checkpoints:
+        _checkpoints(adopted.checkpoints)
+    _notes(adopted.notes)
+    if not adopted.found:
+        say("Nothing to adopt.")
+    elif adopted.dry_run:
+        say(f"To be read from {adopted.dest}: {text.size(sum(one.bytes for one in adopted.found))}.")
+    else:
+        say(f"Adopted {text.count(len(adopted.checkpoints), 'checkpoint')}.")
 
 
 @show.register

@@ -79,10 +79,10 @@ def delete(run: Run, planned: Deleted, *, whole_run: bool) -> Deleted:
     agreed, unread = {(checkpoint.path, checkpoint.digest) for checkpoint in planned.checkpoints}, set[str]()
 
     def left(ledger: Ledger) -> list[Entry]:
-        return [entry for entry in ledger.listed() if (run.dest.path(entry.folder), entry.digest) in agreed]
+        return [entry for entry in ledger.listed() if (rows.path(run.dest, entry), entry.digest) in agreed]
 
     def edit(ledger: Ledger) -> Change | None:
-        others = (e for e in ledger.listed() if (run.dest.path(e.folder), e.digest) not in agreed)
+        others = (e for e in ledger.listed() if (rows.path(run.dest, e), e.digest) not in agreed)
         if whole_run and (new := next(others, None)):
             raise UsageError(f"{new.name} has just been stored in {run.dest}; stop what is sending, and delete again.")
         doomed = [entry.replace(deleted=not whole_run) for entry in left(ledger)]

@@ -42,7 +42,7 @@ def of_stored(run: Run, a: str, b: str) -> Difference:
             raise BadCheckpoint(f"{entry.name} has no summary, and {why}", "run `ckptsync verify` on it, or pull it")
         files = run.store.manifest(entry).payloads
         sizes = {path: file.bytes for path, file in files.items() if not file.pack}
-        config = _config(sizes, lambda path: run.store.fetch(f"{entry.folder}/{path}", files[path].sha256))
+        config = _config(sizes, lambda path: run.store.fetch(entry.path_of(path), files[path].sha256))
         return _Side(Summarised(entry, run.store.document(Summary, entry.summary_path)), config)
 
     run.refresh()

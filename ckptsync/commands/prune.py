@@ -42,4 +42,4 @@ def plan_to_confirm(settings: Settings) -> Pruned | None:
     run = selection.one_run(settings, sets_rules=True)
     planned = prune(run, dry_run=True)
     has_new_rules = run.rules != run.stored_rules
-    return planned if has_new_rules and not all(checkpoint.keep for checkpoint in planned.checkpoints) else None
+    return planned if has_new_rules and not all(c.keep and not c.slim for c in planned.checkpoints) else None

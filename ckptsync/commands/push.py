@@ -18,7 +18,7 @@ from ckptsync.report import rows
 from ckptsync.restore import selection
 from ckptsync.results import Progress, Pushed, Waiting
 from ckptsync.run import Run, rules
-from ckptsync.run.events import Changed, Event, Judged, NewLine, Published, Removed, Sent, WentBack
+from ckptsync.run.events import Changed, Event, Judged, NewLine, Published, Removed, Sent, Slimmed, WentBack
 from ckptsync.source import describing
 from ckptsync.source.log_owners import LogOwners
 
@@ -172,6 +172,7 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
     notes += filter(None, [lines.note_on(run.ledger.listed(), run.rules)])
     notes += selection.notes_on(run)
     removed = [event.entry.name for event in events if isinstance(event, Removed)]
+    slimmed = [event.entry.name for event in events if isinstance(event, Slimmed)]
     entries = lines.newest_first(entry for entry in run.ledger.checkpoints.values() if entry.folder in folders)
     return Pushed(
         checkpoints=rows.checkpoints(run.dest, run.ledger, entries),
@@ -180,5 +181,6 @@ def _result(run: Run, run_state: RunState, events: list[Event]) -> Pushed:
         waiting=waiting,
         notes=notes,
         bytes_reclaimed=run.journal.reclaimed,
-        history_kept=run.journal.why_history_stays(run.rules) if removed else None,
+        history_kept=run.journal.why_history_stays(run.rules) if removed or slimmed else None,
+        slimmed=slimmed,
     )

@@ -44,12 +44,13 @@ def receipt(run: Run) -> dict[str, Any]:
 
 
 def _details(run: Run, entry: Entry) -> dict[str, Any]:
-    payloads = {name: payload.as_json() for name, payload in run.store.manifest(entry).payloads.items()}
+    manifest = run.store.manifest(entry)
     verdict = None if entry.status == "pending" else run.store.document(Verdict, entry.verdict_path)
     tensors = verdict and verdict.scan.tensors
     return {
         "tensors": tensors,
-        "payloads": payloads,
+        "payloads": {name: payload.as_json() for name, payload in manifest.payloads.items()},
+        "slimmed_away": {name: {"bytes": p.bytes, "sha256": p.sha256} for name, p in (manifest.slimmed or {}).items()},
         "verdict": verdict and verdict.as_json(),
     }
 
@@ -67,7 +68,7 @@ def _stated_by_trainer(run: Run, manifest: Manifest) -> dict[str, Any]:
     for name in _TRAINERS_RECORDS:
         with contextlib.suppress(Damaged, ValueError, AttributeError, RecursionError):
             if name in manifest.payloads and manifest.payloads[name].bytes < 1_000_000:
-                data = run.store.fetch(f"{manifest.folder}/{name}", manifest.payloads[name].sha256)
+                data = run.store.fetch(manifest.path_of(name), manifest.payloads[name].sha256)
                 fields = json.loads(data, parse_constant=lambda _: None)
                 stated[name] = {
                     key: value for key, value in fields.items() if _ABOUT_THE_JOB.match(key) or "version" in key

@@ -39,6 +39,9 @@ class Settings(_Schema):
         "Retention", "A,B", "Also keep these steps, or off."
     )
     keep_best: Count = _setting("Retention", "N", "Also keep the N best by --metric, or off.")
+    keep_optimizer: Count = _setting(
+        "Retention", "N", "Keep optimizer state only in the newest N checkpoints that have it, or off."
+    )
     metric: Annotated[str, AfterValidator(values.unicode)] | None = _setting(
         "Retention", "NAME", "The metric's dotted name, such as eval_loss."
     )

@@ -72,8 +72,13 @@ class Identities:
                 return local.candidate.one_file or save.step in (entry.step, None)
             same_name = entry.name.rpartition("/")[2] == save.name.rpartition("/")[2]
             # Left-out files count on one side only, and the parts of several nodes have no sample hash in common.
-            may_overlap = entry.files != save.files or entry.bytes == save.bytes or len(entry.stat_hashes) > 1
-            return same_name and may_overlap and not entry.removed_at
+            may_overlap = (
+                entry.files != save.files
+                or entry.slimmed_files
+                or entry.bytes == save.bytes
+                or len(entry.stat_hashes) > 1
+            )
+            return same_name and bool(may_overlap) and not entry.removed_at
 
         step, sample_hash = save.step, save.sample_hash
         near = [
@@ -112,7 +117,7 @@ def compare(store: Store, files: Files, entries: Iterable[Entry], *, one_file: b
                 return Match(entry, "same")
             continue
         with contextlib.suppress(Damaged):
-            stored = store.manifest(entry).payloads
+            stored = store.manifest(entry).as_saved
             if one_file and len(stored) == 1:
                 renamed = stored.keys() != files.stats.keys()
                 if [p.sha256 for p in stored.values()] == [p.sha256 for p in hashed(files.stats).values()]:

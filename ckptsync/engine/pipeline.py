@@ -89,6 +89,7 @@ class Pipeline(ABC):
         self._proof = Proof(run, task, self._name, subject.folder, spool.bases)
         self._sender = Sender(run, job.entry, files, spool)
         self._payloads: dict[str, Payload] = {}
+        self._slimmed: Mapping[str, Payload] = {}
         self._folder = ""
         self._is_new = False
 
@@ -129,10 +130,11 @@ class Pipeline(ABC):
 
     def resume(self, entry: Entry) -> None:
         """Takes the place of `upload` for a checkpoint that is listed. Only missing files are sent again."""
-        self._folder, lacking = entry.folder, self._subject.scanned
+        self._folder, lacking = entry.place, self._subject.scanned
         with contextlib.suppress(Damaged):
-            self._payloads = dict(self._run.store.manifest(entry, afresh=True).payloads)
-            lacking = self._run.store.lacks(entry.folder, self._payloads)
+            manifest = self._run.store.manifest(entry, afresh=True)
+            self._payloads, self._slimmed = dict(manifest.payloads), manifest.slimmed or {}
+            lacking = self._run.store.lacks(entry.place, self._payloads)
             if entry.good and not lacking:
                 method = self._run.store.document(Verdict, entry.verdict_path).read_back.method
                 for payload in self._payloads.values():
@@ -271,7 +273,7 @@ class CheckpointPipeline(Pipeline):
 
     def listing(self, *, repair: bool = False, with_attachments: bool = True) -> Edit:
         run, save, payloads = self._run, self.entry or self.job.entry, self._payloads
-        identity = digest(payloads)
+        identity = digest({**payloads, **self._slimmed})
         if self.entry and self.entry.digest != identity:
             raise Damaged(f"The local {save.name} is not what was stored under that name; mark that one bad.")
         attachments, contents = (
@@ -287,9 +289,10 @@ class CheckpointPipeline(Pipeline):
             upload.ensure_bases_stay(run, ledger, payloads)
             # The folder that the files were sent to is taken only if a try that got no answer has been removed since.
             ours = self._sender.folder if self._sender.folder not in ledger.checkpoints else None
-            manifest = upload.new_manifest(
-                run, ledger, twin or save, payloads, self._roles, twin.folder if twin else ours
-            )
+            folder, files = twin.folder if twin else ours, {**payloads, **self._slimmed}
+            manifest = upload.new_manifest(run, ledger, twin or save, files, self._roles, folder)
+            manifest = manifest.replace(lies_in=twin.lies_in) if twin else manifest
+            manifest = manifest.without(self._slimmed)
             manifest = manifest if run.settings.allow_secrets or repair else manifest.replace(was_searched=True)
             change = upload.listing(run, ledger, manifest, contents, self._starts)
             return attachments.added_to(change) if attachments else change
@@ -298,10 +301,15 @@ class CheckpointPipeline(Pipeline):
 
     def find_in(self, ledger: Ledger) -> str:
         """Takes note of its entry there, and returns its folder."""
-        if not (entry := upload.find_twin(ledger, self.entry or self.job.entry, digest(self._payloads))):
+        if not (
+            entry := upload.find_twin(ledger, self.entry or self.job.entry, digest({**self._payloads, **self._slimmed}))
+        ):
             raise Cancelled
-        self.entry, self._folder = entry, entry.folder
-        return entry.folder
+        self.entry, self._folder = entry, entry.place
+        if entry.slimmed_files:
+            self._slimmed = self._run.store.manifest(entry).slimmed or {}
+            self._payloads = {name: file for name, file in self._payloads.items() if name not in self._slimmed}
+        return entry.place
 
     def is_still_stored(self) -> bool:
         return bool(self.entry and self._run.refresh().still_listed(self.entry))

@@ -1,6 +1,7 @@
 """`--delete-local`: removes the trainer's copy of a checkpoint that is stored and good, or has been replaced."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -23,12 +24,13 @@ _DIFFERS = "{} is not deleted here, since it no longer has the bytes that were s
 
 
 class Deletion(NamedTuple):
-    """A local checkpoint that may go, as long as the store can restore `stand_in`."""
+    """A local checkpoint that may go, as long as the store can restore its `stand_ins`."""
 
     found: Found
     entry: Entry
-    stand_in: Entry
-    """Its own stored copy or, if the rules have removed that, the newest good checkpoint of its line."""
+    stand_ins: tuple[Entry, ...]
+    """Its own stored copy or, if the rules have removed that, the newest good checkpoint of its line. For one that is
+    slimmed, also the newest to resume from."""
 
 
 def deletable(snapshot: Snapshot, ledger: Ledger, stored: Mapping[str, Entry], busy: Collection[str]) -> list[Deletion]:
@@ -46,8 +48,13 @@ def deletable(snapshot: Snapshot, ledger: Ledger, stored: Mapping[str, Entry], b
         was_replaced = entry.removed_at and not entry.deleted and _counts_steps(found[key], entry)
         stand_in = newest_good.get(entry.line, entry) if was_replaced else entry
         is_stored = stand_in.good and not stand_in.removed_at and stand_in.order >= entry.order
+        later = (
+            e for e in ledger.listed() if e.line == entry.line and e.good and e.resumable and e.order > entry.order
+        )
+        holder = tuple(itertools.islice(later, 1)) if entry.slimmed_files else ()
+        is_stored = is_stored and (not entry.slimmed_files or (bool(holder) and _counts_steps(found[key], entry)))
         if is_stored and not (entry.bad or entry.suspect or snapshot.is_root(found[key])):
-            deletions.append(Deletion(found[key], entry, stand_in))
+            deletions.append(Deletion(found[key], entry, (stand_in, *holder)))
     return deletions
 
 
@@ -71,7 +78,7 @@ def delete_local(run: Run, task: Task, root: Path, deletions: Collection[Deletio
     # The ledger says that the store had them. Before the only other copy goes, the store must say that it still has.
     run.refresh()
     links = list(_links(root))
-    stand_ins = {deletion.stand_in.folder: deletion.stand_in for deletion in deletions}.values()
+    stand_ins = {entry.folder: entry for deletion in deletions for entry in deletion.stand_ins}.values()
     damage, read = auditing.find_damage(run.store, stand_ins, stand_ins), set[str]()
 
     def can_be_restored(entry: Entry) -> bool:
@@ -82,14 +89,14 @@ def delete_local(run: Run, task: Task, root: Path, deletions: Collection[Deletio
         return entry.folder not in damage and bool((current := run.ledger.still_listed(entry)) and current.good)
 
     # The newest first, since it may be all that links to an older one.
-    for found, entry, stand_in in sorted(deletions, key=lambda deletion: deletion.entry.order, reverse=True):
-        if found.excluded or found.left_out or len(found.files) != entry.files:
+    for found, entry, its_stand_ins in sorted(deletions, key=lambda deletion: deletion.entry.order, reverse=True):
+        if found.excluded or found.left_out or len(found.files) != entry.files + entry.slimmed_files:
             notes.add(f"{found.name} is not deleted here, since some of its files were left out")
         elif link := _link_into(found, links):
             notes.add(f"{found.name} is not deleted here, since {link.relative_to(root)} links to it")
         elif not _has_the_stored_bytes(found, entry):
             notes.add(_DIFFERS.format(found.name))
-        elif can_be_restored(stand_in):
+        elif all(map(can_be_restored, its_stand_ins)):
             _delete_if_unchanged(run, found)
 
 

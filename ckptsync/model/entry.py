@@ -3,12 +3,18 @@
 import time
 from typing import Any, Literal, Self
 
-from ckptsync.model.manifest import Hash, Manifest, Order, SafePath, Save
+from ckptsync.model.manifest import Manifest, Order, Save, StoredSave, totals
 from ckptsync.model.record import Record, Time
 from ckptsync.model.trouble import Trouble
 from ckptsync.model.verdict import PROBE_LOSS, Probe, Scanned, Status, Verdict, not_resumable
 
 MANIFESTS = ".ckptsync/manifests"
+
+_WITHOUT_OPTIMIZER = {"has_optimizer": False, "resumable": False}
+_OF_ONE_COPY = (
+    *("folder", "lies_in", "manifest_id", "files_hash", "audited_at", "bases_read_at"),
+    *("bytes", "files", "packed_bytes", "bases", "optimizer_bytes", "slimmed_files"),
+)
 
 
 class Rules(Record):
@@ -18,6 +24,7 @@ class Rules(Record):
     keep_every: int | None = None
     keep_best: int | None = None
     keep_steps: tuple[int, ...] | None = None
+    keep_optimizer: int | None = None
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     guard: float | None = None
@@ -35,11 +42,9 @@ class Rules(Record):
         return self.health in (None, "hold")
 
 
-class Entry(Save):
+class Entry(StoredSave):
     """A stored checkpoint or, once it has `removed_at`, its tombstone."""
 
-    folder: SafePath
-    digest: Hash
     manifest_id: str | None = None
     """The store's own hash of the manifest, so that one listing shows whether any manifest was changed."""
     files_hash: str | None = None
@@ -75,18 +80,38 @@ class Entry(Save):
     """A rollback has marked it bad, so the run no longer waits for a good save to follow it."""
     bases_read_at: Time = 0
     """When its bases were last read from the store, apart from their own checks."""
+    optimizer_bytes: int = 0
+    """What slimming would free."""
+    slimmed_files: int = 0
+    """How many of its files slimming has removed. `bytes` and `files` count those that are left."""
 
     @classmethod
     def of(cls, manifest: Manifest, manifest_id: str | None) -> Self:
-        ids = {"digest": manifest.digest, "manifest_id": manifest_id, "files_hash": manifest.files_hash}
-        return cls(**manifest.save_fields() | ids, folder=manifest.folder, libraries=manifest.libraries)
+        entry = cls(**manifest.save_fields(), folder=manifest.folder, digest=manifest.digest)
+        return entry.stored_as(manifest, manifest_id)
+
+    def stored_as(self, manifest: Manifest, manifest_id: str | None) -> Self:
+        """Returns it with all that follows from this manifest's files."""
+        return self.replace(
+            **totals(manifest.payloads) | (_WITHOUT_OPTIMIZER if manifest.slimmed else {}),
+            manifest_id=manifest_id,
+            files_hash=manifest.files_hash,
+            lies_in=manifest.lies_in,
+            libraries=manifest.libraries,
+            optimizer_bytes=sum(file.stored.bytes for file in manifest.optimizer_files.values()),
+            slimmed_files=len(manifest.slimmed or ()),
+        )
+
+    def stored_like(self, other: "Entry") -> Self:
+        """Returns it with what the other entry says about how the checkpoint is stored."""
+        slim = _WITHOUT_OPTIMIZER if other.slimmed_files else {}
+        whole = {name: getattr(other, name) for name in _WITHOUT_OPTIMIZER} if self.slimmed_files else {}
+        return self.replace(**{name: getattr(other, name) for name in _OF_ONE_COPY} | whole | slim)
 
     def with_verdict(self, verdict: Verdict) -> Self:
-        has_optimizer, health, summary = (
-            self.has_optimizer or verdict.scan.has_optimizer,
-            verdict.health,
-            verdict.scan.summary,
-        )
+        # The files that were checked may be the trainer's own, and have what slimming has removed.
+        has_optimizer = (self.has_optimizer or verdict.scan.has_optimizer) and not self.slimmed_files
+        health, summary = verdict.health, verdict.scan.summary
         reason, broken = verdict.reason or "", verdict.scan.bad_state
         if broken and broken not in reason and verdict.status != "rejected":
             reason = not_resumable(broken) + f"; {reason}" * bool(reason)
@@ -104,11 +129,13 @@ class Entry(Save):
         )
 
     def merged(self, later: Self) -> Self:
-        """Joins two records of one checkpoint. A removal wins, then the later verdict, and the later mark."""
+        """Joins two records of one checkpoint. A removal or slimming wins, as do the later verdict and mark."""
         entry = max((later, self), key=lambda e: (e.removed_at is not None, e.checked_at))
         marked = max((later, self), key=lambda e: e.marked_at)
         names = ["mark", "marked_at", "rolled_back", *["troubles", "accepted"] * (marked.marked_at > entry.checked_at)]
-        return entry.replace(**{name: getattr(marked, name) for name in names})
+        entry = entry.replace(**{name: getattr(marked, name) for name in names})
+        slimmed = max((later, self), key=lambda e: e.slimmed_files)
+        return entry.stored_like(slimmed) if slimmed.slimmed_files > entry.slimmed_files else entry
 
     def with_probe(self, probe: Probe | None) -> Self:
         """A later check on another text leaves the figure by which it is ranked."""
@@ -128,7 +155,7 @@ class Entry(Save):
         needless = {} if self.bad or self.suspect else {"reason": None, "weights_hash": None}
         needless |= dict.fromkeys(("manifest_id", "files_hash", "checked_with"))
         needless |= {} if metric == PROBE_LOSS else {"probe": None}
-        return self.replace(removed_at=time.time(), metrics=metrics, libraries=(), troubles=(), **needless)
+        return self.replace(removed_at=time.time(), metrics=metrics, libraries=(), loader=None, troubles=(), **needless)
 
     def was_compared_across(self, other: "Entry") -> bool:
         """Whether the other lies between this suspect and the last good one, where its checks found none to be good."""
@@ -141,6 +168,10 @@ class Entry(Save):
     def next_check_time(self) -> float:
         """Now, or just after its last check if another machine's clock put that later. The later verdict wins."""
         return max(time.time(), self.checked_at + 0.001)
+
+    @property
+    def fills_its_folder(self) -> bool:
+        return self.lies_in is None and not self.slimmed_files
 
     @property
     def last_checked_at(self) -> float:

@@ -107,11 +107,17 @@ class Ledger(Document):
         return entry if entry and not entry.packed_bytes and entry.files <= MAX_IN_A_COMMIT // 2 else None
 
     def paths_in_use(self) -> Callable[[str], bool]:
-        """Returns a test of whether a path belongs to something that is listed. It cannot tell that of a base."""
+        """Returns a test of whether a path belongs to something that is listed.
+
+        Only a manifest tells that of a base, or of a file whose checkpoint does not fill its folder.
+        """
         listed, parts = self.listed(), self.parts.values()
         files = {UNPACK_SCRIPT, *self.attached, *(path for entry in listed for path in entry.record_paths)}
         files |= {part.manifest_path for part in parts}
-        folders = (*(f"{entry.folder}/" for entry in listed), *(f"{part.folder}/" for part in parts))
+        folders = (
+            *(f"{entry.folder}/" for entry in listed if entry.fills_its_folder),
+            *(f"{part.folder}/" for part in parts),
+        )
         return lambda path: path in files or path.startswith(folders)
 
     def still_listed(self, entry: Entry) -> Entry | None:

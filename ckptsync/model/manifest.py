@@ -1,4 +1,4 @@
-"""The manifest: what one checkpoint is made of. It never changes once it is published."""
+"""The manifest: what one checkpoint is made of. Only a repair or slimming changes it once it is published."""
 
 import hashlib
 import json
@@ -19,14 +19,6 @@ MAX_FILES = 20_000
 
 PACK = ".pack"
 """What a packed file's path ends with, so that nothing takes it for the file itself."""
-
-_LIBRARIES = {
-    "transformers": (r"config\.json", r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"),
-    "peft": (r"adapter_config\.json", r"adapter_model\.(safetensors|bin)"),
-    "diffusers": (r"model_index\.json",),
-    "trainer": (r"trainer_state\.json",),
-}
-
 
 _ROLES_BY_NAME: dict["FileRole", str] = {
     "optimizer": r"optim(izer)?(_\d+)?(\.(pt|bin|safetensors)|/.*)|[^/]*_optim_states\.pt|optim_world_size_[^/]*",
@@ -124,6 +116,14 @@ class Pointer(Record):
     is_link: bool = False
 
 
+class Loader(Record):
+    """The class whose `from_pretrained` gives the whole model, with its head."""
+
+    library: Literal["transformers", "peft", "diffusers"]
+    name: Annotated[str, Field(pattern=r"^[A-Z][A-Za-z0-9_]{0,100}$")]
+    runs_its_code: bool = False
+
+
 class Save(Record):
     """What is known about a checkpoint from the trainer's disk alone."""
 
@@ -189,6 +189,8 @@ class Save(Record):
     source_paths: dict[SafePath, SafePath] | None = Field(None, alias="lay_apart")
     """Where in the source those of its files lay that were outside that folder."""
 
+    loader: Loader | None = None
+
     packed_bytes: int | None = None
     """If any of its files are packed: what it takes in storage, without its bases."""
     bases: dict[str, int] | None = None
@@ -213,12 +215,29 @@ class Save(Record):
         return {key: getattr(self, key) for key in Save.model_fields}
 
 
-class Manifest(Document, Save):
-    """A stored checkpoint's files."""
+class StoredSave(Save):
+    """What a manifest and the ledger both say about a stored checkpoint."""
 
     folder: SafePath
+    """It names its records and, unless it was adopted elsewhere, holds its files."""
     digest: Hash
+    lies_in: Literal[""] | SafePath | None = None
+    """For one that was adopted, the folder that its files' paths start from, if that is not its own."""
+
+    @property
+    def place(self) -> str:
+        return self.folder if self.lies_in is None else self.lies_in
+
+    def path_of(self, name: str) -> str:
+        return posixpath.join(self.place, name)
+
+
+class Manifest(Document, StoredSave):
+    """A stored checkpoint's files."""
+
     payloads: dict[SafePath, Payload]
+    slimmed: dict[SafePath, Payload] | None = None
+    """The optimizer's files, once they have been removed. They still count for its digest."""
     roles: dict[SafePath, FileRole] | None = None
     """Formats 1 and 2 have none. Read them through `role_of`."""
     parts: tuple[tuple[str, ...], ...] | None = None
@@ -228,7 +247,28 @@ class Manifest(Document, Save):
 
     @property
     def objects(self) -> dict[str, Payload]:
-        return objects_of(self.folder, self.payloads)
+        return objects_of(self.place, self.payloads)
+
+    @property
+    def as_saved(self) -> dict[str, Payload]:
+        """All the files that the trainer wrote, be they stored or not."""
+        return self.payloads | (self.slimmed or {})
+
+    @property
+    def optimizer_files(self) -> dict[str, Payload]:
+        """Those that slimming would remove. A name is too little to go by, so it has none without stored roles."""
+        return self.files_with("optimizer") if self.roles and self.files_with(*MAY_BE_WEIGHTS) else {}
+
+    def slim(self) -> Self:
+        return self if self.slimmed else self.without(self.optimizer_files)
+
+    def without(self, going: Mapping[str, Payload]) -> Self:
+        left = {path: file for path, file in self.payloads.items() if path not in going}
+        return self.replace(payloads=left, slimmed=dict(going), **totals(left)) if going else self
+
+    def whole(self) -> Self:
+        """As it was before it was slimmed."""
+        return self.replace(payloads=self.as_saved, slimmed=None, **totals(self.as_saved)) if self.slimmed else self
 
     def role_of(self, path: str) -> FileRole | None:
         return role_by_name(path, self.payloads) if self.roles is None else self.roles.get(path)
@@ -238,13 +278,8 @@ class Manifest(Document, Save):
 
     @property
     def libraries(self) -> tuple[str, ...]:
-        """Those that can load it as it is, going by its files' names."""
-        names = [name for name in self.payloads if "/" not in name]
-        return tuple(
-            library
-            for library, needs in _LIBRARIES.items()
-            if all(any(re.fullmatch(pattern, name) for name in names) for pattern in needs)
-        )
+        """Those that can resume from it as it is."""
+        return ("trainer",) * ("trainer_state.json" in self.payloads)
 
     @property
     def files_hash(self) -> str:
@@ -253,7 +288,7 @@ class Manifest(Document, Save):
         def unplaced(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: unplaced(v) if isinstance(v, dict) else v for k, v in fields.items() if k != "placed"}
 
-        return fingerprint([{path: unplaced(file.as_json()) for path, file in self.payloads.items()}, self.parts])[:16]
+        return fingerprint([{path: unplaced(file.as_json()) for path, file in self.as_saved.items()}, self.parts])[:16]
 
 
 def role_by_name(path: str, paths: Collection[str]) -> FileRole | None:

@@ -4,6 +4,7 @@ A newer checkpoint counts against an older one only if it continues its line, wa
 of trouble, and can be restored. The last is known from the ledger too, where a damaged checkpoint is pending again.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,12 @@ class Decision:
     entry: Entry
     keep: bool
     reasons: tuple[str, ...]
+    slim: bool = False
+    """It stays, but its optimizer state goes."""
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.keep and not self.slim
 
 
 @dataclass(frozen=True)
@@ -91,10 +98,37 @@ def plan(entries: Iterable[Entry], rules: Rules) -> list[Decision]:
             reasons[entry.folder].append(reason)
     for entry, reason in _other_names([e for e in entries if not e.bad and e.folder not in replaced], reasons):
         reasons[entry.folder] = reasons[entry.folder] or [reason]
+    slim = {e.folder for group in groups.values() for e in _to_slim([e for e in group if reasons[e.folder]], rules)}
     return [
-        Decision(entry, bool(why := reasons[entry.folder]), tuple(why or [_why_not(entry, replaced, ended)]))
-        for entry in entries
+        Decision(e, bool(why := reasons[e.folder]), tuple(why or [_why_not(e, replaced, ended)]), e.folder in slim)
+        for e in entries
     ]
+
+
+def _to_slim(kept: Sequence[Entry], rules: Rules) -> Iterator[Entry]:
+    """Of those that stay in one line. Optimizer state goes on the same evidence as a whole checkpoint would."""
+    resumable = [entry for entry in kept if entry.good and entry.resumable and not entry.is_alias]
+    if not rules.keep_optimizer or len(resumable) < rules.keep_optimizer:
+        return
+    newest = resumable[: rules.keep_optimizer]
+    holders = {entry.folder for rule in _always(resumable) for entry in rule.protects(resumable)}
+    for line in lines.by_line(kept).values():
+        for fallback, _ in fallbacks(line):
+            # A job goes back to the last one that it can resume from.
+            earlier = (entry for entry in resumable if entry.line == fallback.line and entry.order <= fallback.order)
+            holders.update(entry.folder for entry in (fallback, *itertools.islice(earlier, 1)))
+    for entry in kept[kept.index(newest[-1]) + 1 :]:
+        can_be_slimmed = entry.optimizer_bytes or (
+            isinstance(entry, Unsent) and entry.has_optimizer and entry.files > 1
+        )
+        if can_be_slimmed and entry.good and not entry.mark and entry.folder not in holders:
+            yield entry
+
+
+def leaves_all_as_it_is(entries: Sequence[Entry], rules: Rules) -> bool:
+    if rules.keep_optimizer and any(entry.optimizer_bytes for entry in entries):
+        return all(decision.changes_nothing for decision in plan(entries, rules))
+    return len(kept(entries, rules)) == len(entries)
 
 
 def _replaced(entries: Sequence[Entry]) -> dict[str, str]:

@@ -11,13 +11,13 @@ from urllib.parse import quote
 from ckptsync.model.destination import Destination
 from ckptsync.model.entry import Entry
 from ckptsync.model.ledger import UNPACK_SCRIPT, Ledger
+from ckptsync.model.manifest import Loader
 from ckptsync.model.verdict import PROBE_LOSS
 from ckptsync.report import troubles
 from ckptsync.util import text
 
 _PLOT = ".ckptsync/plot.svg"
 _METADATA = ("---", "tags:", "- ckptsync", "- checkpoints", "---", "")
-_LOADERS = {"transformers": "AutoModel", "peft": "AutoPeftModel", "diffusers": "DiffusionPipeline"}
 _ROWS, _POINTS, _HEIGHT = 50, 25, 256
 
 
@@ -25,15 +25,15 @@ def render(dest: Destination, ledger: Ledger) -> dict[str, bytes]:
     listed = ledger.listed()
     metric = shown_metric(ledger)
     plot = _plot(ledger, list(dict.fromkeys(filter(None, [metric, PROBE_LOSS]))))
-    lines = [*_METADATA, f"# {_text(dest.path('')[:-1] or dest.id)}", ""]
+    lines = [*_METADATA, f"# {as_text(dest.path('')[:-1] or dest.id)}", ""]
     lines += ["Training checkpoints, copied here and checked by ckptsync.", ""]
     if plot and metric:
-        lines += [f"![{_text(metric)} by step](./{_PLOT})", ""]
+        lines += [f"![{as_text(metric)} by step](./{_PLOT})", ""]
     lines += _table(listed[:_ROWS], metric)
     for *_, trouble in troubles.of_ledger(str(dest), ledger):
-        lines += ["", f"In trouble {_text(troubles.in_words(trouble))}."]
+        lines += ["", f"In trouble {as_text(troubles.in_words(trouble))}."]
     for folder, note in troubles.fallback_notes(str(dest), ledger).items():
-        lines += ["", f"{_text(folder)} is kept as a {_text(note.replace('`', ''))}."]
+        lines += ["", f"{as_text(folder)} is kept as a {as_text(note.replace('`', ''))}."]
     if len(listed) > _ROWS:
         lines += ["", f"`ckptsync list` shows the {len(listed) - _ROWS:,} older ones too."]
     lines += [
@@ -54,13 +54,13 @@ def _ways_to_load(dest: Destination, ledger: Ledger) -> list[str]:
     newest, verified, place = ledger.newest_good(), ledger.for_the_branch(), shlex.quote(str(dest))
     blocks = [("Fetch the newest good checkpoint, checked against its manifest:", f"ckptsync pull {place} checkpoint")]
     if verified:
-        loader = next((_LOADERS[name] for name in verified.libraries if name in _LOADERS), None)
         line = f"hf download {dest.id} --revision {dest.branch}"
-        if loader:
-            line = f'{loader}.from_pretrained("{dest.id}", revision="{dest.branch}")'
+        if verified.loader:
+            line = "\n    ".join(snippet(verified.loader, dest.id, dest.branch))
         blocks.insert(0, ("The newest verified checkpoint is at the root of its own branch:", line))
     if newest and "trainer" in newest.libraries:
-        line = f'trainer.train(resume_from_checkpoint=ckptsync.resume({json.dumps(str(dest))}, "out"))'
+        resumed = f'ckptsync.resume({json.dumps(str(dest))}, "out")'
+        line = f"import ckptsync\n    trainer.train(resume_from_checkpoint={resumed})"
         blocks.append(("Or resume from it:", line))
     else:
         blocks.append(("Or put it where the trainer will resume from it:", f"ckptsync resume {place} out"))
@@ -74,10 +74,20 @@ def _ways_to_load(dest: Destination, ledger: Ledger) -> list[str]:
     return [line for words, code in blocks for line in (words, "", f"    {code}", "")][:-1]
 
 
+def snippet(loader: Loader, place: str, revision: str | None = None) -> list[str]:
+    """The lines of Python that load a model."""
+    arguments = [json.dumps(place, ensure_ascii=False), *[f"revision={json.dumps(revision)}"] * bool(revision)]
+    arguments += ["trust_remote_code=True"] * loader.runs_its_code
+    return [
+        f"from {loader.library} import {loader.name}",
+        f"model = {loader.name}.from_pretrained({', '.join(arguments)})",
+    ]
+
+
 def of_root(repo: str, prefixes: Sequence[str]) -> bytes:
     """The page of a repo whose runs lie under prefixes."""
-    lines = [*_METADATA, f"# {_text(repo)}", "", "Training runs, copied here and checked by ckptsync.", ""]
-    lines += [f"- [{_text(prefix)}](./{quote(prefix)}/README.md)" for prefix in prefixes]
+    lines = [*_METADATA, f"# {as_text(repo)}", "", "Training runs, copied here and checked by ckptsync.", ""]
+    lines += [f"- [{as_text(prefix)}](./{quote(prefix)}/README.md)" for prefix in prefixes]
     for first in prefixes[:1]:
         lines += ["", "List the runs, or fetch the newest good checkpoint of one:", ""]
         lines += [f"    ckptsync runs {repo}", f"    ckptsync pull {shlex.quote(f'hf://{repo}/{first}')} checkpoint"]
@@ -86,13 +96,18 @@ def of_root(repo: str, prefixes: Sequence[str]) -> bytes:
 
 def shown_metric(ledger: Ledger) -> str | None:
     stored = dict.fromkeys(name for entry in ledger.listed() for name in entry.metrics)
-    likely = (name for word in ("eval_loss", "val_loss", "loss") for name in stored if word in name)
+    likely = (
+        name
+        for word in ("eval_loss", "val_loss", "loss")
+        for name in stored
+        if word in name and text.looks_like_a_metric(name)
+    )
     return ledger.rules.metric or next(likely, None)
 
 
 def _table(entries: Sequence[Entry], metric: str | None) -> list[str]:
     is_packed = any(entry.packed_bytes for entry in entries)
-    figures = [*[_text(metric or "")] * bool(metric), "Size", *["Stored"] * is_packed]
+    figures = [*[as_text(metric or "")] * bool(metric), "Size", *["Stored"] * is_packed]
     rows = [["Checkpoint", "Step", "Status", *figures, "Note"], ["---", "--:", "---", *["--:"] * len(figures), "---"]]
     rows += [_row(entry, metric, is_packed) for entry in entries]
     return [f"| {' | '.join(cells)} |" for cells in rows]
@@ -101,18 +116,18 @@ def _table(entries: Sequence[Entry], metric: str | None) -> list[str]:
 def _row(entry: Entry, metric: str | None, is_packed: bool) -> list[str]:
     value = entry.metrics.get(metric or "", "")
     return [
-        _text(entry.folder),
+        as_text(entry.folder if entry.lies_in is None else entry.name),
         "" if entry.step is None else f"{entry.step:,}",
-        entry.status + (f", marked {entry.mark}" if entry.mark else ""),
+        entry.status + (f", marked {entry.mark}" if entry.mark else "") + ", slimmed" * bool(entry.slimmed_files),
         *["NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else ""] * bool(metric),
         text.size(entry.bytes),
         *[text.size(entry.stored_bytes)] * is_packed,
         # The remedy is for whoever runs ckptsync, and `list` has it.
-        _text((entry.reason or "").partition("; ")[0]),
+        as_text((entry.reason or "").partition("; ")[0]),
     ]
 
 
-def _text(name: str) -> str:
+def as_text(name: str) -> str:
     """Entities for all that Markdown or HTML would act on."""
     return re.sub(r"[\\`*\[\]<>|&#!~$:@]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text.printable(name))
 

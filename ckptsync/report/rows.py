@@ -20,7 +20,7 @@ def checkpoint(dest: Destination, entry: Entry, rules: Rules) -> Checkpoint:
         name=entry.name,
         step=entry.step,
         status=entry.status if is_stored else "pending",
-        path=dest.path(entry.folder) if is_stored else "",
+        path=path(dest, entry) if is_stored else "",
         bytes=entry.bytes,
         files=entry.files,
         digest=entry.digest,
@@ -32,8 +32,13 @@ def checkpoint(dest: Destination, entry: Entry, rules: Rules) -> Checkpoint:
         saved_at=iso(entry.saved_at),
         group=lines.group_of(entry, rules),
         stored_bytes=entry.stored_bytes,
+        slimmed=bool(entry.slimmed_files),
         checked_at=iso(entry.last_checked_at) if entry.last_checked_at else None,
     )
+
+
+def path(dest: Destination, entry: Entry) -> str:
+    return dest.path(entry.place).rstrip("/")
 
 
 def checkpoints(dest: Destination, ledger: Ledger, entries: Iterable[Entry]) -> list[Checkpoint]:
@@ -60,4 +65,4 @@ def reason(dest: Destination, entry: Entry) -> str | None:
 def planned(dest: Destination, decision: Decision, ledger: Ledger) -> Planned:
     fields = vars(checkpoint(dest, decision.entry, ledger.rules))
     fields |= {"fallback": troubles.fallback_note(str(dest), decision, ledger)}
-    return Planned(**fields, keep=decision.keep, reasons=list(decision.reasons))
+    return Planned(**fields, keep=decision.keep, reasons=list(decision.reasons), slim=decision.slim)

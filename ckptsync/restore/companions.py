@@ -55,7 +55,7 @@ def _attached_files(run: Run, task: Task, entry: Entry, source: Path) -> list[st
         with staging_for(source / ".attached", name) as staging:
             try:
                 if not os.path.lexists(source / name):
-                    download.fetch(run, task, entry.model_copy(update={"folder": ""}), {name: file}, staging)
+                    download.fetch(run, task, entry.replace(lies_in=""), {name: file}, staging)
                     (source / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(staging / name, source / name)
             except download.BadCopy:

@@ -1,8 +1,10 @@
 """Finds the run and the checkpoints that a command is about, and the first of them that turns out to be good."""
 
 import contextlib
+import shlex
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,10 +18,10 @@ from ckptsync.model.restarts import Point
 from ckptsync.multinode import join, parts
 from ckptsync.restore.staging import LostItsTurn
 from ckptsync.run import Run, Task, auditing, download, rules, verdicts
+from ckptsync.source import foreign
 from ckptsync.source.discover import names
 
 T = TypeVar("T")
-_LARGE = 1 << 20
 
 
 class IsParent(UsageError):
@@ -72,6 +74,14 @@ def all_runs(settings: Settings) -> list[Run]:
     return [run]
 
 
+def read_all(settings: Settings, dests: Sequence[Destination]) -> list[Run]:
+    """These runs, with their ledgers."""
+    runs = [Run(settings.model_copy(update={"dest": dest, "source": None})) for dest in dests]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(Run.refresh, runs))
+    return runs
+
+
 def _stored_runs(sweep: Settings) -> list[Destination]:
     # Someone's other repos may have such names too, so only the sweep's own folders can say which are meant.
     if not (parent := sweep.dest.parent):
@@ -116,14 +126,14 @@ def _foreign_weights(run: Run) -> BadCheckpoint | None:
     files = {
         p: file for p, file in (run.backend.list("") if is_unused else {}).items() if not p.startswith(".ckptsync/")
     }
-    large = (path for path, file in files.items() if file.bytes > _LARGE and names.could_be_weights(path))
+    weights = [path for path, file in files.items() if foreign.may_be_weights(path, file.bytes)]
     # Some publish each checkpoint as a branch.
     refs = run.journal.other_refs() if is_unused and not run.dest.prefix else ()
-    if not (path := next(iter([*filter(names.is_weights, files), *large, *refs]), None)):
+    if not (path := next(iter([*sorted(weights, key=lambda path: not names.is_weights(path)), *refs]), None)):
         return None
     return BadCheckpoint(
         f"{run.dest} may hold weights that ckptsync did not store, such as in {path}",
-        "take them from there yourself, or give DEST a place of its own for a new run",
+        "take them over with `ckptsync adopt`, or give DEST a place of its own for a new run",
     )
 
 
@@ -142,12 +152,27 @@ def named(run: Run, name: str | None) -> list[Entry]:
     for matches in (
         lambda e: wanted == e.name,
         lambda e: wanted in e.also_named,
-        lambda e: wanted in (e.folder, run.dest.path(e.folder), e.line),
+        lambda e: wanted in (e.folder, run.dest.path(e.place), e.line),
         lambda e: wanted == e.name.rpartition("/")[2] or (len(wanted) >= 8 and e.digest.startswith(wanted)),
     ):
         if found := list(filter(matches, entries)):
             return found
     raise BadCheckpoint(f"{run.dest} has no checkpoint named {wanted!r}; `ckptsync list` shows those that it has.")
+
+
+def _way_to_have_it(run: Run, entry: Entry | None) -> str:
+    """For a checkpoint that was asked for by name or step, and refused."""
+    if entry and entry.bad:
+        word = "keep" if entry.status == "rejected" else "clear"
+        command = shlex.join(["ckptsync", "mark", str(run.dest), entry.folder, word])
+        return f"to have it all the same, first run `{command}`"
+    if entry and entry.damaged:
+        return "push it again from a machine that has it"
+    return (
+        "leave out --require verified, or run `ckptsync verify`"
+        if run.settings.require == "verified"
+        else "choose another from `ckptsync list`"
+    )
 
 
 class Restart(NamedTuple):
@@ -207,13 +232,16 @@ class Choice:
                 continue
             except BadCheckpoint as error:
                 passed_over[entry.folder] = error.cause
-                run.log.warning("passed over", checkpoint=entry.name, reason=passed_over[entry.folder])
+                if len(left) > 1:
+                    run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
                 # A prune may have replaced what was being fetched.
                 if run.refresh().still_listed(entry) and isinstance(error, download.BadCopy):
                     with contextlib.suppress(NeedsPerson, Unreachable):
                         auditing.record_bad_copy(run, entry, error)
         first = next(iter(passed_over.values()))
-        raise BadCheckpoint(f"{first}, and no good one of its line can take its place", "see `ckptsync list`")
+        if self.name is None and self.step is None:
+            raise BadCheckpoint(f"{first}, and no good one of its line can take its place", "see `ckptsync list`")
+        raise BadCheckpoint(first, _way_to_have_it(run, run.ledger.checkpoints.get(next(iter(passed_over)))))
 
     def checked(self, run: Run, task: Task, entry: Entry, scratch: Path) -> Entry:
         """Finishes the checks of one that is pending, which leaves its files in `scratch`. Raises unless it is good."""

@@ -34,6 +34,8 @@ def find_damage(store: Store, entries: Collection[Entry], closely: Collection[En
     for path, stored in listing.items():
         by_folder[path.partition("/")[0]][path] = stored
     folders = {folder for entry in entries for folder in (entry.folder, *(entry.bases or ()))}
+    # An adopted one may lie anywhere.
+    folders |= by_folder.keys() if any(entry.lies_in is not None for entry in entries) else set()
     for path in store.backend.purged(
         {path: stored for folder in folders for path, stored in by_folder[folder].items()}
     ):
@@ -52,7 +54,7 @@ def find_damage(store: Store, entries: Collection[Entry], closely: Collection[En
         except Damaged:
             damage[entry.folder] = _BAD_MANIFEST
             continue
-        objects = objects_of(entry.folder, payloads)
+        objects = objects_of(entry.place, payloads)
         if entry.folder in close:
             held = store.holding(objects, listing)
         else:
@@ -74,7 +76,7 @@ def bad_copy(store: Store, entry: Entry) -> BadCopy | None:
 def _first_bad(entry: Entry, payloads: Mapping[str, Payload], bad: Collection[str]) -> BadCopy | None:
     """The first file that needs an object at one of these paths."""
     for name, payload in payloads.items():
-        for path, stored in payload.objects(entry.folder, name).items():
+        for path, stored in payload.objects(entry.place, name).items():
             if path in bad:
                 return BadCopy(entry.name, name, base=None if stored is payload.stored else payload.base)
     return None

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ckptsync.errors import NeedsPerson
 from ckptsync.model.entry import Entry
-from ckptsync.model.manifest import Base, Payload, digest
+from ckptsync.model.manifest import Base, Payload, blob_payload, digest
 from ckptsync.model.record import Damaged
 from ckptsync.run.run import Run, Task
+from ckptsync.store.backend import Stored
 from ckptsync.store.mover.receiving import bookmark_of
 from ckptsync.store.transfers import Wanted
 from ckptsync.util import text
@@ -35,14 +36,40 @@ def fetch(run: Run, task: Task, entry: Entry, payloads: Mapping[str, Payload], f
     """Leaves exactly these files in `folder`. What an earlier try has written is not fetched again."""
     left, begun = _take_stock(folder, payloads)
     needed = sum(payload.bytes for payload in left.values()) + max(map(_size_of_bases, _batches(left)), default=0)
-    if needed - begun > (free := shutil.disk_usage(folder).free):
-        raise NeedsPerson(
-            f"{entry.name} needs {text.size(needed)} and {folder} has {text.size(free)}; free some space."
-        )
+    _ensure_room(entry.name, needed, folder, begun)
     for batch in with_bases(run, task, entry.name, left, folder / _BASES):
         wanted = {name: dataclasses.replace(file, to=folder / name) for name, file in batch.items()}
-        if name := _fetch_to_disk(run, task, entry.name, entry.folder, wanted):
+        if name := _fetch_to_disk(run, task, entry.name, entry.place, wanted):
             raise BadCopy(entry.name, name, payloads[name].stored.sha256)
+
+
+def fetch_unlisted(run: Run, task: Task, name: str, files: Mapping[str, Stored], folder: Path) -> dict[str, Payload]:
+    """For files that no manifest names. Returns their payloads, each checked against all that its listing says."""
+    total, payloads = sum(file.bytes for file in files.values()), dict[str, Payload]()
+    _ensure_room(name, total, folder)
+
+    def arrived(path: str, sha256: str) -> None:
+        stored, local = files[path], folder / path
+        if _size(local) == stored.bytes and sha256:
+            found = blob_payload(local.read_bytes()) if stored.git_blob else Payload(bytes=stored.bytes, sha256=sha256)
+            if stored.compare(found) is not False:
+                payloads[path] = stored.as_payload(sha256)
+
+    for _ in range(3):
+        for path in (left := files.keys() - payloads.keys()):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).unlink(missing_ok=True)
+        wanted = {path: Wanted(files[path].as_payload(files[path].sha256 or "0" * 64), folder / path) for path in left}
+        if wanted:
+            run.backend.download("", wanted, arrived, task.begin("fetching", name, total))
+    if bad := files.keys() - payloads.keys():
+        raise Damaged(f"{min(bad)} is missing, or differs from its listing")
+    return payloads
+
+
+def _ensure_room(name: str, needed: int, folder: Path, begun: int = 0) -> None:
+    if needed - begun > (free := shutil.disk_usage(folder).free):
+        raise NeedsPerson(f"{name} needs {text.size(needed)} and {folder} has {text.size(free)}; free some space.")
 
 
 def with_bases(

@@ -30,6 +30,10 @@ class Published(Event):
     """A checkpoint is listed."""
 
 
+class Slimmed(Event):
+    """A checkpoint's optimizer state is removed."""
+
+
 @dataclass(frozen=True)
 class WentBack(Event):
     """A checkpoint has a lower step than the one saved before it, as after a rollback or a resume that failed."""
@@ -99,7 +103,7 @@ def between(dest: str, before: Ledger, after: Ledger, ours: Mapping[str, Verdict
     Other writers announce their own changes. Verdicts come last, since one ends a checkpoint's story.
     """
     events = [event for folder, verdict in ours.items() for event in _changes(dest, before, after, folder, verdict)]
-    return sorted(events, key=lambda event: (Published, WentBack, NewLine, Removed, Judged).index(type(event)))
+    return sorted(events, key=lambda event: (Published, WentBack, NewLine, Removed, Slimmed, Judged).index(type(event)))
 
 
 def _changes(dest: str, before: Ledger, after: Ledger, folder: str, verdict: Verdict | None) -> Iterator[Event]:
@@ -112,6 +116,8 @@ def _changes(dest: str, before: Ledger, after: Ledger, folder: str, verdict: Ver
         yield from _new_line(before, new, after.rules)
     if new.removed_at and not (old and old.removed_at):
         yield Removed(new)
+    elif old and new.slimmed_files > old.slimmed_files:
+        yield Slimmed(new)
     if new.checked_at != (old.checked_at if old else 0):
         is_newly_good = new.good and not (new.removed_at or (old and old.is_trusted))
         yield Judged(new, verdict, is_newly_good, _alarm(dest, before, after, new))
@@ -173,13 +179,15 @@ def write_to_log(log: BoundLogger, dest: Destination, event: Event, history_kept
     entry = event.entry
     match event:
         case Published():
-            log.info("published", checkpoint=entry.name, path=dest.path(entry.folder))
+            log.info("published", checkpoint=entry.name, path=rows.path(dest, entry))
         case WentBack():
             log.warning("went back", checkpoint=entry.name, reason=event.words)
         case NewLine():
             log.warning("new line", checkpoint=entry.name, reason=event.words(dest))
         case Removed():
-            log.info("removed", checkpoint=entry.name, path=dest.path(entry.folder), history_kept=history_kept)
+            log.info("removed", checkpoint=entry.name, path=rows.path(dest, entry), history_kept=history_kept)
+        case Slimmed():
+            log.info("slimmed", checkpoint=entry.name, history_kept=history_kept)
         case WentBad():
             log.error("went bad", checkpoint=entry.name, reason=entry.reason)
         case Changed():

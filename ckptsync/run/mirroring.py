@@ -17,9 +17,6 @@ from ckptsync.store.backend import Stored
 from ckptsync.store.journal import Change
 from ckptsync.util.secrets import redacted
 
-_OF_ONE_COPY = ("folder", "manifest_id", "files_hash", "packed_bytes", "bases", "audited_at", "bases_read_at")
-"""What an entry says about how it is stored, and not about the checkpoint."""
-
 
 def copy_of(entry: Entry, ledger: Ledger) -> Entry | None:
     """The listed checkpoint of another run that has the same files and step."""
@@ -63,7 +60,7 @@ class Mirroring:
         target, entry = self._target, self._entry
         if self._manifest.was_searched or screening.allows_secrets(target):
             return
-        files = {f"{entry.folder}/{name}": payload for name, payload in self._payloads.items()}
+        files = {entry.path_of(name): payload for name, payload in self._payloads.items()}
         for folder, batch in relay.on_disk(self._origin, self._task, entry, files):
             for path in batch:
                 if secret := screening.forbidden_in(target, folder / path, path):
@@ -79,11 +76,11 @@ class Mirroring:
             fits = (twin.folder, twin.packed_bytes) == (entry.folder, entry.packed_bytes)
         else:
             fits = entry.folder not in target.ledger.checkpoints and listed.keys() <= self._there.keys()
-        if fits:
+        if fits and entry.lies_in is None:
             return
         if not twin:
             self._folder = upload.numbered_folder(target.ledger, entry, entry.digest, but_not=[entry.folder])
-        self._objects = {f"{self._folder}/{n}": (f"{entry.folder}/{n}", p) for n, p in self._payloads.items()}
+        self._objects = {f"{self._folder}/{n}": (entry.path_of(n), p) for n, p in self._payloads.items()}
         self._payloads = {name: _plain(payload) for name, payload in self._payloads.items()}
         self._take_stock()
 
@@ -127,7 +124,9 @@ class Mirroring:
             return _plain(payload).replace(pack=stored, base=base) if payload.pack else stored
 
         payloads = {name: as_there(folder, name, payload) for name, payload in self._payloads.items()}
-        return self._manifest.replace(**self._entry.save_fields() | totals(payloads), folder=folder, payloads=payloads)
+        return self._manifest.replace(
+            **self._entry.save_fields() | totals(payloads), folder=folder, lies_in=None, payloads=payloads
+        )
 
     def _with_its_verdict(self, ledger: Ledger) -> Change | None:
         twin = copy_of(self._entry, ledger)
@@ -150,7 +149,7 @@ def with_news_of(origin: Run, change: Change, entry: Entry, twin: Entry) -> Chan
         merged = twin.replace(mark="bad", marked_at=max(entry.marked_at, entry.checked_at)) if is_news else twin
     else:
         places = {} if twin.line == entry.line else {"line": twin.line, "order": twin.order, "troubles": twin.troubles}
-        merged = twin.merged(entry.replace(**{name: getattr(twin, name) for name in _OF_ONE_COPY}, **places))
+        merged = twin.merged(entry.stored_like(twin).replace(**places))
     put = dict(change.put)
     if merged.checked_at != twin.checked_at:
         put[twin.verdict_path] = origin.store.document(Verdict, entry.verdict_path).encode()

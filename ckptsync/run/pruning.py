@@ -23,6 +23,8 @@ from ckptsync.store.store import Store
 from ckptsync.util import text
 
 _MOST_TO_AUDIT = 100
+_MOST_TO_SLIM = 100
+"""In one commit, which carries their manifests."""
 
 
 @dataclass(frozen=True)
@@ -33,25 +35,29 @@ class _Removal:
     ledger: Ledger
     """With the tombstones, and with the damage that was found."""
     paths: Mapping[str, Payload | None]
+    manifests: Mapping[str, Payload | bytes]
+    """Of those that are slimmed."""
     found_damage: bool
 
     @property
     def leaves_more(self) -> bool:
-        return len(self.ledger.listed()) > sum(decision.keep for decision in self.decisions)
+        left = ((decision, self.ledger.still_listed(decision.entry)) for decision in self.decisions)
+        return any(entry and (not d.keep or (d.slim and not entry.slimmed_files)) for d, entry in left)
 
     def change(self) -> Change | None:
         if not self.paths:
             return Change("Record damage", self.ledger) if self.found_damage else None
-        doomed = [d.entry.folder for d in self.decisions if not d.keep]
+        doomed = [d.entry.folder for d in self.decisions if not d.changes_nothing]
         what = doomed[0][:80] if len(doomed) == 1 else text.count(len(doomed), "checkpoint")
-        return Change(f"Remove {what}", self.ledger, remove=self.paths)
+        verb = "Slim" if all(decision.keep for decision in self.decisions) else "Remove"
+        return Change(f"{verb} {what}", self.ledger, self.manifests, self.paths)
 
 
 def with_removals(run: Run, change: Change) -> Change:
     """Returns the change extended by the removal of what it displaces, so that both are one commit."""
     # An audit lists the whole run, so a verdict that removes nothing leaves that of a long run to the next prune.
     listed = change.ledger.listed()
-    if len(listed) > _MOST_TO_AUDIT and len(retention.kept(listed, change.ledger.rules)) == len(listed):
+    if len(listed) > _MOST_TO_AUDIT and retention.leaves_all_as_it_is(listed, change.ledger.rules):
         return change
     try:
         removal = _removal(run.store, change.ledger)
@@ -59,7 +65,7 @@ def with_removals(run: Run, change: Change) -> Change:
         run.log.warning("nothing is pruned", cause=str(error))
         return change
     put = {path: content for path, content in change.put.items() if path not in removal.paths}
-    return Change(change.title, removal.ledger, put, {**change.remove, **removal.paths})
+    return Change(change.title, removal.ledger, put | dict(removal.manifests), {**change.remove, **removal.paths})
 
 
 def _removal(store: Store, ledger: Ledger) -> _Removal:
@@ -67,10 +73,29 @@ def _removal(store: Store, ledger: Ledger) -> _Removal:
     doomed = [decision.entry for decision in decisions if not decision.keep]
     # Without its manifest there is no telling which files in a folder are ours, and the next download may be right.
     change, unread = unlisting(store, audited, doomed, gives_up_on=lambda entry: entry.mark == "bad")
+    change, unslimmed = _with_slimming(store, change, [decision.entry for decision in decisions if decision.slim])
     why = ("its manifest cannot be read; prune again, or mark it bad",)
-    stays = [entry for entry in unread if entry.mark != "bad"]
+    stays = [entry for entry in (*unread, *unslimmed) if entry.mark != "bad"]
     decisions = [Decision(d.entry, True, why) if d.entry in stays else d for d in decisions]
-    return _Removal(decisions, change.ledger, change.remove, audited != ledger)
+    return _Removal(decisions, change.ledger, change.remove, change.put, audited != ledger)
+
+
+def _with_slimming(store: Store, change: Change, entries: Sequence[Entry]) -> tuple[Change, list[Entry]]:
+    """Extends the change by as many as it can take. Also returns those whose manifests could not be read."""
+    put, remove, slimmed, unread = dict(change.put), dict(change.remove), list[Entry](), []
+    for entry in reversed(entries):
+        if remove and (len(remove) + entry.files > MAX_FILES or len(slimmed) >= _MOST_TO_SLIM):
+            break
+        try:
+            whole = store.manifest(entry)
+        except Damaged:
+            unread.append(entry)
+            continue
+        put[entry.manifest_path] = encoded = (slim := whole.slim()).encode()
+        staying = slim.objects
+        remove |= {path: file for path, file in whole.objects.items() if path not in staying}
+        slimmed.append(entry.stored_as(slim, store.backend.id_of(encoded)))
+    return Change(change.title, change.ledger.with_entries(*slimmed), put, remove), unread
 
 
 def unlisting(
@@ -120,7 +145,7 @@ def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
             return Decision(entry, True, (*decision.reasons, damage[entry.folder]))
         return (
             Decision(entry, True, (f"{culprit.name} cannot be restored",))
-            if culprit and not decision.keep
+            if culprit and not decision.changes_nothing
             else decision
         )
 
@@ -128,13 +153,14 @@ def _safe_plan(store: Store, ledger: Ledger) -> tuple[list[Decision], Ledger]:
 
 
 def _displacing(decisions: list[Decision]) -> list[Entry]:
-    """The newest good one, and all that something may be removed for. A milestone replaces only its own step."""
+    """The newest good one, and all for which something may go. A milestone replaces only its own step."""
     kept, doomed_steps = (
         [d for d in decisions if d.keep and d.entry.good],
         {d.entry.step for d in decisions if not d.keep},
     )
     rivals = (d for d in kept if d.entry.step in doomed_steps or set(d.reasons) - retention.LASTING)
-    return [decision.entry for decision in (*kept[:1], *(rivals if doomed_steps else ()))]
+    holders = (d for d in kept if d.entry.resumable and not d.slim) if any(d.slim for d in kept) else ()
+    return [decision.entry for decision in (*kept[:1], *(rivals if doomed_steps else ()), *holders)]
 
 
 def prove_bases(run: Run, task: Task, ledger: Ledger) -> bool:
@@ -145,7 +171,7 @@ def prove_bases(run: Run, task: Task, ledger: Ledger) -> bool:
     if not any(entry.bases for entry in ledger.listed()):
         return True
     decisions = retention.plan(ledger.listed(), ledger.rules)
-    doomed = [decision.entry for decision in decisions if not decision.keep and decision.entry.good]
+    doomed = [decision.entry for decision in decisions if not decision.changes_nothing and decision.entry.good]
     due = packs.with_unread_bases(ledger, time.time())
     for entry in _displacing(decisions):
         rivals = [e for e in doomed if lines.group_of(e, ledger.rules) == lines.group_of(entry, ledger.rules)]
@@ -199,20 +225,28 @@ def prune(run: Run, task: Task | None = None, *, dry_run: bool = False) -> Prune
             run.update(edit, tidy=True)
     # A plan is made again after a conflict and for each commit of a long removal, and the last decision on each counts.
     latest = {decision.entry.folder: decision for plan in plans for decision in plan.decisions}
+    slimmed = {d.entry.folder: d for plan in plans for d in plan.decisions if d.slim}
+    now = run.ledger.checkpoints
+    slimmed = {folder: d for folder, d in slimmed.items() if dry_run or (folder in now and now[folder].slimmed_files)}
+    latest |= {folder: decision for folder, decision in slimmed.items() if latest[folder].keep}
     decisions = [latest[entry.folder] for entry in lines.newest_first(decision.entry for decision in latest.values())]
     doomed = [decision.entry for decision in decisions if not decision.keep]
     return Pruned(
         checkpoints=[rows.planned(run.dest, decision, run.ledger) for decision in decisions],
         dry_run=dry_run,
-        paths_removed=sum(entry.files for entry in doomed),
-        bytes_removed=sum(entry.stored_bytes for entry in doomed),
+        paths_removed=sum(entry.files for entry in doomed) + sum(_optimizer_files(run.store, now[f]) for f in slimmed),
+        bytes_removed=sum(e.stored_bytes for e in doomed) + sum(d.entry.optimizer_bytes for d in slimmed.values()),
         bytes_reclaimed=run.journal.reclaimed - reclaimed_before,
-        history_kept=run.journal.why_history_stays(run.rules) if doomed else None,
+        history_kept=run.journal.why_history_stays(run.rules) if doomed or slimmed else None,
         notes=list(filter(None, [lines.note_on((d.entry for d in decisions if d.keep), run.rules)])),
     )
 
 
+def _optimizer_files(store: Store, entry: Entry) -> int:
+    return entry.slimmed_files or len(store.manifest(entry).optimizer_files)
+
+
 def is_done(ledger: Ledger) -> bool:
     """Whether the rules keep all that is listed, and no base is due to be read."""
-    is_all_kept = len(retention.kept(listed := ledger.listed(), ledger.rules)) == len(listed)
+    is_all_kept = retention.leaves_all_as_it_is(ledger.listed(), ledger.rules)
     return is_all_kept and not packs.with_unread_bases(ledger, time.time())

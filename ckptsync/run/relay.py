@@ -70,7 +70,7 @@ def on_disk(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) ->
     if batches:
         with scratch.download_folder(run.settings.spool or state.home()) as folder:
             for batch in batches:
-                at_the_root = entry.model_copy(update={"folder": ""})
+                at_the_root = entry.replace(lies_in="")
                 download.fetch(run, task, at_the_root, {path: files[path] for path in batch}, folder)
                 yield folder, batch
 

@@ -21,7 +21,7 @@ from ckptsync.model.verdict import Verdict
 from ckptsync.report import card
 from ckptsync.results import Action, Progress, Transfer
 from ckptsync.run import events, rules
-from ckptsync.run.events import Event, Judged, Removed
+from ckptsync.run.events import Event, Judged, Removed, Slimmed
 from ckptsync.run.passes import Passes
 from ckptsync.store import hub
 from ckptsync.store.journal import Change, Edit
@@ -169,7 +169,7 @@ class Run:
         news = events.between(str(self.dest), self._ledger, ledger := upgraded(ledger), self._edited)
         self._ledger, self.read_at = ledger, time.time()
         for event in news:
-            history_kept = self.journal.why_history_stays(self.rules) if isinstance(event, Removed) else None
+            history_kept = self.journal.why_history_stays(self.rules) if isinstance(event, Removed | Slimmed) else None
             self._unannounced.append((event, history_kept))
         # A good verdict waits for the end of the write, so that whoever acts on it finds the verified branch in place.
         # A ledger with no news means that the write has ended, or has failed and begins again.

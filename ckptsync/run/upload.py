@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import posixpath
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from importlib import resources
@@ -191,7 +192,7 @@ def listing(
     encoded, replaced = manifest.encode(), dict[str, Payload | None]()
     entry = Entry.of(manifest, run.backend.id_of(encoded))
     if listed := ledger.still_listed(entry):
-        entry = listed.replace(manifest_id=entry.manifest_id, files_hash=entry.files_hash, **totals(manifest.payloads))
+        entry = listed.stored_as(manifest, entry.manifest_id)
         # A file that is packed again may come out as other bytes, or no longer need its base.
         try:
             before, after = run.store.manifest(listed).objects if listed.packed_bytes else {}, manifest.objects
@@ -201,7 +202,7 @@ def listing(
     elif (incomplete := ledger.checkpoints.get(manifest.replaces or "")) and incomplete.mark == "bad":
         entry = entry.replace(mark="bad", marked_at=incomplete.marked_at)
     ledger = provenance.with_history(run, ledger.with_entries(entry), manifest, starts)
-    put = placed(entry.folder, manifest.payloads, contents) | {entry.manifest_path: encoded}
+    put = placed(entry.place, manifest.payloads, contents) | {entry.manifest_path: encoded}
     if entry.packed_bytes:
         put[UNPACK_SCRIPT] = resources.files("ckptsync.packing").joinpath("unpack.py").read_bytes()
     return Change(f"Add {entry.folder[:80]}", ledger, put, replaced)
@@ -211,7 +212,7 @@ def placed(
     folder: str, payloads: Mapping[str, Payload], contents: Mapping[str, Payload | bytes]
 ) -> dict[str, Payload | bytes]:
     """Returns the contents by their stored paths."""
-    return {f"{folder}/{payloads[name].stored_name(name)}": content for name, content in contents.items()}
+    return {posixpath.join(folder, payloads[name].stored_name(name)): content for name, content in contents.items()}
 
 
 def ensure_bases_stay(run: Run, ledger: Ledger, payloads: Mapping[str, Payload]) -> None:
@@ -266,4 +267,5 @@ def _plain_name(save: Save) -> str:
 
 def _taken(ledger: Ledger) -> set[str]:
     taken = {*ledger.checkpoints, "README.md", *(path.partition("/")[0] for path in ledger.attached)}
+    taken.update(entry.place.partition("/")[0] for entry in ledger.checkpoints.values())
     return taken.union(folder for entry in ledger.listed() for folder in entry.bases or ())

@@ -11,6 +11,12 @@ from ckptsync.source.discover.series import Number
 from ckptsync.source.trainers import Facts
 
 
+def hash_of(path: Path) -> Payload:
+    """Reads the file, and returns its size and sha256."""
+    with path.open("rb") as stream:
+        return Payload(sha256=hashlib.file_digest(stream, "sha256").hexdigest(), bytes=stream.tell())
+
+
 @dataclass(frozen=True, slots=True)
 class Files:
     """A checkpoint's files in one folder, the trainer's or the spool's, with the sizes and times that they had."""
@@ -50,12 +56,7 @@ class Files:
 
     def hashed(self, names: Iterable[str]) -> dict[str, Payload]:
         """Reads these files, and returns their sizes and sha256."""
-        payloads = {}
-        for name in names:
-            with self.path(name).open("rb") as stream:
-                sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-            payloads[name] = Payload(bytes=self.stats[name].size, sha256=sha256)
-        return payloads
+        return {name: hash_of(self.path(name)).replace(bytes=self.stats[name].size) for name in names}
 
     def sample_hash(self, *, with_names: bool) -> str:
         """Hashes the sizes, and about eight blocks of each file."""

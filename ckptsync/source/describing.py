@@ -80,6 +80,7 @@ def describe(
             step=step,
             counts=counts,
             last_step=_last_step(candidate.files),
+            loader=formats.loader_in(candidate.files.folder, candidate.files.stats),
             metrics=scores,
             loss_noise=loss_noise,
             series=series_in_source(found, snapshot, step, scores.get("epoch")) if found else save.series,

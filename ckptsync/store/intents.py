@@ -45,7 +45,7 @@ class Intents:
         """By the path of their intents."""
 
     def claim(self, folder: str, sizes: Mapping[str, int], key: str | None, *, shared: bool) -> Claim:
-        others = self._read(self._backend.list(RUN_RECORD) if key else {})
+        others = self.read(self._backend.list(RUN_RECORD) if key else {})
         claim = Claim(folder, [other.folder for _, other in others if other.folder and other.key == key])
         owner, paths = owners.new_name(), {f"{folder}/{name}": size for name, size in sizes.items()}
         path = f"{RUN_RECORD}/{fingerprint(owner)}{INTENT}"
@@ -74,7 +74,7 @@ class Intents:
 
     def collect(self, ledger: Ledger, records: Mapping[str, Stored], read: Callable[[], Ledger]) -> int:
         """Deletes what writers that gave up have left behind. Returns its size."""
-        intents, freed = dict(self._read(records)), 0
+        intents, freed = dict(self.read(records)), 0
         ended = {p for p, intent in intents.items() if is_old(records[p], self._backend) or _has_ended(intent)}
         # A writer may have listed its files just before it ended.
         ledger = read() if any(intents[path].folder for path in ended) else ledger
@@ -90,11 +90,11 @@ class Intents:
         return freed
 
     def delete_all(self, ledger: Ledger, records: Mapping[str, Stored]) -> None:
-        for path, intent in self._read(records):
+        for path, intent in self.read(records):
             self._delete(self._strays(ledger, intent))
             self._backend.delete([path])
 
-    def _read(self, records: Mapping[str, Stored]) -> Iterator[tuple[str, Intent]]:
+    def read(self, records: Mapping[str, Stored]) -> Iterator[tuple[str, Intent]]:
         for path in [path for path in records if path.endswith(INTENT)]:
             with contextlib.suppress(Damaged):
                 yield path, self._store.document(Intent, path)

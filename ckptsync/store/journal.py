@@ -104,6 +104,10 @@ class Journal(ABC):
         """
         return Claim(folder)
 
+    @abstractmethod
+    def folders_in_the_making(self) -> Collection[str]:
+        """As of the last read, those that a writer of ours has begun to fill, and not listed."""
+
     def stat_as_read(self, paths: Collection[str]) -> dict[str, Stored]:
         """For an edit. A repo answers for the commit that the change will follow, often from memory."""
         return self._store.backend.stat(paths)

@@ -8,7 +8,7 @@ stays until a writer makes a new one.
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
 
 from ckptsync.errors import QuotaFull
@@ -57,6 +57,9 @@ class SnapshotJournal(Journal):
 
     def claim(self, folder: str, sizes: Mapping[str, int], key: str | None = None, *, shared: bool = False) -> Claim:
         return self._intents.claim(folder, sizes, key, shared=shared) if self._backend.needs_paths else Claim(folder)
+
+    def folders_in_the_making(self) -> Collection[str]:
+        return {path.partition("/")[0] for _, intent in self._intents.read(self._records) for path in intent.paths}
 
     def forget(self) -> bool:
         ledger = self.read()

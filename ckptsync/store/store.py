@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ckptsync.model.entry import MANIFESTS, Entry
 from ckptsync.model.ledger import Ledger
-from ckptsync.model.manifest import PACK, Manifest, Payload, bases_of, digest, objects_of
+from ckptsync.model.manifest import PACK, Manifest, Payload, digest, objects_of
 from ckptsync.model.part import Part, PartManifest
 from ckptsync.model.record import Damaged, Document, fingerprint
 from ckptsync.model.verdict import Verdict
@@ -32,7 +32,7 @@ class Store:
     def __init__(self, backend: Backend) -> None:
         self.dest, self.backend = backend.dest, backend
         self._has_rebuilt = False
-        self._manifests: dict[tuple[str, str, str | None], Manifest] = {}
+        self._manifests: dict[tuple[object, ...], Manifest] = {}
 
     def fetch(self, path: str, sha256: str, limit: int = _MAX_RECORD) -> bytes:
         """A small file."""
@@ -53,12 +53,13 @@ class Store:
         def checked(data: bytes) -> Manifest:
             manifest = Manifest.decode(data, path)
             is_as_stored = entry.files_hash in (None, manifest.files_hash)
-            if not is_as_stored or (digest(manifest.payloads), manifest.folder) != (entry.digest, entry.folder):
+            if not is_as_stored or (digest(manifest.as_saved), manifest.folder) != (entry.digest, entry.folder):
                 raise Damaged(f"{path} in {self.dest} was changed", f"push {entry.name} again to repair it")
-            return manifest
+            # Slimming writes the manifest first, and has happened only once the ledger says so.
+            return manifest.slim() if entry.slimmed_files else manifest.whole()
 
         # A folder's name alone would not do: a repo that is deleted and made again has other files under it.
-        key = entry.folder, entry.digest, entry.manifest_id
+        key = entry.folder, entry.digest, entry.manifest_id, entry.files_hash, entry.slimmed_files
         if afresh or not (manifest := self._manifests.get(key)):
             manifest = self.parsed(path, checked)
             kept = [*self._manifests.items(), (key, manifest)]
@@ -93,16 +94,19 @@ class Store:
     ) -> dict[str, T]:
         """Those of the files that nothing listed needs, not even as a base. `put` has manifests yet to be stored.
 
-        One whose manifest cannot be read is taken to need all the packs in the folders that its entry names.
+        One whose manifest cannot be read is taken to need all that it might.
         """
         in_use = ledger.paths_in_use()
         free = {path: file for path, file in files.items() if not in_use(path)}
         users: list[Entry | Part] = [*ledger.listed(), *ledger.parts.values()]
         for user in users:
             folders = tuple(f"{folder}/" for folder in user.bases or ())
-            if folders and (needed := {path for path in free if path.startswith(folders) and path.endswith(PACK)}):
+            needed = {path for path in free if path.startswith(folders) and path.endswith(PACK)} if folders else set()
+            if isinstance(user, Entry) and not user.fills_its_folder:
+                needed |= {path for path in free if path.startswith(user.path_of(""))}
+            if needed:
                 with contextlib.suppress(Damaged):
-                    needed &= bases_of(self._payloads_of(user, (put or {}).get(user.manifest_path))).keys()
+                    needed &= self._objects_of(user, (put or {}).get(user.manifest_path)).keys()
                 free = {path: file for path, file in free.items() if path not in needed}
         return free
 
@@ -112,11 +116,12 @@ class Store:
         packs = ((path, stored) for path, stored in listed if path.endswith(PACK))
         return {path: Payload(bytes=s.bytes, sha256=s.sha256) if s.sha256 else None for path, s in packs}
 
-    def _payloads_of(self, user: Entry | Part, unstored: object) -> Mapping[str, Payload]:
+    def _objects_of(self, user: Entry | Part, unstored: object) -> Mapping[str, Payload]:
         path = user.manifest_path
-        if isinstance(unstored, bytes):
-            return (Manifest if isinstance(user, Entry) else PartManifest).decode(unstored, path).payloads
-        return (self.manifest(user) if isinstance(user, Entry) else self.document(PartManifest, path)).payloads
+        if isinstance(user, Entry):
+            return (Manifest.decode(unstored, path) if isinstance(unstored, bytes) else self.manifest(user)).objects
+        part = PartManifest.decode(unstored, path) if isinstance(unstored, bytes) else self.document(PartManifest, path)
+        return objects_of(user.folder, part.payloads)
 
     def carry(self, path: str, payload: Payload) -> Payload | bytes:
         """What to `put` in order to copy a stored file. Only a blob's bytes travel again."""

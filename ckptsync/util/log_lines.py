@@ -53,6 +53,9 @@ def _fields(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
 def _for_a_person(_: WrappedLogger, __: str, event: EventDict) -> str:
     colour = _COLOURS.get(event["level"]) if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else None
     line = f"{event.pop('timestamp')} {_line(event)}"
+    if sys.stderr.isatty():
+        first, *trace = line.split("\n")
+        line = "\n".join([*text.wrapped(first, text.width(sys.stderr), later="    "), *trace])
     return f"\x1b[{colour}m{line}\x1b[0m" if colour else line
 
 

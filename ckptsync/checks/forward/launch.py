@@ -45,6 +45,9 @@ class Launch:
     options: Options
     cancel: threading.Event
     inherited: Mapping[str, str]
+    converts_to: Path | None = None
+    dtype: str | None = None
+    """As in `Request`."""
 
     def run(self) -> Forward:
         """Waits until no other pass of this process runs. Raises only `Cancelled`."""
@@ -122,6 +125,8 @@ class Launch:
             host_memory=placement.host_memory,
             probe=self.options.probe,
             scratch=str(scratch),
+            converts_to=str(self.converts_to.absolute()) if self.converts_to else None,
+            dtype=self.dtype,
         )
 
 

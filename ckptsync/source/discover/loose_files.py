@@ -126,7 +126,7 @@ class Sorting:
         stems = {naming.parse(names.stem(name)).pattern for name in weights}
         if len(weights) < 2 or len(models) > 1 or len(stems) < len(weights):
             return False
-        return not self._together(weights) or all(text.looks_like_a_metric(n) or names.says_save(n) for n in weights)
+        return not self._together(weights) or all(text.mentions_a_metric(n) or names.says_save(n) for n in weights)
 
     def _with_companions(self, name: str, group: Collection[str]) -> list[str]:
         return [name, *(other for other in group if other != name and model_files.is_companion(other, [name]))]

@@ -48,7 +48,7 @@ class VerifiedBranch:
             return
         if not self.holds(history, entry):
             put = {
-                name: self._store.carry(f"{entry.folder}/{name}", payload)
+                name: self._store.carry(entry.path_of(name), payload)
                 for name, payload in self._store.manifest(entry).payloads.items()
                 # The Hub would validate the one and obey the others.
                 if name != "README.md" and not name.rpartition("/")[2].startswith(".git")

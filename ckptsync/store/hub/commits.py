@@ -69,6 +69,9 @@ class CommitJournal(Journal):
     def stat_as_read(self, paths: Collection[str]) -> dict[str, Stored]:
         return self._backend.relative(self._head.files([self.dest.path(path) for path in paths]))
 
+    def folders_in_the_making(self) -> Collection[str]:
+        return {path.partition("/")[0] for path in self._unlisted.coming}
+
     def is_free(self, folder: str) -> bool:
         is_begun_by_us = any(path.startswith(f"{folder}/") for path in self._unlisted.coming)
         return is_begun_by_us or not self._head.entries([self.dest.path(folder)])
@@ -88,8 +91,7 @@ class CommitJournal(Journal):
             nonlocal edit, commits
             ledger, lease = self._read_when_free(ours, seen)
             while not lease:
-                abandoned_before = self._backend.now() - tuning.seconds("abandon")
-                change = edit(ledger) or self._unlisted.removal(ledger, abandoned_before)
+                change = edit(ledger) or self._removal_of_strays(ledger)
                 ledger, lease = self._apply(change, ledger, tidy, ours)
                 edit, commits = lambda _: None, commits + 1
                 seen(ledger)
@@ -103,6 +105,11 @@ class CommitJournal(Journal):
                 attempt()
 
         self._retries.retrying(in_turn, (Conflict, Expiring), headway=lambda: commits if self._unlisted else 0)
+
+    def _removal_of_strays(self, ledger: Ledger) -> Change | None:
+        due = self._unlisted.due(self._backend.now() - tuning.seconds("abandon"))
+        strays = due and self._store.not_in_use(ledger, due)
+        return Change("Remove files that are not listed", ledger, remove=strays) if strays else None
 
     def runs(self) -> Sequence[Destination]:
         """A sweep's parent is not listed file by file, if its record names each folder in it as a run."""

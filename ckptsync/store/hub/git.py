@@ -50,9 +50,10 @@ class Git:
     def url(self, revision: str, path: str) -> str:
         return f"/{self._repo}/resolve/{revision}/{quote(path)}"
 
-    def history(self, branch: str) -> list[Commit]:
-        """The latest commits, newest first: one page, however long the history is."""
-        rows = self._client.json("GET", f"{self._api}/commits/{quote(branch, safe='')}")
+    def history(self, branch: str, *, whole: bool = False) -> list[Commit]:
+        """The latest commits, newest first: one page, however long the history is, unless it is wanted `whole`."""
+        route = f"{self._api}/commits/{quote(branch, safe='')}"
+        rows = self._client.pages(route) if whole else self._client.json("GET", route)
         return [Commit(row["id"], row["title"]) for row in rows]
 
     def entries(self, revision: str, paths: Collection[str]) -> dict[str, Stored]:

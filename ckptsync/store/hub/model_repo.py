@@ -1,17 +1,19 @@
-"""The repo that `export` fills: a model's files at its root, in one commit, and no record of ours."""
+"""The repo that `export` fills: a model's files at its root, and no record of ours but the commits' titles."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 
-from ckptsync.errors import Error, Unreachable, UsageError
+from ckptsync.errors import Error, Unreachable
 from ckptsync.model.manifest import Payload
-from ckptsync.store.backend import Backend
+from ckptsync.store.backend import Backend, Stored
 from ckptsync.store.failures import Conflict
 from ckptsync.store.hub import attributes
 from ckptsync.store.hub.head import Head
+from ckptsync.store.hub.lease import without_tags
 from ckptsync.store.hub.repo import RepoBackend
 from ckptsync.store.store import Store
 
-_LEFT_ALONE = (attributes.PATH, "README.md")
+_TITLE = "Add the model of "
 
 
 class ModelRepo:
@@ -21,19 +23,18 @@ class ModelRepo:
         assert isinstance(store.backend, RepoBackend)
         self._backend, self._git, self._head = store.backend, store.backend.git, Head(store, store.backend)
 
-    def lacks(self, files: Mapping[str, Payload], hashes: Mapping[str, str | None]) -> list[str]:
-        """Those of the files that it does not hold yet. Raises if it holds any other, for none may be overwritten.
-
-        `hashes` has the git blob of each small file, for which the Hub knows no sha256.
-        """
-        there = self._backend.list("") if self._backend.exists else {}
-        for path, stored in there.items():
-            is_ours = path in files and stored.bytes == files[path].bytes
-            is_ours = is_ours and (stored.sha256 == files[path].sha256 or stored.git_blob == hashes.get(path, ""))
-            if not is_ours and path not in _LEFT_ALONE:
-                what = f"another {path}" if path in files else path
-                raise UsageError(f"{self._backend.dest} is not empty, as it has {what}; choose a new repo.")
-        return [path for path in files if path not in there]
+    def contents(self) -> tuple[dict[str, Stored], set[str]]:
+        """Its files, and those of them that an export wrote and nobody has changed since."""
+        if not self._backend.exists:
+            return {}, set()
+        history = self._git.history("main", whole=True)
+        there, ours = self._git.tree(history[0].id), dict[str, Stored]()
+        for commit, parent in itertools.pairwise(history):
+            if commit.title.startswith(_TITLE):
+                before, after = self._git.tree(parent.id), self._git.tree(commit.id)
+                ours = {path: file for path, file in after.items() if before.get(path) != file} | ours
+        there.pop(attributes.PATH, None)
+        return there, {path for path, file in there.items() if ours.get(path) == file}
 
     def copy_from(self, source: Backend, files: Mapping[str, Payload]) -> set[str]:
         """Has the Hub share those that it can, so that they need no upload, and returns their paths in the source."""
@@ -49,12 +50,16 @@ class ModelRepo:
                 return set()
         return set()
 
-    def commit(self, title: str, put: Mapping[str, Payload | bytes]) -> None:
+    def commit(self, subject: str, put: Mapping[str, Payload | bytes], remove: Collection[str]) -> None:
+        title = without_tags(_TITLE + subject)
+        self._head.read()
+        before = self._head.id
+
         def attempt() -> None:
             self._head.read()
             # The last try may have landed unseen.
-            if not self._head.files(put):
-                self._head.commit(title, put, (), {})
+            if self._head.id == before or self._head.history[0].title != title:
+                self._head.commit(title, put, self._head.files(remove), {})
 
         self._backend.retries.retrying(attempt, Conflict)
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeVar
 
 from pydantic import Field
 
-from ckptsync.model.ledger import MAX_IN_A_COMMIT, Ledger
+from ckptsync.model.ledger import MAX_IN_A_COMMIT
 from ckptsync.model.manifest import Payload, SafePath
 from ckptsync.model.record import Document, Time
 from ckptsync.store.journal import Change
@@ -41,12 +41,9 @@ class Unlisted(Document):
 
         return self.replace(coming=others(self.coming), going=others(self.going) | dict(left_to_remove))
 
-    def removal(self, ledger: Ledger, abandoned_before: float) -> Change | None:
-        """The change that removes what is going, and what has been coming for too long."""
-        due = self.going | (self.coming if self.coming_since < abandoned_before else {})
-        in_use = ledger.paths_in_use()
-        strays = {path: payload for path, payload in due.items() if not in_use(path)}
-        return Change("Remove files that are not listed", ledger, remove=strays) if strays else None
+    def due(self, abandoned_before: float) -> dict[str, Payload | None]:
+        """What is going, and what has been coming for too long."""
+        return self.going | (self.coming if self.coming_since < abandoned_before else {})
 
 
 def ahead_of(change: Change) -> dict[str, Payload]:

@@ -165,7 +165,8 @@ def test_one_is_chosen_as_for_pull_and_a_sweep_goes_run_by_run(archive, out, tmp
         save(out, step, eval_loss=loss)
     for name in "ab":
         push(out, f"{archive}/{name}", metric="eval_loss")
-    assert len(cli_json("copy", archive, "hf://me/sweep", "--best")["runs"]) == 2
+    assert [c.step for c in ckptsync.copy(archive, "me/best", best=True).checkpoints] == [1]
+    assert len(cli_json("copy", archive, "hf://me/sweep", "--step", 1)["runs"]) == 2
     assert [steps(f"hf://me/sweep/{name}") for name in "ab"] == [[1], [1]]
     cli("copy", f"{archive}/a", f"{archive}/../archive/a", code=2)
     cli("copy", f"{archive}/none", "me/run", code=3)

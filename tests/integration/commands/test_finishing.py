@@ -1,10 +1,10 @@
-"""What is done with a run that is stored: `pull` of some files, `export`, `runs`, `verify --all` and `delete`."""
+"""What is done with a run that is stored: `pull` of some files, `runs`, `verify --all` and `delete`."""
 
 import os
 import pty
 
 import pytest
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi
 from places import damage
 from support import cli, cli_json, contents, listed, pulled, push, save, start, steps, tensors, tuned, until
 
@@ -37,32 +37,6 @@ def test_pull_takes_only_the_files_asked_for_and_a_full_one_adds_the_rest(hub, o
     )
     hub.damage("me/run", "checkpoint-1/model.safetensors")
     cli("pull", "me/run", tmp_path / "damaged", "--weights-only", code=4)
-
-
-@pytest.mark.parametrize(("dest", "pack"), [("me/run", False), ("me/run", True), (BUCKET, False)])
-def test_export_puts_the_model_alone_at_the_root_of_a_private_repo(hub, out, tmp_path, dest, pack):
-    for step in (1, 2, 3):
-        push(model(out, step), dest, pack=pack, device="none")
-    result = cli_json("export", dest, "me/model", "--step", 2)
-    wanted = {
-        name: contents(out / "checkpoint-2")[name] for name in ("config.json", "model.safetensors", "tokenizer.json")
-    }
-    assert files_on("me/model") == [".gitattributes", *wanted]
-    assert wanted.items() <= contents(snapshot_download("me/model", cache_dir=tmp_path / "cache")).items()
-    assert (result["bytes_sent"] < 100) == (dest == "me/run" and not pack)
-    assert HfApi().repo_info("me/model").private
-    assert ckptsync.export(dest, "me/model", step=2).revision == result["revision"]
-    assert "is not empty" in cli("export", dest, "me/model", code=2).stderr
-    ckptsync.delete(dest)
-    assert wanted.items() <= contents(snapshot_download("me/model", cache_dir=tmp_path / "later")).items()
-
-
-def test_export_refuses_a_prefix_and_a_checkpoint_that_is_only_shards(hub, out):
-    tensors(out / "checkpoint-1/global_step1/model.safetensors", 1)
-    push(out / "checkpoint-1", "me/run")
-    assert "give TARGET as user/repo" in cli("export", "me/run", "me/model/sub", code=2).stderr
-    assert "convert it" in cli("export", "me/run", "me/model", code=2).stderr
-    assert not HfApi().repo_exists("me/model")
 
 
 def test_runs_lists_those_of_an_owner_or_below_a_place(hub, out):
@@ -175,31 +149,12 @@ def test_every_command_that_names_a_dest_takes_it_from_a_config(hub, out, tmp_pa
     assert "has no run for" in cli("list", "me/third", "--config", "two.toml", code=2).stderr
 
 
-def test_export_passes_over_a_checkpoint_that_has_rotted(hub, out, tmp_path):
-    for step in (1, 2):
-        push(model(out, step), "me/run", device="none")
-    hub.damage("me/run", "checkpoint-2/model.safetensors")
-    HfApi().create_repo("me/model")
-    exported = ckptsync.export("me/run", "me/model")
-    assert (exported.checkpoint.step, exported.notes[-1]) == (1, "me/model was there already, and stays public")
-    weights = contents(snapshot_download("me/model", cache_dir=tmp_path / "cache"))["model.safetensors"]
-    assert weights == contents(out / "checkpoint-1")["model.safetensors"]
-    assert listed("me/run") == [(2, "pending"), (1, "intact")]
-
-
-def test_export_downloads_no_weights_if_it_is_told_not_to(hub, out):
-    push(model(out, 1, size=12_000_000), "me/run", device="none")
-    hub.reset()
-    cli("export", "me/run", "me/model", "--read-back", "sampled")
-    assert hub.stats()["bytes_down"] + hub.stats()["bytes_up"] < 100_000
-
-
 def test_an_audit_says_that_no_forward_pass_ran(hub, out, passing):
     push(save(out, 1), "me/run", **passing)
     push(save(out, 2), "me/run")
     audit = ("verify", "me/run", "--all", "--device", "none")
     assert all(row["no_forward_pass"] for row in cli_json(*audit)["checked"])
-    assert cli(*audit).stdout.count("no forward pass (") == 2
+    assert cli(*audit).stdout.count("; no forward pass") == 2
     assert "1 problem. hf://me/run: checkpoint-2 is intact" in cli(*audit, "--require", "verified", code=4).stderr
 
 

@@ -5,7 +5,7 @@ import itertools
 import re
 
 from huggingface_hub import HfApi
-from support import contents, lose_local_state, pulled, push, save, steps, tuned
+from support import assert_all_good_ones_restore, contents, lose_local_state, pulled, push, save, steps, tuned
 
 import ckptsync
 
@@ -49,8 +49,7 @@ def cut_everywhere(hub, dest, job, saved, monkeypatch):
             writes = sum(bool(_WRITES.match(line)) for line in requests[: at + after])
             if writes not in checked:
                 checked.add(writes)
-                good = next(c for c in ckptsync.list_checkpoints(dest) if c.status == "intact")
-                assert pulled(dest, step=good.step) == saved[good.step]
+                assert_all_good_ones_restore(dest, saved)
                 job()
                 assert (steps(dest), files_on(dest)) == expected, f"cut at {at}, after={after}"
             # A read that was carried out and got no reply is the same, to both sides, as one that was refused.
@@ -84,3 +83,10 @@ def test_a_packed_prune_that_is_cut_off_drops_one_base_and_keeps_another(dest, h
         push(out / f"checkpoint-{step}", dest, pack=True, health="off")
     cut_everywhere(hub, dest, lambda: ckptsync.prune(dest, keep=1), saved, monkeypatch)
     assert str(files_on(dest)).count(".pack") == 2
+
+
+def test_slimming_that_is_cut_off_loses_and_leaks_nothing(dest, hub, out, monkeypatch):
+    saved = {step: contents(save(out, step)) for step in (1, 2)}
+    push(out, dest)
+    cut_everywhere(hub, dest, lambda: ckptsync.prune(dest, keep_optimizer=1), saved, monkeypatch)
+    assert saved[1].keys() - pulled(dest, step=1).keys() == {"optimizer.safetensors"}

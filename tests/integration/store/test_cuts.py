@@ -12,7 +12,7 @@ import sys
 import places
 import pytest
 from s3_server import Proxy
-from support import contents, part, pulled, push, save, steps, tuned
+from support import assert_all_good_ones_restore, contents, part, pulled, push, save, steps, tuned
 
 import ckptsync
 
@@ -89,8 +89,7 @@ def cut_everywhere(dest, request, monkeypatch, tmp_path):
                 if not cut.was_reached:
                     assert left > 5
                     return
-                good = next(c for c in ckptsync.list_checkpoints(dest) if c.status == "intact")
-                assert pulled(dest, step=good.step) == saved[good.step]
+                assert_all_good_ones_restore(dest, saved)
                 # The failure's traceback holds on to the upload that it cut short.
                 gc.collect()
                 job()
@@ -136,3 +135,10 @@ def test_a_copy(dest, out, tmp_path, cut_everywhere):
     ckptsync.copy(origin, dest)
     push(out, origin)
     cut_everywhere(lambda: ckptsync.copy(origin, dest), saved)
+
+
+def test_slimming(dest, out, cut_everywhere):
+    saved = {step: contents(save(out, step)) for step in (1, 2)}
+    push(out, dest)
+    cut_everywhere(lambda: ckptsync.prune(dest, keep_optimizer=1), saved)
+    assert saved[1].keys() - pulled(dest, step=1).keys() == {"optimizer.safetensors"}

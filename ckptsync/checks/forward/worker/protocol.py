@@ -48,6 +48,10 @@ class Request:
     """The text to measure a language model on, if not our own."""
     scratch: str = ""
     """A temporary folder, which the worker removes if its parent is killed."""
+    converts_to: str | None = None
+    """In place of a pass, the one target is written to this folder as `from_pretrained` wants it."""
+    dtype: str | None = None
+    """Of the floats that are written there, if not their own."""
 
     def path(self, target: Target) -> Path:
         return Path(self.folder, target.folder)

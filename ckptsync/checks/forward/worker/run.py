@@ -28,7 +28,12 @@ def run(request: Request, claim: Claim) -> dict[str, Any]:
         one = _Pass(request, target, claim)
         where = f"in {target.folder} " if len(request.targets) > 1 and target.folder else ""
         try:
-            one.run()
+            if request.converts_to:
+                from .conversion import convert
+
+                convert(request, target)
+            else:
+                one.run()
         except Stopped as stopped:
             report.update(outcome=stopped.outcome, reason=f"{where}{stopped}")
         # A loader may call sys.exit, and DCP's errors are not Exceptions.

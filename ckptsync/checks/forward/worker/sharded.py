@@ -6,7 +6,7 @@ The config may be another model's, so a tensor that does not fit is never held a
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -20,7 +20,16 @@ _STATE = re.compile(r"(^|[._])(opt|optim\w*|ema\w*|swa|shadow\w*|exp_avg\w*|fp32
 REMEDY = f"name another with --model-config, or {USE_LOADER}"
 
 
-def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
+class Assembly(NamedTuple):
+    """A model's tensors among its shards, by the model's own names."""
+
+    config: Any
+    cls: Any
+    weights: shards.Makers
+    others: shards.Makers
+
+
+def assembly(request: Request, target: Target) -> Assembly:
     assert target.config
     stored = READERS[target.kind](request.path(target), request.names_in(target))
     makers = {WRAPPER.sub("", name): maker for name, maker in stored.items()}
@@ -32,6 +41,12 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
     prefix, tops = _prefix(makers, expected), {name.partition(".")[0] for name in expected}
     weights = {name[len(prefix) :]: maker for name, maker in makers.items() if name.startswith(prefix)}
     weights = {name: maker for name, maker in weights.items() if name.partition(".")[0] in tops}
+    taken = {prefix + name for name in weights}
+    return Assembly(config, cls, weights, {name: maker for name, maker in makers.items() if name not in taken})
+
+
+def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
+    config, cls, weights, others = assembly(request, target)
     dtype = _dtype(config, weights)
     state: dict[str, torch.Tensor] = {}
     for name, maker in weights.items():
@@ -39,20 +54,25 @@ def load(request: Request, target: Target, keeper: layers.Keeper) -> Any:
         state[name] = keeper.kept(tensor.to(dtype) if tensor.dtype is torch.float32 else tensor)
     config.update({"dtype": dtype} if hasattr(config, "dtype") else {"torch_dtype": dtype})
     model, info = from_pretrained(cls, None, config, state_dict=state)
+    require_a_fit(info, others)
+    return model
+
+
+def require_a_fit(info: dict[str, Any], others: shards.Makers) -> None:
+    """`info` is what `from_pretrained` says about the tensors that it was given."""
     try:
         if left_over := [name for name in info["unexpected_keys"] if not name.endswith("_extra_state")]:
             raise Failed(f"the model has no place for {min(left_over)}")
         require_all_tensors(info)
     except Failed as failed:
         raise Skipped(f"its shards do not fit the config, as {failed}; {REMEDY}") from None
-    if other := _another_model(makers, {prefix + name for name in weights}):
+    if other := _another_model(others):
         raise Skipped(f"its shards hold a second model, with tensors such as {other}; {USE_LOADER}")
-    return model
 
 
-def _another_model(makers: shards.Makers, taken: Collection[str]) -> str | None:
+def _another_model(makers: shards.Makers) -> str | None:
     """One of its tensors, if the shards have more weights than the model's own and a head's."""
-    layers_left = (name for name in makers if name not in taken and name.endswith(".weight"))
+    layers_left = (name for name in makers if name.endswith(".weight"))
     left = [name for name in layers_left if not _STATE.search(name) and makers[name]().dim() > 1]
     return left[0] if len(left) > LARGEST_HEAD else None
 

@@ -1,0 +1,1 @@
+"""`export`: from a stored checkpoint to a model that a stranger can load."""
