@@ -10,7 +10,7 @@ LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e
   $(addprefix tests/integration/commands/test_,finishing.py resume.py unkind_machines.py) tests/e2e/test_on_good.py \
   tests/e2e/test_a_real_night.py tests/e2e/test_restarts.py tests/e2e/test_notebook.py \
   tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
-  tests/integration/store/test_cuts.py tests/integration/commands/test_copy.py \
+  tests/integration/store/test_cuts.py $(addprefix tests/integration/commands/test_,copy.py export.py adopt.py) \
   $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
 
 REAL := tests/real

@@ -323,7 +323,9 @@ def copy(
     there, top = Destination.parse(target), origin.dest.parent or origin.dest
 
     def job(run: Settings) -> object:
-        below = str(run.dest).removeprefix(str(top)) if top.covers(run.dest) else ""
+        below = str(run.dest).removeprefix(str(top)) if top.covers(run.dest) and not run.dest.is_sweep else ""
+        if below and top.covers(there):
+            raise UsageError(f"{there} lies among the runs of {top}, and would be copied in turn; choose a TO outside.")
         settings = keywords(run) | _about_the_target(flags)
         with output.progress() as progress:
             return ckptsync.copy(str(settings.pop("dest")), f"{there}{below}", progress=progress, **choice, **settings)

@@ -213,7 +213,7 @@ def _copied(copied: Copied) -> None:
 @show.register
 def _runs(found: output.Runs) -> None:
     if not found.runs:
-        say("No run is there. If one should be, check the spelling and who you are logged in as.")
+        say("No run is there. If one should be, check the spelling, and that you may see it.")
         return
     metrics = {run.metric for run in found.runs if run.best is not None}
     titles = [*(metrics if len(metrics) == 1 else ["BEST"] * bool(metrics)), "AGE", "KEPT", "STORED"]

@@ -57,6 +57,7 @@ class Adoption:
     def carry_out(self, task: Task) -> Adopted:
         """Raises `BadCheckpoint` if the run is left with no good checkpoint."""
         run, adopted = self._run, list[Entry]()
+        run.backend.create(run.settings.public)
         with scratch.download_folder(run.settings.spool or state.home()) as home:
             # A checkpoint at the top gets this folder's name.
             root = home / (run.dest.path("").rstrip("/") or run.dest.id).rpartition("/")[2]

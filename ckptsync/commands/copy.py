@@ -1,6 +1,7 @@
 """`copy`: a run's checkpoints and records go to another destination. Nothing is removed at either end."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 from ckptsync.errors import BadCheckpoint, UsageError
@@ -25,6 +26,26 @@ def copy(origin: Run, target: Run, task: Task, choice: Choice, *, dry_run: bool)
     """Raises `BadCheckpoint`, after it has copied the others, if one cannot be."""
     if target.dest.is_sweep or origin.dest.is_same_place(target.dest):
         raise UsageError(f"{target.dest} is not another run's place; give TO a repo, prefix or folder of its own.")
+    result, failures, was_outrun = _one_round(origin, target, task, choice, dry_run=dry_run)
+    if was_outrun:
+        # What a prune took from under it has a successor.
+        more, failures, _ = _one_round(origin, target, task, choice, dry_run=dry_run)
+        checkpoints, bytes_sent = [*more.checkpoints, *result.checkpoints], result.bytes_sent + more.bytes_sent
+        result = dataclasses.replace(
+            more, checkpoints=checkpoints, already_there=result.already_there, bytes_sent=bytes_sent
+        )
+    if not (dry_run or failures or choice != Choice() or target.ledger.newest_good()):
+        failures = [BadCheckpoint(f"{target.dest} has no good checkpoint", f"see `ckptsync list` on {origin.dest}")]
+    if failures:
+        failures[0].result = result
+        raise failures[0]
+    return result
+
+
+def _one_round(
+    origin: Run, target: Run, task: Task, choice: Choice, *, dry_run: bool
+) -> tuple[Copied, list[BadCheckpoint], bool]:
+    """Also returns whether the origin removed one before it was copied."""
     target.refresh()
     is_chosen = choice != Choice()
     wanted, notes = _chosen(origin, task, choice) if is_chosen else _all_good(origin, target)
@@ -36,9 +57,8 @@ def copy(origin: Run, target: Run, task: Task, choice: Choice, *, dry_run: bool)
     missing = [entry for entry in wanted if (entry.digest, entry.step) not in whole]
     if dry_run:
         planned = [rows.checkpoint(origin.dest, entry, origin.rules) for entry in missing]
-        return Copied(
-            str(origin.dest), str(target.dest), planned, len(whole), sum(e.stored_bytes for e in missing), True, notes
-        )
+        size = sum(entry.stored_bytes for entry in missing)
+        return Copied(str(origin.dest), str(target.dest), planned, len(whole), size, True, notes), [], False
     copied, failures, bytes_sent = [], [], 0
     for entry in missing:
         try:
@@ -48,17 +68,14 @@ def copy(origin: Run, target: Run, task: Task, choice: Choice, *, dry_run: bool)
         except BadCheckpoint as error:
             if origin.refresh().still_listed(entry):
                 failures.append(error)
-            notes.append(f"{entry.name} is not copied: {error.cause}")
+                notes.append(f"{entry.name} is not copied: {error.cause}")
     if target.ledger.listed():
         notes += _bring_up_to_date(origin, target, task)
     if not pruning.is_done(target.ledger):
         notes.append(f"the rules do not keep all that {target.dest} has, and `ckptsync prune` there removes the rest")
     there = [rows.checkpoint(target.dest, twin, target.rules) for e in copied if (twin := copy_of(e, target.ledger))]
     result = Copied(str(origin.dest), str(target.dest), there, len(whole), bytes_sent, False, notes)
-    if failures:
-        failures[0].result = result
-        raise failures[0]
-    return result
+    return result, failures, len(copied) + len(failures) < len(missing)
 
 
 def _chosen(origin: Run, task: Task, choice: Choice) -> tuple[Sequence[Entry], list[str]]:
@@ -78,8 +95,19 @@ def _all_good(origin: Run, target: Run) -> tuple[Sequence[Entry], list[str]]:
     listed = selection.listed(origin)
     if not (good := [entry for entry in listed if entry.good]) and not target.ledger.listed():
         raise BadCheckpoint(f"{origin.dest} has no good checkpoint", "see `ckptsync list`")
-    had = {(entry.digest, entry.step) for entry in target.ledger.checkpoints.values()}
-    wanted = [entry for entry in good if (entry.digest, entry.step) not in had or copy_of(entry, target.ledger)]
+    removed = {(entry.digest, entry.step): entry for entry in target.ledger.checkpoints.values() if entry.removed_at}
+    bad = {(entry.digest, entry.step) for entry in origin.ledger.checkpoints.values() if entry.bad}
+    standing = [entry for entry in target.ledger.listed() if entry.good and (entry.digest, entry.step) not in bad]
+
+    def was_let_go(entry: Entry) -> bool:
+        """Not if all that took its place has since been found bad."""
+        if not (tombstone := removed.get((entry.digest, entry.step))) or copy_of(entry, target.ledger):
+            return False
+        is_the_newest = entry is next(other for other in good if other.line == entry.line)
+        is_replaced = any(other.line == tombstone.line and other.order >= tombstone.order for other in standing)
+        return tombstone.deleted or is_replaced or not is_the_newest
+
+    wanted = [entry for entry in good if not was_let_go(entry)]
     notes = [f"{entry.name} is not copied, as its parts are not joined" for entry in join.unjoined(origin)]
     if others := len(listed) - len(good):
         notes.append(

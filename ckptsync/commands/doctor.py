@@ -15,6 +15,7 @@ from ckptsync.commands import listing, pull, push, verify
 from ckptsync.config import Settings
 from ckptsync.errors import Error, NeedsPerson
 from ckptsync.model.destination import Destination
+from ckptsync.report import status
 from ckptsync.restore.selection import Choice
 from ckptsync.run import Run, Task
 from ckptsync.store.hub import probes
@@ -44,6 +45,7 @@ def rehearse(given: Settings) -> Iterator[tuple[str, str]]:
         for question, answer in probes.answers(run.store) if dest.is_on_the_hub else ():
             yield "hub", f"{question} {answer}"
     finally:
+        status.forget(str(dest))
         try:
             run.backend.destroy()
         except Error as error:

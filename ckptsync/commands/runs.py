@@ -79,10 +79,10 @@ def _below(settings: Settings) -> Found:
     if not dest.parent:
         return [(journal, list(filter(dest.covers, found))) for journal, found in _of_owner(dest.id.partition("/")[0])]
     (run := _run(dest.parent)).refresh()
-    if not run.backend.exists:
+    if not (below := run.journal.runs() if run.backend.exists else ()):
         run.backend.check_visible()
         return []
-    return [(run.journal, [found for found in run.journal.runs() if not dest.is_sweep or dest.covers(found)])]
+    return [(run.journal, [found for found in below if not dest.is_sweep or dest.covers(found)])]
 
 
 def _described(run: Run, here: Sequence[RunStatus], ranking: Settings) -> tuple[StoredRun, float]:

@@ -182,7 +182,7 @@ def decode_base(data: bytes, path: str) -> Ledger:
         packed = base64.b64decode(LedgerBase.decode(data, path).ledger)
         return Ledger.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED), path)
     except (ValueError, zlib.error) as error:
-        raise Damaged(f"The stored {path} is damaged; restore it from the repo's history.") from error
+        raise Damaged(f"The stored {path} is damaged; restore an earlier copy of it.") from error
 
 
 def split(ledger: Ledger, base: Ledger | None) -> tuple[Ledger, Ledger | None]:

@@ -90,6 +90,4 @@ class Document(Record):
                 )
             return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise Damaged(
-                f"The stored {path} is damaged", "restore it from a backup or the repo's history, or push it again"
-            ) from error
+            raise Damaged(f"The stored {path} is damaged", "restore an earlier copy of it, or push it again") from error

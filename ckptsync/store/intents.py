@@ -82,7 +82,7 @@ class Intents:
         for path, intent in intents.items():
             if not (strays := self._strays(ledger, intent)) or (path in ended and intent.folder not in busy):
                 freed += self._delete(strays)
-                self._backend.delete([path])
+                self._close(path, intent)
             elif any(intent.key in entry.stat_hashes for entry in ledger.listed()):
                 # Another writer has stored the same save. The intent stays, since more of its files may yet come.
                 freed += self._delete(strays)
@@ -92,12 +92,16 @@ class Intents:
     def delete_all(self, ledger: Ledger, records: Mapping[str, Stored]) -> None:
         for path, intent in self.read(records):
             self._delete(self._strays(ledger, intent))
-            self._backend.delete([path])
+            self._close(path, intent)
 
     def read(self, records: Mapping[str, Stored]) -> Iterator[tuple[str, Intent]]:
         for path in [path for path in records if path.endswith(INTENT)]:
             with contextlib.suppress(Damaged):
                 yield path, self._store.document(Intent, path)
+
+    def _close(self, path: str, intent: Intent) -> None:
+        self._backend.discard_unfinished(intent.paths)
+        self._backend.delete([path])
 
     def _strays(self, ledger: Ledger, intent: Intent) -> dict[str, int]:
         manifest = {f"{MANIFESTS}/{intent.folder}.json": 0} if intent.folder else {}
@@ -108,7 +112,6 @@ class Intents:
         there = self._backend.stat(strays)
         self._backend.delete([path for path in there if path.startswith(MANIFESTS)])
         self._backend.delete([path for path in there if not path.startswith(MANIFESTS)])
-        self._backend.discard_unfinished({path: size for path, size in strays.items() if path not in there})
         return sum(file.bytes for file in there.values())
 
 

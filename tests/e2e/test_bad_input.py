@@ -29,7 +29,7 @@ def test_a_fifo_in_a_tracker_s_place_is_no_tracker(out):
 def test_a_name_that_the_hub_cannot_store_is_refused_and_the_others_are_sent(hub, out):
     save(out, 1)
     save(out, 2).rename(out / "a\\checkpoint-2")
-    assert "the Hub cannot store its name; rename it" in str(push_bad(out, "me/run"))
+    assert "its name cannot be stored; rename it" in str(push_bad(out, "me/run"))
     assert steps("me/run") == [1]
 
 

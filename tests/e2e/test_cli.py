@@ -3,11 +3,13 @@
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
-from support import CKPTSYNC, cli, cli_json, contents, push, save, steps
+from support import CKPTSYNC, cli, cli_json, contents, push, push_bad, save, steps
 
 
 def test_push_list_prune_and_pull(hub, out, tmp_path):
@@ -164,3 +166,26 @@ print(json.dumps([light, before == state(), "torch" in sys.modules, ckptsync.res
 def test_the_api_is_light_quiet_and_leaves_the_hubs_client_as_it_was(hub, out):
     done = subprocess.run([sys.executable, "-c", PROBE, save(out, 1)], capture_output=True, text=True)
     assert (json.loads(done.stdout), done.stderr) == ([True, True, False, None], "")
+
+
+def test_watch_lists_its_flags_under_headings_with_the_common_ones_first():
+    shown = cli("watch", "--help").stdout
+    assert re.findall(r"(?m)^(\w[\w ]+):$", shown)[:3] == ["Arguments", "Common options", "Retention"]
+    assert shown.index("--resume") < shown.index("--keep-steps") and shown.count("\n  --") > 46
+
+
+def test_a_reason_that_many_share_is_said_once_and_a_count_is_no_metric(hub, out):
+    for step in (1, 2, 3):
+        save(out, step, eval_batches=8, eval_samples_per_second=3.5, reward=step)
+    push(out, "me/run")
+    shown = cli("list", "me/run").stdout
+    assert len(shown.splitlines()) == 5 and "reward" in shown and "eval_" not in shown
+
+
+def test_a_rejected_checkpoint_that_is_named_is_refused_with_the_way_to_have_it(hub, out, tmp_path):
+    push(save(out, 1), "me/run")
+    push_bad(save(out, 2, nan=True), "me/run")
+    said = cli(*(command := ("pull", "me/run", tmp_path / "bad", "--name", "checkpoint-2")), code=4).stderr
+    assert said.count("holds NaN") == 1 and "no good one" not in said
+    cli(*shlex.split(re.search("`ckptsync (.*)`", said)[1]))
+    cli(*command)

@@ -47,10 +47,9 @@ class Folder:
                 self._has_records()
 
     def remove_if_empty(self) -> None:
-        with contextlib.suppress(OSError):
-            (self._root / _DRAFTS).rmdir()
-            (self._root / _RECORDS).rmdir()
-            self._root.rmdir()
+        for folder, _, _ in os.walk(self._root, topdown=False):
+            with contextlib.suppress(OSError):
+                Path(folder).rmdir()
         mounts.forget(self._root)
 
     def check_writable(self) -> None:

@@ -37,6 +37,8 @@ def why_it_seems_unmounted(folder: Path) -> str | None:
     """For a folder with no records. A run that was merely deleted leaves its parent in use, on the same mount."""
     real = folder.resolve()
     nearest = _nearest(real)
+    if link := next((path for path in (folder, *folder.parents) if path.is_symlink() and not path.exists()), None):
+        return f"{link} is a link to {link.resolve()}, which is missing"
     if point := next((p for p in _mount_points() if real.is_relative_to(p) and not p.is_mount()), None):
         return f"nothing is mounted on {point}"
     for point in (real, *real.parents):

@@ -31,6 +31,7 @@ _MOST_PARTS = 9_000
 _COPIED_AT_ONCE = 256 << 20
 """S3 copies at most 5 GiB in one request, and much less keeps each within its time limit."""
 _FEW = 16
+_NO_CODE = "no usable answer"
 
 
 class S3:
@@ -244,7 +245,7 @@ class S3:
             return Forbidden(
                 f"{host} denies access to {name} ({status})", "use keys that may list, read, write and delete there"
             )
-        if status in (0, 200):
+        if status in (0, 200) or (status == 502 and code == _NO_CODE):
             return Transient(
                 f"Cannot reach S3 at {host} ({code})", "check the network and AWS_ENDPOINT_URL, and try again"
             )
@@ -259,7 +260,7 @@ class S3:
 def _trouble_in(said: str) -> str:
     """For a failure that has no code of S3's."""
     known = re.search(r"(?i)connection (refused|reset)|timed ?out|dns error|certificate|invalid \w+ response", said)
-    return known[0].lower() if known else "no usable answer"
+    return re.sub("timed ?out", "no answer in time", known[0].lower()) if known else _NO_CODE
 
 
 def _listed(row: Any) -> Listed:

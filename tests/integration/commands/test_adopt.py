@@ -1,14 +1,23 @@
 """`adopt`: checkpoints that another tool has stored become ours where they lie."""
 
+import itertools
 import shutil
 
 import places
 import pytest
+import support
 import torch
-from huggingface_hub import HfApi
-from support import cli, cli_json, contents, listed, pulled, push, save, steps, tensors
+from huggingface_hub import HfApi, constants
+from support import cli, cli_json, contents, listed, pulled, push, steps, tensors
 
 import ckptsync
+
+_seeds = itertools.count(7_000)
+
+
+def save(out, step, **options):
+    """The Hub's own client remembers what it has sent, also to the Hubs of earlier tests."""
+    return support.save(out, step, seed=(seed := next(_seeds)), epoch=step + seed / 1e9, **options)
 
 
 def upload(dest, folder, below=""):
@@ -27,7 +36,7 @@ def upload(dest, folder, below=""):
 def test_they_are_listed_where_they_lie_and_then_resumed_and_pruned(dest, hub, out, tmp_path, below):
     for step in (5, 10, 15):
         save(out, step, size=400_000, nan=step == 15)
-    (out / "notes.txt").write_text("mine")
+    (out / "notes.txt").write_text(f"mine, {next(_seeds)}")
     upload(dest, out, below)
     assert "ckptsync adopt" in cli("resume", dest, tmp_path / "new", code=4).stderr
     assert len(cli_json("adopt", dest, code=2)["found"]) == 3 and steps(dest) == []
@@ -98,16 +107,19 @@ def test_what_is_torn_or_no_model_is_named_and_stays_someone_elses(hub, out):
 
 def test_a_run_below_is_not_adopted(hub, out):
     push(save(out, 1), "hf://me/run/below")
-    tensors(out.with_name("theirs") / "step-9/model.safetensors", 9)
+    tensors(out.with_name("theirs") / "step-9/model.safetensors", next(_seeds))
     upload("me/run", out.with_name("theirs"))
     assert [one.path for one in ckptsync.adopt("me/run", dry_run=True).found] == ["step-9/model.safetensors"]
 
 
 @pytest.mark.parametrize("strategy", ["checkpoint", "all_checkpoints"])
-def test_trainers_own_pushes_resume_and_its_published_model_stays(hub, out, tmp_path, warm_forward, strategy):
+def test_trainers_own_pushes_resume_and_its_published_model_stays(
+    hub, out, tmp_path, warm_forward, monkeypatch, strategy
+):
     from e2e.test_main_job import same, train
 
     pushing = {"push_to_hub": True, "hub_model_id": "me/run", "hub_strategy": strategy, "hub_always_push": True}
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     uninterrupted = train(out, max_steps=8, save_steps=8 if strategy == "checkpoint" else 4, **pushing)
     shutil.rmtree(out)
     adopted = ckptsync.adopt("me/run")

@@ -169,4 +169,28 @@ def test_one_is_chosen_as_for_pull_and_a_sweep_goes_run_by_run(archive, out, tmp
     assert len(cli_json("copy", archive, "hf://me/sweep", "--step", 1)["runs"]) == 2
     assert [steps(f"hf://me/sweep/{name}") for name in "ab"] == [[1], [1]]
     cli("copy", f"{archive}/a", f"{archive}/../archive/a", code=2)
+    assert "lies among the runs" in cli("copy", archive, f"{archive}/backup", code=2).stderr
     cli("copy", f"{archive}/none", "me/run", code=3)
+
+
+def test_a_mirror_gets_back_what_it_pruned_for_a_save_that_turns_out_bad(archive, out, tmp_path):
+    for step in (1, 2):
+        push(save(out, step), archive)
+    ckptsync.copy(archive, mirror := tmp_path / "mirror")
+    ckptsync.prune(mirror, keep=1)
+    ckptsync.mark(archive, "checkpoint-2", "bad")
+    ckptsync.copy(archive, mirror)
+    assert pulled(mirror) == contents(out / "checkpoint-1")
+    ckptsync.mark(archive, "checkpoint-1", "bad")
+    assert "has no good checkpoint" in cli("copy", archive, mirror, code=4).stderr
+
+
+def test_a_checkpoint_that_is_pruned_from_under_it_gives_way_to_its_successor(archive, out, tmp_path):
+    push(save(out, 1), archive, keep=1)
+
+    def prune_it(transfer):
+        if transfer and steps(archive) == [1]:
+            push(save(out, 2), archive)
+
+    ckptsync.copy(archive, mirror := tmp_path / "mirror", progress=prune_it)
+    assert listed(mirror) == [(2, "intact")]

@@ -68,7 +68,7 @@ WRITERS = {
 )
 def test_each_format_is_searched_around_its_tensors(tmp_path, name, settings, kind):
     WRITERS[name](tmp_path / name, settings)
-    assert {secret_in(path, path.name, None) for path in tmp_path.iterdir()} - {None} == {kind} - {None}
+    assert {secret_in(path, path.name, {}) for path in tmp_path.iterdir()} - {None} == {kind} - {None}
 
 
 def test_large_weights_with_our_own_token_are_refused_with_an_alert(hub, out, watch, webhook):
@@ -95,7 +95,7 @@ def test_export_searches_again(hub, out):
     (save(out, 1) / "hparams.yaml").write_text("password: hunter2\n")
     push(out, "me/run", allow_secrets=True)
     exported = ckptsync.export("me/run", "me/model", public=True)
-    assert exported.files == ["model.safetensors"] and "hparams.yaml holds a password" in exported.notes[0]
+    assert exported.files == ["README.md", "model.safetensors"] and "hparams.yaml holds a password" in exported.notes[0]
     save_file({"layer.weight": torch.randn(10_000)}, (folder := save(out, 2)) / "model.safetensors", {"t": TOKEN})
     (folder / "trainer_state.json").touch()
     assert "--allow-secrets" in str(push_bad(folder, "me/run"))
@@ -134,5 +134,5 @@ def test_nothing_of_a_published_model_is_left_out(outside_env, model):
         pytest.skip(f"{model} cannot be downloaded")
     files = [path for path in Path(fetched.stdout.strip()).rglob("*") if path.is_file()]
     # Under another name too, since a vocabulary is not always called one.
-    found = {(path.name, secret_in(path, name, None)) for path in files for name in (path.name, "words.json")}
+    found = {(path.name, secret_in(path, name, {})) for path in files for name in (path.name, "words.json")}
     assert len(files) > 2 and {secret for _, secret in found} == {None}, found

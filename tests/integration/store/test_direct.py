@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import places
 import psutil
@@ -142,4 +143,5 @@ def test_a_sweep_is_pushed_listed_exported_and_deleted(dest, tmp_path):
 def test_doctor_live_runs_the_job_and_leaves_nothing(dest):
     checks = cli_json("doctor", "--live", dest, "--device", "none", env={"HF_TOKEN": ""})["checks"]
     assert "every byte is as it was saved" in str(checks) and "Hub" not in str(checks)
-    assert (checks[-1]["check"], places.sizes(dest)) == ("delete", {})
+    assert (checks[-1]["check"], places.sizes(dest), ckptsync.status()) == ("delete", {}, [])
+    assert not list(Path(dest).glob("*"))

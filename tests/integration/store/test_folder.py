@@ -67,6 +67,13 @@ def test_a_mount_that_has_gone_is_never_no_checkpoint(hub, out, tmp_path, left, 
     assert not Path(dest).exists()
 
 
+def test_a_link_into_a_mount_that_has_gone_is_never_no_checkpoint(hub, out, tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "mount/run")
+    save(out, 1)
+    for command in (("resume", link, tmp_path / "new"), ("push", out, link / "below", "--settle", 0), ("runs", link)):
+        assert "which is missing" in cli(*command, code=6).stderr
+
+
 def test_a_first_start_is_no_checkpoint_and_a_deleted_run_can_begin_again(hub, out, tmp_path):
     cli("resume", dest := tmp_path / "archive", out, code=3)
     push(save(out, 1), dest)

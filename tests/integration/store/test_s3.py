@@ -7,7 +7,7 @@ from pathlib import Path
 import places
 import pytest
 from s3_server import BUCKET, KEY, SECRET, Proxy
-from support import cli, contents, listed, pulled, push, save, tensors
+from support import cli, contents, listed, pulled, push, save, start, tensors, until
 
 import ckptsync
 
@@ -94,6 +94,17 @@ def test_a_part_that_fails_is_sent_again_by_itself(there, s3, out, monkeypatch):
         push(folder := save(out, 1, size=20_000_000, optimizer=False), there)
         assert pulled(there) == contents(folder)
     assert [sum(f"partNumber={n}" in line for line in proxy.log) for n in (1, 2, 3)] == [1, 3, 1]
+
+
+def test_the_parts_of_a_copy_that_was_killed_are_freed(there, s3, out, tmp_path):
+    push(save(out, 1, size=20_000_000, optimizer=False), archive := tmp_path / "archive")
+    key = f"{places.prefix_of(there)}{Path(ckptsync.list_checkpoints(archive)[0].path).name}/model.safetensors"
+    copying = start(["copy", archive, there, "--max-rate", "5MB"], 1, 2)
+    until(lambda: s3.unfinished_uploads(key))
+    copying.kill()
+    copying.wait()
+    ckptsync.copy(archive, there)
+    assert (listed(there), s3.unfinished_uploads(key)) == ([(1, "intact")], [])
 
 
 def test_a_shard_too_large_for_one_copy_is_joined_in_parts(there, tmp_path, node_push):
