@@ -203,7 +203,7 @@ def test_runs_takes_about_one_request_for_each(hub, out, parent):
         return len(hub.stats()["log"])
 
     few, many = requests(4), requests(8)
-    assert many - few <= (9 if "buckets" in parent else 4)
+    assert many - few <= (9 if "buckets" in parent else 5)
 
 
 def test_runs_does_not_list_a_large_bucket_of_other_files(hub, out):

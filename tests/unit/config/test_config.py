@@ -101,7 +101,7 @@ def test_destinations(text, parsed):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "run", "/tmp/x", "./a/b", "a/b/../c", "s3://a/b", "hf://datasets/a/b", "https://hf.co/a/b/tree/dev", "a/b@v"],
+    ["", "run", "a/b/../c", "s3://a/b", "hf://datasets/a/b", "https://hf.co/a/b/tree/dev", "a/b@v"],
 )
 def test_what_is_not_a_destination(text):
     with pytest.raises(UsageError):

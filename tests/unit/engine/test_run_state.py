@@ -16,7 +16,7 @@ def run_state(*arguments, require="intact", **fields):
 @pytest.mark.parametrize(
     ("newest", "on_hub", "require", "code", "words"),
     [
-        (local(2), [], "intact", 5, "c2 is not on the Hub"),
+        (local(2), [], "intact", 5, "c2 is not stored"),
         (local(2, State.INCOMPLETE), [], "intact", 4, "c2 is not complete"),
         (local(2), [stored(2, "pending")], "intact", 4, "c2 is pending"),
         (local(2), [stored(2, "rejected", removed_at=9)], "intact", 4, "c2 is rejected"),
