@@ -111,7 +111,7 @@ def test_every_command_flag_and_link_exists(page):
 
 def test_each_message_under_troubleshooting_is_one_that_ckptsync_gives():
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in (ROOT / "ckptsync").rglob("*.py")))
-    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    messages = re.findall(r"^- `(.*?)`: ", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert len(messages) > 20
     assert [message for message in messages if message not in source] == []
 
