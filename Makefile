@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One more worker than cores, since many tests wait for a timer or for another process.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --maxprocesses 8 -n $$(($$(nproc) + 1))
-# Wide samples of models, layouts and networks, and whole runs. Without them, `make test` stays under five minutes.
-LONG := tests/e2e/test_real_runs.py tests/integration/hub/test_cuts.py tests/e2e/test_network.py \
-  $(addprefix tests/integration/checks/test_,forward_models.py forward_kinds.py sharing_a_gpu.py probe.py dcp_forms.py) \
-  tests/integration/source/test_layouts.py tests/integration/hub/test_live_hub.py tests/e2e/test_sweeps.py \
-  tests/integration/testing tests/integration/run/test_packing.py \
-  $(addprefix tests/integration/commands/test_,finishing.py resume.py unkind_machines.py) tests/e2e/test_on_good.py \
-  tests/e2e/test_a_real_night.py tests/e2e/test_restarts.py tests/e2e/test_notebook.py \
-  tests/e2e/test_resuming.py tests/e2e/test_lanes.py tests/e2e/test_calibration.py \
-  tests/integration/store/test_cuts.py $(addprefix tests/integration/commands/test_,copy.py export.py adopt.py) \
-  $(addprefix tests/integration/run/test_,lines.py fallbacks.py)
+# Wide samples of faults, models, layouts and networks, and whole runs. Without them, `make test` takes about five
+# minutes. The longest come first, so that no worker is left alone with one at the end.
+LONG := $(addprefix tests/integration/hub/test_,cuts.py faults.py) tests/integration/run/test_packing.py \
+  $(addprefix tests/e2e/test_,a_real_night.py restarts.py calibration.py real_runs.py lanes.py) \
+  tests/integration/store/test_cuts.py $(addprefix tests/integration/run/test_,lines.py slimming.py fallbacks.py) \
+  $(addprefix tests/integration/commands/test_,unkind_machines.py copy.py resume.py finishing.py export.py adopt.py) \
+  $(addprefix tests/integration/checks/test_,sharing_a_gpu.py forward_kinds.py forward_models.py probe.py dcp_forms.py) \
+  tests/integration/engine/test_batches.py tests/integration/hub/test_live_hub.py \
+  $(addprefix tests/e2e/test_,resuming.py notebook.py network.py sweeps.py on_good.py) \
+  tests/integration/source/test_layouts.py tests/integration/testing
 
 REAL := tests/real
 INSTALL_S3 := micromamba create -y -p .venv/s3 -c conda-forge minio-server s5cmd

@@ -84,7 +84,7 @@ def check(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Find out whether a run on this disk is healthy, and if not, since when.
+    """Find out whether a run on this disk has gone wrong, and when.
 
     It needs no account and uploads nothing. It runs forward passes only if --device is given.
     """
@@ -232,7 +232,7 @@ def runs(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """List runs, the best first, with their newest good checkpoint and storage."""
+    """List runs, the best first, with their status and storage."""
     output.begin(as_json)
     places = [str(run.dest) for run in runs_for(config_file, where, {})] if config_file else [where]
     found = {run.dest: run for place in places for run in ckptsync.runs(place, **flags)}
@@ -357,7 +357,7 @@ def export(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Publish one checkpoint's model, with a card, in a repo or folder of its own.
+    """Publish a checkpoint's model in a repo or folder, with a card.
 
     FSDP, DCP and ZeRO shards become safetensors.
     """
@@ -425,7 +425,7 @@ def mark(
     config_file: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
-    """Keep a checkpoint for good, condemn it, accept a suspect or let a fallback go.
+    """Keep a checkpoint for good, accept it, or call it bad.
 
     last-good marks all later checkpoints of its line bad, so that `resume` goes back to this one.
     """
@@ -461,7 +461,7 @@ def delete(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Remove a finished run, some checkpoints or a sweep's losers, and free the storage."""
+    """Remove a run, some checkpoints or a sweep's losers for good."""
     output.begin(as_json)
     from ckptsync.commands import delete as deleting
     from ckptsync.commands import delete_losers

@@ -230,7 +230,8 @@ def _runs(found: output.Runs) -> None:
         standing = run.error or run.trouble or (good.status if good else "")
         rows.append([run.dest, good.name if good else "none", *figures, standing])
     columns.show(["RUN", "NEWEST GOOD", *map(str, titles), "STATUS"], rows, titles)
-    say(f"{text.count(len(rows), 'run')}, {text.size(sum(run.stored_bytes for run in found.runs))}.")
+    legend = f" The {titles[0]} is that of each one's best checkpoint." if len(metrics) == 1 else ""
+    say(f"{text.count(len(rows), 'run')}, {text.size(sum(run.stored_bytes for run in found.runs))}.{legend}")
 
 
 @show.register

@@ -39,8 +39,8 @@ class Adoption:
     def __init__(self, run: Run) -> None:
         run.refresh()
         self._run, self._listing = run, _not_ours(run)
-        self._groups, has_a_model = foreign.groups({path: file.bytes for path, file in self._listing.items()})
-        self._notes = ["the model at the top is left alone, since people load it from there"] * has_a_model
+        self._groups, self._has_a_model = foreign.groups({path: file.bytes for path, file in self._listing.items()})
+        self._notes = ["the model at the top is left alone, since people load it from there"] * self._has_a_model
         if not (self._groups or run.ledger.listed()):
             selection.check_is_empty(run)
             raise NoCheckpoint(f"{run.dest} holds nothing that looks like a checkpoint", "check its spelling")
@@ -59,10 +59,10 @@ class Adoption:
         run, adopted = self._run, list[Entry]()
         run.backend.create(run.settings.public)
         with scratch.download_folder(run.settings.spool or state.home()) as home:
-            # A checkpoint at the top gets this folder's name.
-            root = home / (run.dest.path("").rstrip("/") or run.dest.id).rpartition("/")[2]
+            own_name = (run.dest.path("").rstrip("/") or run.dest.id).rpartition("/")[2]
             for name, paths in self._groups.items():
-                root.mkdir()
+                # A checkpoint at the top gets DEST's name. Above any other, a name such as `final` would be its own.
+                (root := home / ("adopting" if name else own_name)).mkdir()
                 try:
                     adopted += self._adopt_group(task, name, paths, root)
                 except BadCheckpoint as error:
@@ -99,7 +99,12 @@ class Adoption:
             raise BadCheckpoint("it does not look like a model")
         complete = [seen.candidate for seen in sightings if isinstance(seen, Complete)]
         saves = describe(complete, snapshot, self._run.rules.metric, named=False, is_part=False)
+        self._notes += sorted(snapshot.notes)
         for candidate in sorted(complete, key=lambda candidate: saves[candidate.stat_hash].step or 0):
+            doubt = foreign.doubt_about(candidate, saves[candidate.stat_hash], is_beside_a_model=self._has_a_model)
+            if doubt and not settings.checkpoints:
+                self._notes.append(f"{candidate.name} is not adopted: {doubt}; name it with --checkpoints if it is one")
+                continue
             files = candidate.files.in_its_folder()
             its_own = {
                 name: stored_at[path.relative_to(snapshot.root).as_posix()] for name, path in files.paths().items()
@@ -163,7 +168,8 @@ def _as_the_trainer_had_it(root: Path, name: str, paths: Sequence[str]) -> dict[
 def _placed(run: Run, save: Save, payloads: Mapping[str, Payload]) -> Save:
     """All that is adopted in one place counts as of one source. A second copy of a listed save shares its line."""
     stored = run.ledger.checkpoints.values()
-    if twin := upload.find_twin(run.ledger, save, digest(payloads)):
+    # Someone may load a copy that has another name, so that one must not give way to this.
+    if (twin := upload.find_twin(run.ledger, save, digest(payloads))) and twin.name == save.name:
         return save.replace(**{key: getattr(twin, key) for key in ("line", "order", "generation_began_at", "is_alias")})
     save = save.replace(sources=(fingerprint(["adopted", str(run.dest)])[:8],), sites=())
     [placed] = placing.place(stored, [Unsent.of_save(save)], placing.Claims(), as_one=run.rules.group_by == "none")

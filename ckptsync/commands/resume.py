@@ -47,6 +47,7 @@ def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) 
         saves = LocalSaves(run, task, root)
         for later, is_complete in saves.later_than(path).items():
             why = "it is complete, but not known to be a good save of this run" if is_complete else "it is not complete"
+            why = "it comes after the one that was asked for" if choice.name or choice.step is not None else why
             notes += set_aside_and_say(
                 run, [later], root, f"{why}, and the trainer would take it in place of {entry.name}"
             )

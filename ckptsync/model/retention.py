@@ -135,9 +135,9 @@ def _replaced(entries: Sequence[Entry]) -> dict[str, str]:
     """By folder, those that are the same save as a good checkpoint which has more to it."""
     replaced = {e.replaces: "replaced by a copy with more files" for e in entries if e.good and e.replaces}
     # Two writers may list one save at once. Only the folder decides, so that they cannot remove each other's.
-    firsts: dict[tuple[str, int, int | None, str], Entry] = {}
+    firsts: dict[tuple[object, ...], Entry] = {}
     for entry in sorted((e for e in entries if e.digest), key=lambda e: e.folder):
-        first = firsts.setdefault((entry.line, entry.order.generation, entry.step, entry.digest), entry)
+        first = firsts.setdefault((entry.line, entry.order.generation, entry.name, entry.step, entry.digest), entry)
         if first is not entry and first.good and first.status in (entry.status, "verified"):
             replaced[entry.folder] = f"the same save as {first.folder}"
     named = sorted((e for e in entries if e.also_named and e.good and e.weights_id), key=lambda e: len(e.also_named))

@@ -34,7 +34,7 @@ class IsParent(UsageError):
 
 
 def check_is_empty(run: Run) -> None:
-    """For a run whose ledger lists nothing. Raises unless the Hub really has nothing there."""
+    """For a run whose ledger lists nothing. Raises unless there really is nothing."""
     run.backend.check_visible()
     if run.backend.exists and not (run.ledger.checkpoints or run.ledger.parts) and (runs := run.journal.runs_below()):
         raise IsParent(run.dest, runs)
@@ -115,6 +115,11 @@ def listed(run: Run) -> list[Entry]:
     check_is_empty(run)
     if waiting := parts.waiting(run.ledger):
         raise NoCheckpoint(f"{run.dest} holds no checkpoint, only parts of {waiting[0].name}: {waiting[0].reason}.")
+    if not _foreign_weights(run):
+        raise none_in(run)
+    # They may be those of the run's first checkpoint, which has arrived since the ledger was read.
+    if entries := run.refresh().listed():
+        return entries
     raise _foreign_weights(run) or none_in(run)
 
 
@@ -232,8 +237,7 @@ class Choice:
                 continue
             except BadCheckpoint as error:
                 passed_over[entry.folder] = error.cause
-                if len(left) > 1:
-                    run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
+                run.log.warning("passed over", checkpoint=entry.name, reason=error.cause)
                 # A prune may have replaced what was being fetched.
                 if run.refresh().still_listed(entry) and isinstance(error, download.BadCopy):
                     with contextlib.suppress(NeedsPerson, Unreachable):
@@ -285,7 +289,8 @@ class Choice:
                 raise UsageError("--best needs a metric; add --metric NAME --mode min|max.")
             if not (entries := retention.ranked(entries, ranking)):
                 raise BadCheckpoint(f"No checkpoint in {run.dest} has a finite {ranking.metric}; choose one by --step.")
-        if self.resumable and any(entry.has_optimizer for entry in entries):
+        # Whoever marks all of those bad means to go back to one that was slimmed.
+        if self.resumable and any(entry.has_optimizer and entry.mark != "bad" for entry in entries):
             entries = [entry for entry in entries if entry.has_optimizer]
         return entries
 

@@ -1,14 +1,20 @@
-"""Sorts the files that another tool has stored into groups that are worth fetching. Only their paths are known.
+"""Sorts the files that another tool has stored into groups that are worth fetching.
 
-What a group holds is decided once it is on this disk, as for any source.
+At first only their paths are known. What a group holds is decided once it is on this disk, as for any source.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from ckptsync.formats import contents
+from ckptsync.formats.file import File, Torn, Unsupported
+from ckptsync.formats.roles import is_a_layers
+from ckptsync.model.manifest import Save
+from ckptsync.source.candidate import Candidate
 from ckptsync.source.discover import names, series
 
 _LARGE = 1 << 20
@@ -44,6 +50,25 @@ def groups(sizes: Mapping[str, int]) -> Groups:
     )
     ordered = sorted(found.keys() - {""} if is_published else found, key=_in_order_of_saving)
     return Groups({name: sorted(found[name]) for name in ordered}, is_published)
+
+
+def doubt_about(candidate: Candidate, save: Save, *, is_beside_a_model: bool) -> str | None:
+    """Why these fetched files may be no checkpoint. What is adopted may be pruned, so that takes more than a guess."""
+    if save.has_optimizer or re.search("checkpoint|ckpt", save.name, re.I):
+        return None
+    if is_beside_a_model and not save.counts:
+        return "it may be a part of the model at the top, and no checkpoint"
+    paths = candidate.files.paths()
+    if save.loader or any(_is_a_network(paths[name]) for name in candidate.weights):
+        return None
+    return "its tensors may be data, and no checkpoint"
+
+
+def _is_a_network(path: Path) -> bool:
+    with contextlib.suppress(Torn, Unsupported), File(path) as file:
+        if any(is_a_layers(tensor.name) for tensor in contents.tensors(file)):
+            return True
+    return names.says_model(path.name)
 
 
 def _group_of(path: str, *, is_a_pipeline: bool) -> str:

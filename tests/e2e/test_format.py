@@ -105,6 +105,18 @@ def test_a_packed_run_can_be_pulled_continued_and_freed(hub, out, version):
     assert not [path for path in HfApi().list_repo_files("me/run") if path.startswith("checkpoint-1/")]
 
 
+@pytest.mark.parametrize(
+    "version", sorted(path.parent for path in FIXTURES.glob("*/folder")), ids=lambda path: path.name
+)
+def test_a_folder_with_an_adopted_and_a_slimmed_checkpoint_can_be_pulled_continued_and_freed(hub, out, version):
+    dest = shutil.copytree(version / "folder", out.with_name("archive"))
+    assert [(c.step, c.slimmed) for c in ckptsync.list_checkpoints(dest)] == [(3, False), (2, True), (1, True)]
+    assert pulled(dest, step=1) == contents(dest / "old/checkpoint-1") and ckptsync.verify_all(dest).problems == []
+    ckptsync.resume(dest, out, in_place=True)
+    push(save(out / "old", 4, size=64).parents[1], dest, keep=1, keep_every="off")
+    assert steps(dest) == [4] and len([*dest.rglob("model.safetensors")]) == 1
+
+
 def test_the_current_format_has_a_fixture():
     manifest = next((FIXTURES / f"format-{FORMAT}/repo").rglob("manifests/*.json"))
     assert json.loads(manifest.read_text())["format"] == FORMAT
@@ -130,6 +142,15 @@ def record_packed(scratch):
     download("me/packed", "packed")
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(contents(folder).items())}
     (FIXTURES / f"format-{FORMAT}/packed.sha256.json").write_text(json.dumps(hashes, indent=1) + "\n")
+
+
+def record_folder(scratch):
+    save((dest := scratch / "archive") / "old", 1, size=64)
+    ckptsync.adopt(dest, keep_every=1, keep_optimizer=1)
+    ckptsync.resume(dest, out := scratch / "resumed", in_place=True)
+    for step in (2, 3):
+        push(save(out / "old", step, size=64).parents[1], dest)
+    shutil.copytree(dest, FIXTURES / f"format-{FORMAT}/folder")
 
 
 def download(repo, kind):
@@ -161,6 +182,7 @@ def record(scratch):
     HfApi().sync_bucket("hf://buckets/me/store", str(FIXTURES / f"format-{FORMAT}/bucket"))
     record_parts(scratch)
     record_packed(scratch)
+    record_folder(scratch)
 
 
 if __name__ == "__main__" and sys.argv[1:]:

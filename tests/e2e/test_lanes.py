@@ -66,7 +66,7 @@ def test_in_the_grace_time_all_that_the_rules_want_is_sent_first_at_normal_prior
 
 def test_in_the_grace_time_a_check_that_is_under_way_is_left_for_a_newer_save(out, tmp_path, watch, slow_check):
     save(out, 1)
-    daemon = watch(out, "me/run", *QUICK, "--grace", 60, *slow_check)
+    daemon = watch(out, "me/run", *QUICK, "--grace", 20, *slow_check)
     until(lambda: list((tmp_path / "passes").iterdir()))
     save(out, 2)
     daemon.process.terminate()

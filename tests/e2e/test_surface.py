@@ -46,6 +46,14 @@ receipt me/run
 status
 doctor out me/run --check-python false
 pull me/run rejected --name checkpoint-3
+check out
+diff out/checkpoint-1 out/checkpoint-2
+copy me/run ./mirror
+export ./mirror ./model
+resume ./mirror again
+runs me
+adopt ./out --yes
+delete ./mirror --yes
 """
 
 

@@ -163,7 +163,10 @@ class Folder:
         if file := next((path for path in (self._root, *self._root.parents) if path.is_file()), None):
             raise UsageError(f"{file} is a file; give a folder as DEST.")
         if why := mounts.WAS_HERE if self._was_there else mounts.why_it_seems_unmounted(self._root):
-            raise self._gone(why)
+            # Another process may have begun the run, and left its note, since the first look.
+            if not (self._root / _RECORDS).is_dir():
+                raise self._gone(why)
+            return True
         return False
 
     def _gone(self, why: str) -> NeedsPerson:

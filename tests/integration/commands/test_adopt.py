@@ -1,6 +1,7 @@
 """`adopt`: checkpoints that another tool has stored become ours where they lie."""
 
 import itertools
+import json
 import shutil
 
 import places
@@ -8,6 +9,7 @@ import pytest
 import support
 import torch
 from huggingface_hub import HfApi, constants
+from safetensors.torch import save_file
 from support import cli, cli_json, contents, listed, pulled, push, steps, tensors
 
 import ckptsync
@@ -129,3 +131,41 @@ def test_trainers_own_pushes_resume_and_its_published_model_stays(
     assert strategy == "checkpoint" or same(train(out, resumed, max_steps=8, save_steps=4), uninterrupted)
     ckptsync.delete("me/run")
     assert "model.safetensors" in places.sizes("me/run")
+
+
+def network(folder, **config):
+    folder.mkdir(parents=True)
+    save_file({"layer.weight": torch.randn(32, 32)}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("name", ["final", "best", "old2", "step-7"])
+def test_the_name_of_dest_does_not_make_one_line_of_several_models(hub, tmp_path, name):
+    for stage in ("base", "sft", "dpo"):
+        network(tmp_path / name / stage)
+    shutil.copytree(tmp_path / name / "dpo", tmp_path / name / "release")
+    before = contents(tmp_path / name)
+    adopted = ckptsync.adopt(tmp_path / name, keep=1, device="none")
+    assert sorted(checkpoint.name for checkpoint in adopted.checkpoints) == ["base", "dpo", "release", "sft"]
+    ckptsync.prune(tmp_path / name)
+    assert before.items() <= contents(tmp_path / name).items()
+
+
+def test_data_and_the_parts_of_a_published_model_are_not_adopted(hub, tmp_path):
+    network(theirs := tmp_path / "theirs")
+    for part in ("onnx", "2_Dense", "3_Dense"):
+        network(theirs / part)
+    for folder in ("latents", "activations"):
+        (theirs / folder).mkdir()
+    for number in (1, 2, 3):
+        save_file({"latents": torch.randn(99, 32)}, theirs / f"latents/0000{number}.safetensors")
+        torch.save({"resid": torch.randn(99, 32), "mlp": torch.randn(99, 8)}, theirs / f"activations/step_{number}.pt")
+    before = contents(theirs)
+    save(theirs, 5)
+    adopted = ckptsync.adopt(theirs, keep=1, device="none")
+    assert [checkpoint.name for checkpoint in adopted.checkpoints] == ["checkpoint-5"]
+    assert "activations/step_1.pt is not adopted" in str(adopted.notes)
+    ckptsync.delete(theirs)
+    assert contents(theirs) == before
+    named = ckptsync.adopt(theirs, checkpoints="activations/step_{step}.pt", device="none")
+    assert [checkpoint.step for checkpoint in named.checkpoints] == [3, 2, 1]

@@ -31,7 +31,8 @@ def test_weights_under_a_name_like_an_optimizers_are_pulled(hub, out, tensors):
 @pytest.mark.parametrize("sampler", [LAYER, {"projection": MATRIX}])
 def test_export_takes_all_that_may_be_weights_and_no_state(hub, out, sampler):
     stored(out, model=LAYER, adam=MOMENTS, sampler=sampler, scheduler={"step": np.ones(1, np.int64)})
-    assert ckptsync.export("me/run", "me/model").files == ["config.json", "model.safetensors", "sampler.safetensors"]
+    files = ckptsync.export("me/run", "me/model").files
+    assert files == ["README.md", "config.json", "model.safetensors", "sampler.safetensors"]
 
 
 def test_a_model_that_is_called_sampler_is_scanned(hub, out):
@@ -44,7 +45,7 @@ def test_the_stubs_of_zero_3_are_not_exported_as_a_model(hub, out):
     shutil.copytree(shards, out / "global_step100")
     (out / "latest").write_text("global_step100")
     push(out, "me/run", device="none")
-    assert "only in the trainer's own form" in cli("export", "me/run", "me/model", code=2).stderr
+    assert "name its transformers config" in cli("export", "me/run", "me/model", code=2).stderr
     assert not HfApi().repo_exists("me/model")
     assert pulled("me/run", weights_only=True) == pulled("me/run")
 

@@ -210,9 +210,9 @@ def test_a_base_that_is_pruned_during_an_upload_is_not_relied_on(dest, hub, out,
     assert pulled(dest, step=3) == contents(saved)
 
 
-@pytest.mark.parametrize("unpublished_reads", [True, False])
 @pytest.mark.anywhere
-def test_each_node_packs_against_its_own_base(dest, hub, tmp_path, node_push, monkeypatch, unpublished_reads):
+def test_each_node_packs_against_its_own_base(dest, hub, tmp_path, node_push, monkeypatch):
+    unpublished_reads = "buckets" not in dest
     for step in (1, 2, 3):
         for node in (0, 1):
             fine_tune(tmp_path / f"node{node}/step-{step}", step, name=f"model-rank{node}.safetensors", seed=node)

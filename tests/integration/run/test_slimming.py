@@ -104,3 +104,12 @@ def test_the_trainers_copy_of_a_slimmed_one_is_deleted_when_asked(hub, out):
         save(out, step)
         said = cli("push", out, "me/run", "--keep-optimizer", 1, "--delete-local", "--settle", 0).stdout
     assert [path.name for path in out.iterdir()] == ["checkpoint-3"] and "and slimmed checkpoint-2" in said
+
+
+def test_going_back_to_a_slimmed_one_resumes_from_its_weights_and_says_so(hub, out, tmp_path):
+    for step in (1, 2, 3):
+        save(out, step)
+    push(out, "me/run", keep_every=1, keep_optimizer=1)
+    ckptsync.mark("me/run", "checkpoint-2", "last-good")
+    resumed = cli("resume", "me/run", tmp_path / "new")
+    assert resumed.stdout.strip().endswith("checkpoint-2") and "from its weights alone" in resumed.stderr

@@ -238,7 +238,7 @@ def test_names_in_any_script_reach_the_hub_and_one_that_cannot_is_named(hub, out
         tick()
         make(out, f"{name}/{MODEL}")
     result = push_bad(out, "me/run").result
-    assert ["cannot store its name" in row.reason for row in result.waiting] == [True, True]
+    assert ["name cannot be stored" in row.reason for row in result.waiting] == [True, True]
     assert pulled("me/run", step=7) == contents(out / "模型 шаг 0007")
 
 

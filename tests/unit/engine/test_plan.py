@@ -113,7 +113,9 @@ def test_local_copies_may_go_only_if_they_are_good_or_replaced_on_the_hub_and_no
     on_hub = [stored(2, "rejected"), stored(3, "pending"), stored(4, removed_at=9), stored(5), stored(6)]
     on_hub += [stored(7, "suspect", removed_at=9), stored(8, "suspect"), stored(9, "suspect")]
     now = situation(BACKLOG[:9], on_hub, rules={"keep": 2})
-    assert [(d.found.name, d.stand_ins[0].name) for d in deletable(now.snapshot, now.ledger, now.stored_as, ["c3"])] == [
+    assert [
+        (d.found.name, d.stand_ins[0].name) for d in deletable(now.snapshot, now.ledger, now.stored_as, ["c3"])
+    ] == [
         ("c4", "c6"),
         ("c5", "c5"),
     ]
