@@ -142,7 +142,7 @@ def soak(bench, faults, saves, dice, pack):
         return bench.start("ckptsync", "watch", run, dest, *rules, *["--pack"] * pack, stderr=log)
 
     def ask(*arguments):
-        process = bench.start("ckptsync", *arguments, "--json", stdout=subprocess.PIPE)
+        process = bench.start("ckptsync", *arguments, *["--json"] * (arguments[0] != "receipt"), stdout=subprocess.PIPE)
         return json.loads(process.communicate()[0])
 
     def restore(*choice):
