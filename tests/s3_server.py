@@ -43,6 +43,8 @@ class S3Server(contextlib.ExitStack):
             self._command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
             self._command += [f"-{name}={port}" for name, port in zip(names, [self.port, *others], strict=True)]
             self._command += ["-master.volumeSizeLimitMB=1024", "-volume.max=30", "-master.telemetry=false"]
+            # Its catalog has a fixed port, which only one of several servers could have.
+            self._command += ["-s3.port.iceberg=0"]
 
     def __enter__(self):
         assert shutil.which(self._command[0]), f"{self._command[0]} is not installed; `make test-s3` says how"

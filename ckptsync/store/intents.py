@@ -62,14 +62,17 @@ class Intents:
         sizes = {path: len(c) if isinstance(c, bytes) else c.bytes for path, c in put.items()}
         return {f"{RUN_RECORD}/{fingerprint(sorted(put))}{INTENT}": Intent(paths=sizes).encode()}
 
-    def fulfilled_by(self, put: Mapping[str, Payload | bytes]) -> list[str]:
-        """What can go once this change has landed: the uploads that it copied elsewhere, and then their intents."""
+    def fulfil(self, put: Mapping[str, Payload | bytes]) -> list[str]:
+        """For a change that has landed. Deletes the uploads that it copied elsewhere, and returns their intents."""
         origins = {c.placed.path: path for path, c in put.items() if isinstance(c, Payload) and c.placed}
         done: list[str] = []
         for intent, claim in self._claims.copy().items():
             if its_own := [origin for origin in origins if origin.startswith(f"{claim.folder}/")]:
-                done += [*(origin for origin in its_own if origins[origin] != origin), intent]
                 del self._claims[intent]
+                # One call deletes in no order, and nothing would name these if their intent went first.
+                if copied := [origin for origin in its_own if origins[origin] != origin]:
+                    self._backend.delete(copied)
+                done.append(intent)
         return done
 
     def collect(self, ledger: Ledger, records: Mapping[str, Stored], read: Callable[[], Ledger]) -> int:

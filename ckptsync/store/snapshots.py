@@ -136,7 +136,7 @@ class SnapshotJournal(Journal):
         superseded = [p for p, read in self._snapshots.items() if read or is_old(self._records[p], self._backend)]
         self._snapshots = dict(snapshots)
         self._records |= {path: Stored(len(data)) for path, data in encoded.items()}
-        done = [*(path for path in superseded if path not in snapshots), *intent, *self._intents.fulfilled_by(put)]
+        done = [*(path for path in superseded if path not in snapshots), *intent, *self._intents.fulfil(put)]
         self._backend.delete(done)
         self._records = {path: file for path, file in self._records.items() if path not in done}
 
