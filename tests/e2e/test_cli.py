@@ -186,6 +186,6 @@ def test_a_rejected_checkpoint_that_is_named_is_refused_with_the_way_to_have_it(
     push(save(out, 1), "me/run")
     push_bad(save(out, 2, nan=True), "me/run")
     said = cli(*(command := ("pull", "me/run", tmp_path / "bad", "--name", "checkpoint-2")), code=4).stderr
-    assert said.count("holds NaN") == 1 and "no good one" not in said
+    assert "holds NaN" in said.splitlines()[-1] and "no good one" not in said
     cli(*shlex.split(re.search("`ckptsync (.*)`", said)[1]))
     cli(*command)
