@@ -203,3 +203,17 @@ class Daemon:
     def stop(self):
         self.process.terminate()
         return self.wait()
+
+
+def with_a_config(out, step, **options):
+    """A fine-tune's save, with the small files that lie beside a model."""
+    (folder := out / f"checkpoint-{step}").mkdir()
+    for name in ("config.json", "tokenizer.json", "scheduler.json", "README.md"):
+        (folder / name).write_text("{}")
+    return tuned(out, step, optimizer=True, **options)
+
+
+def files_on(repo):
+    from huggingface_hub import HfApi
+
+    return sorted(HfApi().list_repo_files(repo))

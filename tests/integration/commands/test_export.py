@@ -14,7 +14,7 @@ import torch
 import transformers
 from huggingface_hub import HfApi, ModelCard, hf_hub_download, snapshot_download
 from safetensors.torch import load_file
-from support import ROOT, cli, cli_json, contents, listed, push, tensors, tuned
+from support import ROOT, cli, cli_json, contents, files_on, listed, push, tensors, with_a_config
 from writers import recorded
 
 import ckptsync
@@ -27,21 +27,10 @@ BUCKET = "hf://buckets/me/store/run"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def model(out, step, **options):
-    (folder := out / f"checkpoint-{step}").mkdir()
-    for name in ("config.json", "tokenizer.json", "scheduler.json", "README.md"):
-        (folder / name).write_text("{}")
-    return tuned(out, step, optimizer=True, **options)
-
-
-def files_on(repo):
-    return sorted(HfApi().list_repo_files(repo))
-
-
 @pytest.mark.parametrize(("dest", "pack"), [("me/run", False), ("me/run", True), (BUCKET, False)])
 def test_export_puts_the_model_alone_at_the_root_of_a_private_repo(hub, out, tmp_path, dest, pack):
     for step in (1, 2, 3):
-        push(model(out, step), dest, pack=pack, device="none")
+        push(with_a_config(out, step), dest, pack=pack, device="none")
     result = cli_json("export", dest, "me/model", "--step", 2)
     wanted = {
         name: contents(out / "checkpoint-2")[name] for name in ("config.json", "model.safetensors", "tokenizer.json")
@@ -65,7 +54,7 @@ def test_export_refuses_a_prefix_and_shards_with_no_config(hub, out):
 
 def test_export_passes_over_a_checkpoint_that_has_rotted(hub, out, tmp_path):
     for step in (1, 2):
-        push(model(out, step), "me/run", device="none")
+        push(with_a_config(out, step), "me/run", device="none")
     hub.damage("me/run", "checkpoint-2/model.safetensors")
     HfApi().create_repo("me/model")
     exported = ckptsync.export("me/run", "me/model")
@@ -76,7 +65,7 @@ def test_export_passes_over_a_checkpoint_that_has_rotted(hub, out, tmp_path):
 
 
 def test_export_downloads_no_weights_if_it_is_told_not_to(hub, out):
-    push(model(out, 1, size=12_000_000), "me/run", device="none")
+    push(with_a_config(out, 1, size=12_000_000), "me/run", device="none")
     hub.reset()
     cli("export", "me/run", "me/model", "--read-back", "sampled")
     assert hub.stats()["bytes_down"] + hub.stats()["bytes_up"] < 100_000
@@ -97,10 +86,10 @@ def put(target, name, data):
 @pytest.mark.parametrize("kind", ["repo", "folder"])
 def test_exporting_again_replaces_only_what_an_export_wrote(hub, out, tmp_path, kind):
     target = "me/model" if kind == "repo" else tmp_path / "model"
-    (model(out, 1) / "old.txt").write_text("old")
+    (with_a_config(out, 1) / "old.txt").write_text("old")
     (out / "checkpoint-1/trainer_state.json").touch()
     for step in (2, 3):
-        model(out, step)
+        with_a_config(out, step)
     push(out, "me/run", device="none", health="off")
     ckptsync.export("me/run", target, step=1)
     put(target, "LICENSE", b"mine")
@@ -118,7 +107,7 @@ def test_exporting_again_replaces_only_what_an_export_wrote(hub, out, tmp_path, 
 
 
 def test_a_place_with_other_files_is_left_as_it_is(hub, out):
-    push(model(out, 1), "me/run", device="none")
+    push(with_a_config(out, 1), "me/run", device="none")
     for target in ("me/run", out):
         assert "is not empty" in cli("export", "me/run", target, code=2).stderr
 

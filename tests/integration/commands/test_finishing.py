@@ -6,22 +6,26 @@ import pty
 import pytest
 from huggingface_hub import HfApi
 from places import damage
-from support import cli, cli_json, contents, listed, pulled, push, save, start, steps, tensors, tuned, until
+from support import (
+    cli,
+    cli_json,
+    contents,
+    files_on,
+    listed,
+    pulled,
+    push,
+    save,
+    start,
+    steps,
+    tensors,
+    tuned,
+    until,
+    with_a_config,
+)
 
 import ckptsync
 
 BUCKET = "hf://buckets/me/store/run"
-
-
-def model(out, step, **options):
-    (folder := out / f"checkpoint-{step}").mkdir()
-    for name in ("config.json", "tokenizer.json", "scheduler.json", "README.md"):
-        (folder / name).write_text("{}")
-    return tuned(out, step, optimizer=True, **options)
-
-
-def files_on(repo):
-    return sorted(HfApi().list_repo_files(repo))
 
 
 def test_pull_takes_only_the_files_asked_for_and_a_full_one_adds_the_rest(hub, out, tmp_path):
@@ -136,7 +140,7 @@ def test_delete_refuses_a_run_that_a_daemon_here_is_sending_to(hub, out, watch):
 
 def test_every_command_that_names_a_dest_takes_it_from_a_config(hub, out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    push(model(out, 1), "me/run", device="none")
+    push(with_a_config(out, 1), "me/run", device="none")
     (tmp_path / "one.toml").write_text('source = "new"\ndest = "me/run"\ndevice = "none"\npublic = true\n')
     (tmp_path / "two.toml").write_text('device = "none"\n[[run]]\ndest = "me/other"\n[[run]]\ndest = "me/run"\n')
     lines = ["list", "runs", "pull x", "verify checkpoint-1", "verify --all", "mark checkpoint-1 keep", "receipt"]
