@@ -12,9 +12,9 @@ import ckptsync
 LINE = "--keep", 2, "--resume", "--restarts", 3, "--if-bad", "rollback", "--device", "none", "--settle", 0.1
 
 
-@pytest.fixture
+@pytest.fixture(params=[1, 2], ids=["one rank", "torchrun"])
 def night(request, watch, tmp_path):
-    """Runs the line once with that many ranks, and returns its log."""
+    """Runs the line once, and returns its log."""
 
     def night(*mishaps, dest="me/run", flags=(), code=0):
         two = [
@@ -45,17 +45,16 @@ def lose_the_disk(folder):
     lose_local_state()
 
 
-@pytest.mark.parametrize(("night", "kills"), [(1, (15, 37, 61)), (2, (37,))], indirect=["night"])
-def test_a_run_that_loses_its_disk_ends_as_one_that_did_not(night, tmp_path, kills):
+def test_a_run_that_loses_its_disk_three_times_ends_as_one_that_did_not(night, tmp_path):
     night(dest="me/calm")
     calm = result(tmp_path)
     (tmp_path / "result.json").unlink()
-    for step in kills:
+    for step in (15, 37, 61):
         lose_the_disk(tmp_path)
         assert "trainer failed" in night(f"kill:{step}", flags=("--restarts", 0), code=None)
     lose_the_disk(tmp_path)
     night()
-    assert starts(tmp_path)[1:] == [None, *(f"checkpoint-{step // 10 * 10}" for step in kills)]
+    assert starts(tmp_path)[1:] == [None, "checkpoint-10", "checkpoint-30", "checkpoint-60"]
     assert (result(tmp_path), listed("me/run")) == (calm, [(80, "intact"), (70, "intact")])
 
 
@@ -67,7 +66,7 @@ def test_a_finished_job_that_is_started_again_changes_nothing(night, tmp_path):
     assert starts(tmp_path)[1:] == ["checkpoint-80"] * 2 and ckptsync.list_checkpoints("me/run") == stored
 
 
-@pytest.mark.parametrize(("night", "fault"), [(1, "diverge:34"), (2, "nan:34")], indirect=["night"])
+@pytest.mark.parametrize("fault", ["nan:34", "diverge:34"])
 def test_a_passing_fault_is_rolled_back(night, tmp_path, fault):
     assert "rolled back" in night(fault)
     assert starts(tmp_path) == [None, "checkpoint-30"] and result(tmp_path)["loss"] < 3
@@ -75,7 +74,6 @@ def test_a_passing_fault_is_rolled_back(night, tmp_path, fault):
     assert [start["ending"] for start in ckptsync.receipt("me/run")["segments"]] == ["went bad", "finished"]
 
 
-@pytest.mark.parametrize("night", [1], indirect=True)
 def test_a_lasting_fault_ends_after_its_tries_with_the_last_good_checkpoint(night, tmp_path):
     log = night("nan:34:9", flags=("--restarts", 2), code=4)
     assert starts(tmp_path) == [None, "checkpoint-30", "checkpoint-20"]
