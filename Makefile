@@ -10,7 +10,7 @@ LONG := $(addprefix tests/integration/hub/test_,cuts.py faults.py) tests/integra
   $(addprefix tests/integration/commands/test_,unkind_machines.py copy.py resume.py finishing.py export.py adopt.py) \
   $(addprefix tests/integration/checks/test_,sharing_a_gpu.py forward_kinds.py forward_models.py probe.py dcp_forms.py) \
   tests/integration/engine/test_batches.py tests/integration/hub/test_live_hub.py \
-  $(addprefix tests/e2e/test_,resuming.py notebook.py network.py sweeps.py on_good.py) \
+  $(addprefix tests/e2e/test_,resuming.py first_process.py notebook.py network.py sweeps.py on_good.py) \
   tests/integration/source/test_layouts.py tests/integration/testing
 
 REAL := tests/real

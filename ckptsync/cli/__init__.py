@@ -5,10 +5,12 @@ import os
 import sys
 import traceback
 
+from ckptsync.cli.first_process import fork_if_first
 from ckptsync.errors import Error, explained
 
 
 def main() -> None:
+    fork_if_first()
     # Imports make many objects and no garbage, and the collector's passes over them would take a tenth of the start.
     gc.set_threshold(20_000)
     _replace_closed_streams()

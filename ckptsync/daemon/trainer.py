@@ -63,9 +63,6 @@ class Trainer:
                 head, _, facts = (folder / "stat").read_bytes().rpartition(b")")
                 state, parent = facts.split()[:2]
                 if state == b"Z":
-                    # As a container's first process, we have inherited the orphans.
-                    if (pid := int(folder.name)) in known and pid != self._process.pid:
-                        os.waitpid(pid, os.WNOHANG)
                     continue
                 alive[pid := int(folder.name)], parents[pid] = head.partition(b"(")[2], int(parent)
                 is_marked = f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes()
