@@ -8,7 +8,7 @@ import shlex
 import stat
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +17,7 @@ from ckptsync.store.direct import mounts
 from ckptsync.store.direct.objects import PIECE, Listed
 from ckptsync.store.failures import Absent, Forbidden, Missing, Transient
 from ckptsync.util import owners
+from ckptsync.util.writing import free_the_cache_behind, write_all
 
 _RECORDS, _DRAFTS = ".ckptsync", ".ckptsync/drafts"
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
@@ -208,25 +209,17 @@ class Folder:
                 draft.unlink()
 
     def _fill(self, file: BinaryIO, blocks: Iterable[bytes]) -> None:
-        """One block is written while the next is read and hashed. An error of `blocks` is not this folder's."""
+        """An error of `blocks` is not this folder's."""
 
-        def write(block: bytes) -> None:
+        def write(block: bytes, _: bool) -> None:
             with self._explaining():
                 start = file.tell()
                 file.write(block)
-                # It starts this block on its way to the disk, and gives the memory of those that have arrived back.
-                os.posix_fadvise(file.fileno(), max(0, start - _SYNC_EVERY), 0, os.POSIX_FADV_DONTNEED)
+                free_the_cache_behind(file)
                 if start // _SYNC_EVERY != (start + len(block)) // _SYNC_EVERY:
                     os.fdatasync(file.fileno())
 
-        writing: Future[None] | None = None
-        with ThreadPoolExecutor(1) as writer:
-            for block in blocks:
-                if writing:
-                    writing.result()
-                writing = writer.submit(write, block)
-        if writing:
-            writing.result()
+        write_all(blocks, write)
         with self._explaining():
             file.flush()
             os.fsync(file.fileno())

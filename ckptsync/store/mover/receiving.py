@@ -6,17 +6,16 @@ So a file can be taken up where it ends. The parent uses this too, for what it f
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from io import BufferedRandom, BufferedWriter
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ckptsync.util import state
+from ckptsync.util.writing import free_the_cache_behind, write_all
 
 DAMAGED = "damaged"
 """Given in place of a hash for bytes that cannot be the file."""
 
-_WORTH_A_THREAD = 1 << 18
 _BOOKMARK_EVERY = 32 << 20
 
 
@@ -58,15 +57,20 @@ def _plain(blocks: Iterable[bytes], out: BufferedRandom | BufferedWriter | None)
     if isinstance(out, BufferedRandom):
         out.seek(0)
         digest = hashlib.file_digest(out, "sha256")
-    with ThreadPoolExecutor(1) as writer:
+
+    def hashed() -> Iterable[bytes]:
         for block in blocks:
-            # Writing takes about as long as hashing, so the two go side by side.
-            written = writer.submit(out.write, block) if out and len(block) >= _WORTH_A_THREAD else None
             digest.update(block)
-            if written:
-                written.result()
-            elif out:
-                out.write(block)
+            yield block
+
+    def write(block: bytes, is_behind: bool) -> None:
+        if out:
+            out.write(block)
+            # The trainer is about to load the file, so it stays in memory unless that holds the download up.
+            if is_behind:
+                free_the_cache_behind(out)
+
+    write_all(hashed(), write)
     return digest.hexdigest()
 
 
