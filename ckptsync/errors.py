@@ -1,6 +1,7 @@
 """Expected failures. Each says its cause and its remedy in one sentence, and knows its exit code."""
 
 import errno
+from typing import Self
 
 
 class Error(Exception):
@@ -14,6 +15,10 @@ class Error(Exception):
         """A failure whose cause is passed on by itself gives its remedy apart. Any other is one whole sentence."""
         super().__init__(f"{cause}; {remedy}." if remedy else cause)
         self.cause = cause.rstrip(".")
+
+    def with_result(self, result: object) -> Self:
+        self.result = result
+        return self
 
 
 class UsageError(Error):

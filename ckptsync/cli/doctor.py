@@ -6,7 +6,6 @@ import platform
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -23,7 +22,7 @@ from ckptsync.errors import Error, NeedsPerson, UsageError, explained
 from ckptsync.run import Run, verdicts
 from ckptsync.source import describing
 from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 from ckptsync.store import hub
 from ckptsync.store.hub.backend import HubBackend
 from ckptsync.util import scratch, text
@@ -137,7 +136,7 @@ def _source(settings: Settings) -> Findings:
     if not settings.source.exists():
         yield "source", "warning", f"{settings.source} does not exist yet; `watch` waits for it, so check the spelling"
         return
-    snapshot = scan(settings, Snapshot(settings.source), time.time())
+    snapshot = first_scan(settings)
     founds = sorted(snapshot.found.values(), key=lambda found: found.saved_at)
     unreadable = [f.path(name) for f in founds for name in f.files if not os.access(f.path(name), os.R_OK)]
     if unreadable or not os.access(settings.source, os.R_OK):
@@ -167,7 +166,7 @@ def _source(settings: Settings) -> Findings:
 def _spool(settings: Settings) -> Findings:
     assert settings.source
     home = spool_home(settings)
-    folder, source = (next(p for p in (path, *path.parents) if p.exists()) for path in (home, settings.source))
+    folder, source = map(scratch.nearest_existing, (home, settings.source))
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:

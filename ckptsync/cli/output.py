@@ -57,9 +57,7 @@ def results(outcomes: Mapping[str, object]) -> None:
 def confirm(plan: object, question: str) -> None:
     """Shows the plan, and raises unless a person agrees to it."""
     if as_json or not sys.stdin.isatty():
-        error = UsageError("Nothing was changed, since there is nobody to ask; add --yes.")
-        error.result = plan
-        raise error
+        raise UsageError("Nothing was changed, since there is nobody to ask; add --yes.").with_result(plan)
     result(plan)
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -56,10 +56,6 @@ def show(result: object) -> None:
 
 
 @show.register(list)
-def _listed(checkpoints: Sequence[Checkpoint]) -> None:
-    _checkpoints(checkpoints)
-
-
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     """A table for each line."""
     by_line = defaultdict(list)
@@ -340,7 +336,7 @@ def _difference(difference: Difference) -> None:
         columns.show(["CHANGED MOST", "CORRELATION", "RMS", "ZEROS", "NOTE"], rows, ["CORRELATION", "RMS", "ZEROS"])
     for label, names in (("New", difference.new), ("Gone", difference.gone), ("Unchanged", difference.unchanged)):
         if names:
-            say(f"{label}: {', '.join(names[:3])}" + f" and {len(names) - 3:,} more" * (len(names) > 3) + ".")
+            say(f"{label}: {text.some_of(names, 3)}.")
     for key, values in difference.config.items():
         say(f"{key}: " + " → ".join("absent" if value is None else json.dumps(value)[:100] for value in values))
     _notes(difference.notes)

@@ -25,10 +25,9 @@ from ckptsync.source import foreign
 from ckptsync.source.candidate import Candidate
 from ckptsync.source.describing import describe
 from ckptsync.source.ready.readiness import Complete, Readiness, Training, Unfinished
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 from ckptsync.store.backend import Stored
 from ckptsync.store.journal import RUN_RECORD, Change
-from ckptsync.util import scratch, state
 
 _TRAINERS_LAST = "last-checkpoint"
 
@@ -58,7 +57,7 @@ class Adoption:
         """Raises `BadCheckpoint` if the run is left with no good checkpoint."""
         run, adopted = self._run, list[Entry]()
         run.backend.create(run.settings.public)
-        with scratch.download_folder(run.settings.spool or state.home()) as home:
+        with run.scratch_folder() as home:
             own_name = (run.dest.path("").rstrip("/") or run.dest.id).rpartition("/")[2]
             for name, paths in self._groups.items():
                 # A checkpoint at the top gets DEST's name. Above any other, a name such as `final` would be its own.
@@ -77,9 +76,9 @@ class Adoption:
         listed = rows.checkpoints(run.dest, run.ledger, [e for e in run.ledger.listed() if e.folder in folders])
         result = dataclasses.replace(self.plan(), checkpoints=listed, dry_run=False)
         if not run.ledger.newest_good():
-            failure = BadCheckpoint(f"{run.dest} has no good checkpoint", "see the notes and `ckptsync list`")
-            failure.result = result
-            raise failure
+            raise BadCheckpoint(f"{run.dest} has no good checkpoint", "see the notes and `ckptsync list`").with_result(
+                result
+            )
         return result
 
     def _adopt_group(self, task: Task, name: str, paths: Sequence[str], root: Path) -> Iterator[Entry]:
@@ -90,7 +89,7 @@ class Adoption:
         for path in stored_at:
             os.utime(root / path, ns=(now, now))
         settings = self._run.settings.model_copy(update={"source": root, "attach": ()})
-        snapshot = scan(settings, Snapshot(root), time.time())
+        snapshot = first_scan(settings)
         sightings = list(Readiness(settings).assess(snapshot, (), (), Training.FAILED, named=False))
         self._notes += [
             f"{s.candidate.name} is not adopted: {s.reason}" for s in sightings if isinstance(s, Unfinished)

@@ -23,7 +23,7 @@ from ckptsync.source.candidate import Files
 from ckptsync.source.describing import describe
 from ckptsync.source.log_owners import LogOwners
 from ckptsync.source.ready.readiness import Complete, Readiness, Training, Unfinished
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import Snapshot, first_scan
 
 _NO_PASS = Forward(outcome="skipped")
 
@@ -54,9 +54,7 @@ def check(settings: Settings, task: Task) -> Checked:
     result = Checked(rows, open_troubles, notes)
     newest = {row.line: row for row in rows}.values()
     if bad := next((row for row in newest if row.status not in ("intact", "verified")), None):
-        error = BadCheckpoint(f"{bad.name} is {bad.status}", "do not resume from it")
-        error.result = result
-        raise error
+        raise BadCheckpoint(f"{bad.name} is {bad.status}", "do not resume from it").with_result(result)
     return result
 
 
@@ -67,7 +65,7 @@ def look_at(settings: Settings) -> Snapshot:
         raise UsageError(
             f"{settings.source} does not exist; give a checkpoint, or the folder that the trainer saves to."
         )
-    if not (snapshot := scan(settings, Snapshot(settings.source), time.time())).found:
+    if not (snapshot := first_scan(settings)).found:
         why = f" ({min(snapshot.notes)})" if snapshot.notes else ""
         raise NoCheckpoint(
             f"There is no checkpoint in {settings.source}{why}; give the folder that the trainer saves to."

@@ -37,8 +37,7 @@ def copy(origin: Run, target: Run, task: Task, choice: Choice, *, dry_run: bool)
     if not (dry_run or failures or choice != Choice() or target.ledger.newest_good()):
         failures = [BadCheckpoint(f"{target.dest} has no good checkpoint", f"see `ckptsync list` on {origin.dest}")]
     if failures:
-        failures[0].result = result
-        raise failures[0]
+        raise failures[0].with_result(result)
     return result
 
 
@@ -123,10 +122,7 @@ def _bring_up_to_date(origin: Run, target: Run, task: Task) -> list[str]:
     theirs, notes = origin.ledger, Notes(target.log)
     segments = theirs.segments
     if any("cluster" in segment.provenance for segment in segments.values()) and target.backend.is_public():
-        segments = {
-            key: segment.replace(provenance={k: v for k, v in segment.provenance.items() if k != "cluster"})
-            for key, segment in segments.items()
-        }
+        segments = {key: segment.without_its_cluster() for key, segment in segments.items()}
     labels = dict(without_secrets(key, value) for key, value in theirs.labels.items())
 
     def edit(ledger: Ledger) -> Change | None:

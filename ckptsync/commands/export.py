@@ -11,7 +11,6 @@ from ckptsync.report import rows
 from ckptsync.restore.selection import Choice
 from ckptsync.results import Exported
 from ckptsync.run import Run, Task, auditing
-from ckptsync.util import scratch, state
 
 
 def export(run: Run, task: Task, target: Destination, choice: Choice, wishes: Wishes) -> Exported:
@@ -21,7 +20,7 @@ def export(run: Run, task: Task, target: Destination, choice: Choice, wishes: Wi
     there = Run(run.settings.model_copy(update={"dest": target}), movers=run.movers)
 
     def use(entry: Entry, notes: list[str]) -> Exported:
-        with scratch.download_folder(run.settings.spool or state.home()) as home:
+        with run.scratch_folder() as home:
             fetched, made, passing = folders = [home / name for name in ("fetched", "made", "passing")]
             for folder in folders:
                 folder.mkdir()

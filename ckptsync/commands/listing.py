@@ -13,7 +13,5 @@ def list_checkpoints(run: Run) -> list[Checkpoint]:
     entries = lines.run_by_run([*run.refresh().listed(), *join.unjoined(run)])
     if not entries:
         selection.check_is_empty(run)
-        error = selection.none_in(run)
-        error.result = []
-        raise error
+        raise selection.none_in(run).with_result([])
     return rows.checkpoints(run.dest, run.ledger, entries)

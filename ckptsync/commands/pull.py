@@ -85,9 +85,9 @@ def compare(run: Run, folder: Path, name: str | None) -> Pulled:
     extra = [f"{name} is not in the manifest" for name in sorted(present - payloads.keys())]
     result = _tally(run, entry, payloads, folder, problems + extra)
     if problems:
-        error = BadCheckpoint(f"{folder} is not a copy of {entry.name} ({problems[0]}); pull it again.")
-        error.result = result
-        raise error
+        raise BadCheckpoint(f"{folder} is not a copy of {entry.name} ({problems[0]}); pull it again.").with_result(
+            result
+        )
     return result
 
 

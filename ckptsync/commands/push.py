@@ -57,8 +57,7 @@ def push(settings: Settings, progress: Progress | None, *, dry_run: bool) -> Pus
             run_state = _until_idle(engine)
         result = _result(run, run_state, events)
         if error := run_state.shortfall(settings.dest):
-            error.result = result
-            raise error
+            raise error.with_result(result)
         return result
 
 

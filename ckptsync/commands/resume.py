@@ -53,7 +53,7 @@ def resume(run: Run, task: Task, root: Path, choice: Choice, *, in_place: bool) 
             )
         notes += companions.bring_back(run, task, entry, path, root, saves.pointers_to(path))
     checkpoint = None if isinstance(entry, Unsent) else rows.checkpoint(run.dest, entry, run.rules)
-    if not (checkpoint.resumable if checkpoint else entry.has_optimizer):
+    if not ((checkpoint.resumable if checkpoint else entry.has_optimizer) or _is_whole_here(run, entry, path)):
         notes.append(_without_optimizer(run, entry.name))
     resumed = Resumed(str(path), entry.name, checkpoint, notes, step=entry.step, saved_at=iso(entry.saved_at))
     notes += _with_no_optimizer_since(run, resumed) if choice == Choice(resumable=True) else []
@@ -179,6 +179,12 @@ def _with_no_optimizer_since(run: Run, resumed: Resumed) -> list[str]:
     note = f"{newest.name} has no optimizer state, so training goes on from {resumed.name}"
     run.log.warning("passed over", checkpoint=newest.name, reason=note)
     return [note]
+
+
+def _is_whole_here(run: Run, entry: Entry, folder: Path) -> bool:
+    """Whether the trainer's own copy still has the optimizer's files that slimming took from the stored one."""
+    slimmed = run.store.manifest(entry).slimmed if entry.slimmed_files else None
+    return bool(slimmed and all(download.matches(folder / name, file) for name, file in slimmed.items()))
 
 
 def _without_optimizer(run: Run, name: str) -> str:

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from ckptsync import config
 from ckptsync.errors import Error
@@ -19,7 +17,7 @@ from ckptsync.run import auditing
 from ckptsync.run.run import Run
 from ckptsync.source.candidate import Files
 from ckptsync.source.discover.found import Found
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 from ckptsync.util import state
 
 
@@ -60,7 +58,7 @@ def with_later_saves(run: RunStatus) -> RunStatus:
         return run
     try:
         settings = config.settings(dest=run.dest, source=run.source, **run.discovery)
-        found = scan(settings, Snapshot(Path(run.source)), time.time()).found.values()
+        found = first_scan(settings).found.values()
         later = [one for one in found if one.saved_at > run.source_seen_until and not _is_a_copy(one, run)]
     except (Error, OSError):
         return run

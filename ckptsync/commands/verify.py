@@ -18,7 +18,7 @@ from ckptsync.run import Run, Task, auditing, download, verdicts
 from ckptsync.run.readback import Proof
 from ckptsync.store.failures import Forbidden
 from ckptsync.store.journal import Change
-from ckptsync.util import scratch, state, text
+from ckptsync.util import text
 
 _NOTED_EVERY = 300
 """Seconds. Checks that change nothing are noted together, since the Hub limits commits."""
@@ -42,9 +42,7 @@ def verify(run: Run, task: Task, name: str | None) -> Verified:
         problem = f"{entry.name} is {entry.status}: {(entry.reason or verdict.reason or '').rstrip('.')}."
     else:
         return result
-    error = BadCheckpoint(problem)
-    error.result = result
-    raise error
+    raise BadCheckpoint(problem).with_result(result)
 
 
 def verify_all(runs: Sequence[Run], task: Task, budget: Budget) -> Audited:
@@ -84,14 +82,14 @@ def verify_all(runs: Sequence[Run], task: Task, budget: Budget) -> Audited:
         problems += _damaged_attachments(run, task)
     result = Audited(audits, spent, len(queue) - len(audits), problems)
     if problems:
-        error = BadCheckpoint(f"The audit found {text.count(len(problems), 'problem')}. {problems[0]}")
-        error.result = result
-        raise error
+        raise BadCheckpoint(f"The audit found {text.count(len(problems), 'problem')}. {problems[0]}").with_result(
+            result
+        )
     return result
 
 
 def _check(run: Run, task: Task, entry: Entry) -> Verdict:
-    with scratch.download_folder(run.settings.spool or state.home()) as folder:
+    with run.scratch_folder() as folder:
         try:
             return verdicts.download_and_check(run, task, entry, folder)
         except download.BadCopy as bad:

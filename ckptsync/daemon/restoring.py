@@ -22,7 +22,7 @@ from ckptsync.restore.selection import Choice, Restart
 from ckptsync.results import Resumed
 from ckptsync.run import Run, Task
 from ckptsync.source.discover.found import Found
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 from ckptsync.store.failures import MayBeHidden
 from ckptsync.store.journal import Change
 from ckptsync.store.movers import Movers
@@ -41,7 +41,7 @@ class Restorer:
 
     def saves_here(self) -> dict[str, Found]:
         """By stat hash, complete or not."""
-        return dict(self._snapshot().found)
+        return dict(first_scan(self._settings).found)
 
     def for_the_first_start(self) -> Resumed | None:
         """Does what `resume` does."""
@@ -86,7 +86,7 @@ class Restorer:
 
     def _set_aside(self, saves: Collection[Found], why: str) -> None:
         """With no save left to name, the pointers go too."""
-        snapshot, paths = self._snapshot(), [path for found in saves for path in own_paths(found)]
+        snapshot, paths = first_scan(self._settings), [path for found in saves for path in own_paths(found)]
         paths += [self._root / name for found in saves for name in found.also_named]
         left = {found.family for key, found in snapshot.found.items() if all(key != s.stat_hash for s in saves)}
         paths += [
@@ -122,10 +122,6 @@ class Restorer:
             if not any(map(os.path.lexists, places.values())):
                 for name, place in places.items():
                     _link_or_copy(local.files.path(name), place, may_link=bool(local.candidate.number))
-
-    def _snapshot(self) -> Snapshot:
-        empty = Snapshot(self._root)
-        return scan(self._settings, empty, time.time()) if self._root.exists() else empty
 
     def _with_its_ledger(self) -> Run:
         """Gives the store less time than usual, since the GPUs are waiting."""

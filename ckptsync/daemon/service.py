@@ -29,7 +29,7 @@ from ckptsync.results import Progress, Resumed
 from ckptsync.run import provenance
 from ckptsync.run.events import Event
 from ckptsync.source.ready.readiness import Training
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 from ckptsync.store import hub, movers
 from ckptsync.store.movers import LEAST_MEMORY, Movers
 from ckptsync.util import text
@@ -284,9 +284,8 @@ class Daemon:
 
 
 def _has_saves(settings: Settings) -> bool:
-    assert settings.source
     with contextlib.suppress(Error, OSError):
-        return settings.source.exists() and bool(scan(settings, Snapshot(settings.source), time.time()).found)
+        return bool(first_scan(settings).found)
     return True
 
 

@@ -14,7 +14,7 @@ from ckptsync import multinode
 from ckptsync.config import Settings, tuning
 from ckptsync.daemon.file_events import FileEvents
 from ckptsync.daemon.pace import Pace
-from ckptsync.engine.engine import Engine
+from ckptsync.engine.engine import SCAN_SHARE, Engine
 from ckptsync.engine.run_state import RunState
 from ckptsync.engine.situation import Phase
 from ckptsync.errors import Error, Unreachable, UsageError, explained
@@ -27,8 +27,6 @@ from ckptsync.run.events import Event, Judged, Sent
 from ckptsync.source.ready.readiness import Training
 from ckptsync.store.movers import Movers
 
-_SCAN_SHARE = 1 / 400
-"""The most of one core that periodic scans may take."""
 _STUCK_AFTER = 1800
 _STARTS_SHOWN = 10
 _POLL_IN_GRACE = 0.2
@@ -180,7 +178,7 @@ class Worker:
                 if self._turn(ending) and ending:
                     return
                 cost = time.thread_time() - cpu
-                poll = max(self.settings.poll, cost / _SCAN_SHARE)
+                poll = max(self.settings.poll, cost / SCAN_SHARE)
                 poll = poll if self._source_exists else min(poll, _POLL_FOR_THE_SOURCE)
                 is_grace = ending is not None and ending[0] is Phase.GRACE
                 engine.sleep(_POLL_IN_GRACE if is_grace else poll, at_least=min(max(0.02, cost), 1))

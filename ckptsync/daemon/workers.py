@@ -17,7 +17,7 @@ _LONGEST_BETWEEN_LOOKS = 5
 
 
 class Workers:
-    """Starts and ends the workers. It belongs to the main thread, but any thread may read `workers`."""
+    """Starts and ends the workers. It belongs to the main thread, but any thread may read `all`."""
 
     def __init__(self, new_worker: Callable[[Settings, FileEvents], Worker]) -> None:
         self.all: Sequence[Worker] = ()

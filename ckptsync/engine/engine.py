@@ -49,6 +49,8 @@ from ckptsync.source.spool import Spool, choose_home
 from ckptsync.store import hub
 from ckptsync.util import state
 
+SCAN_SHARE = 1 / 400
+"""The most of one core that periodic scans may take."""
 _HEARTBEAT = 120
 """The longest sleep. Each turn shows other nodes that the pins have an owner."""
 _LARGE = 50
@@ -73,7 +75,7 @@ def bases_of(settings: Settings) -> Bases:
 class Engine:
     """Owns all that changes about one run on this machine. It belongs to the thread that turns it.
 
-    Other threads may call `wake` and `nudge`, and read `board` and the latest `run_state`.
+    Other threads may call `wake` and `nudge`, and read `board` and the latest `state`.
     """
 
     def __init__(
@@ -278,23 +280,32 @@ class Engine:
         matches = before.identities.matches(ledger)
         self._situation = dataclasses.replace(before, ledger=ledger, matches=matches, retries=retries)
         self._spool.heartbeat()
-        if front := self._front_of_a_long_backlog():
-            return front
+        if self._may_do_without_a_scan():
+            if ledger == before.ledger and self._is_at_rest():
+                return self._situation, self._plan
+            if front := self._front_of_a_long_backlog():
+                return front
         began_at, self._source_has_changed = time.thread_time(), False
         self._survey_all()
         self._full_plan, self._basis = self._plan, self._basis_of_a_full_plan()
         due = (local.ready_at for local in self._situation.local.values() if local.state is State.SETTLING)
-        self._survey_all_at = min(
-            [time.time() + max(self._run.settings.poll, 200 * (time.thread_time() - began_at)), *due]
-        )
+        pause = max(self._run.settings.poll, (time.thread_time() - began_at) / SCAN_SHARE)
+        self._survey_all_at = min([time.time() + pause, *due])
         return self._situation, self._plan
 
-    def _front_of_a_long_backlog(self) -> tuple[Situation, Plan] | None:
-        """In a large source a turn costs what has changed: it does not scan, and plans only the next jobs."""
+    def _may_do_without_a_scan(self) -> bool:
+        """In a large source a turn costs what has changed."""
         is_large = len(self._situation.snapshot.found) > _LARGE and self._publisher.sees_all_files
         is_due = self._source_has_changed or time.time() >= self._survey_all_at or self._attempts.failures
-        if not is_large or is_due or self._basis != self._basis_of_a_full_plan():
-            return None
+        return is_large and not is_due and self._basis == self._basis_of_a_full_plan()
+
+    def _is_at_rest(self) -> bool:
+        """Whether a daemon had nothing to do, so that it was woken only to look at the ledger."""
+        is_waiting = any(local.is_held_back or local.has_job for local in self._situation.local.values())
+        return self._situation.phase is Phase.WATCHING and not (self._full_plan.jobs or is_waiting)
+
+    def _front_of_a_long_backlog(self) -> tuple[Situation, Plan] | None:
+        """Plans only the next jobs."""
         self._inventory.retire(self._situation.done)
         self._situation = dataclasses.replace(self._situation, local=self._inventory.records())
         near, made = plan_the_front(self._situation, self._full_plan)

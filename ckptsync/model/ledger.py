@@ -54,6 +54,10 @@ class Segment(Record):
     exit_code: int | None = None
     reason: str | None = None
 
+    def without_its_cluster(self) -> Self:
+        """For a public run, since a cluster is often named after one of its hosts."""
+        return self.replace(provenance={key: value for key, value in self.provenance.items() if key != "cluster"})
+
 
 class Ledger(Document):
     """All that is known about a run."""

@@ -18,6 +18,7 @@ from ckptsync.model.verdict import Forward
 from ckptsync.results import Waiting
 from ckptsync.source.discover import names, series
 from ckptsync.source.ready.completeness import Incomplete, check_union
+from ckptsync.util import text
 
 # How long after one node has finished a save another may begin it. DCP makes its ranks start together.
 _GAP, _DCP_GAP = 60, 2
@@ -152,7 +153,7 @@ def union(parts: Sequence[Part], manifests: Sequence[PartManifest]) -> tuple[dic
             holders.setdefault(path, part)
     if clashes:
         paths = sorted(clashes)
-        named = ", ".join(paths[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5)
+        named = text.some_of(paths, 5)
         raise BadCheckpoint(
             f"Nodes {holders[paths[0]].node} and {clashes[paths[0]]} have different bytes for {named} in {name}; "
             "give each node's file its own name, or --exclude it on all nodes but one."

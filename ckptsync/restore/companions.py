@@ -15,7 +15,6 @@ from ckptsync.run import Run, Task, download
 from ckptsync.source import pointers
 from ckptsync.source.discover import names
 from ckptsync.source.ready.completeness import is_same_save
-from ckptsync.util import owners
 
 
 def bring_back(run: Run, task: Task, entry: Entry, path: Path, root: Path, here: Mapping[str, Pointer]) -> list[str]:
@@ -30,7 +29,7 @@ def bring_back(run: Run, task: Task, entry: Entry, path: Path, root: Path, here:
         if name.parent in (path.parent, path.parent.parent) and (not pointer.is_link or name.parent / text == path):
             is_a_pointer = name.is_symlink() or (name.is_file() and name.stat().st_size <= pointers.LARGEST)
             notes += [] if is_a_pointer else set_aside_and_say(run, [name], root, "a pointer to the save belongs there")
-            _write(name, text, is_link=pointer.is_link)
+            placement.write_pointer(name, os.fsencode(text), is_link=pointer.is_link)
     if path.is_dir():
         placement.write_trackers(path, files_in(path))
         return notes
@@ -84,12 +83,3 @@ def _other_names(run: Run, entry: Entry, line: Iterable[Entry], path: Path, sour
             other.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(shutil.copy2(path, staging), other)
     return notes
-
-
-def _write(path: Path, text: str, *, is_link: bool) -> None:
-    draft = path.with_name(f".{path.name}.{owners.new_name()}.tmp")
-    if is_link:
-        draft.symlink_to(text)
-    else:
-        draft.write_bytes(os.fsencode(text))
-    draft.replace(path)

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,7 +23,7 @@ from ckptsync.source.discover import model_files, names
 from ckptsync.source.discover.found import Found
 from ckptsync.source.pointers import Pointers
 from ckptsync.source.ready.completeness import CompletenessCheck, Incomplete
-from ckptsync.source.scanner import Snapshot, scan
+from ckptsync.source.scanner import first_scan
 
 _TRAINERS_FOLDER = re.compile(r"checkpoint[-_]\d+")
 """Trainer and Accelerate resume from the last folder with such a name, whatever it holds."""
@@ -38,7 +37,7 @@ class LocalSaves:
     def __init__(self, run: Run, task: Task, root: Path) -> None:
         self._run, self._settings, self._task, self._root = run, run.settings, task, root
         settings = run.settings.model_copy(update={"source": root, "weights_only": False, "attach": ()})
-        self._snapshot = snapshot = scan(settings, Snapshot(root), time.time()) if root.exists() else Snapshot(root)
+        self._snapshot = snapshot = first_scan(settings)
         self._check = CompletenessCheck(settings.ready_when, bursts=snapshot.bursts, leads=settings.leads)
         self.found = snapshot.found
 

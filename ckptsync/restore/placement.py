@@ -123,11 +123,11 @@ def write_trackers(folder: Path, files: Collection[str]) -> None:
     """DeepSpeed, Megatron and verl resume from the save that a file beside it names, and else from step 0."""
     trackers = {layout.tracker for layout, prefix, _ in trainers.fitting(folder.name, files) if not prefix}
     if trainers.matching(trainers.DEEPSPEED_STATES, files):
-        _write(folder.parent / "latest", folder.name.encode())
+        write_pointer(folder.parent / "latest", folder.name.encode())
     if trainers.MEGATRON_TRACKER in trackers:
-        _write(folder.parent / trainers.MEGATRON_TRACKER, str(int(folder.name.rpartition("_")[2])).encode())
+        write_pointer(folder.parent / trainers.MEGATRON_TRACKER, str(int(folder.name.rpartition("_")[2])).encode())
         if "train_state.pt" in files:
-            _write(folder.parent / "latest_train_state.pt", (folder / "train_state.pt").read_bytes())
+            write_pointer(folder.parent / "latest_train_state.pt", (folder / "train_state.pt").read_bytes())
 
 
 def trainers_best(folder: Path) -> Path | None:
@@ -138,7 +138,11 @@ def trainers_best(folder: Path) -> Path | None:
     return None
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_pointer(path: Path, content: bytes, *, is_link: bool = False) -> None:
     """It is written even if it says the same, since it must be no older than the files that it vouches for."""
-    (draft := path.with_name(f".{path.name}.{owners.new_name()}.tmp")).write_bytes(content)
+    draft = path.with_name(f".{path.name}.{owners.new_name()}.tmp")
+    if is_link:
+        draft.symlink_to(os.fsdecode(content))
+    else:
+        draft.write_bytes(content)
     draft.replace(path)

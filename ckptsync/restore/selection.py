@@ -20,6 +20,7 @@ from ckptsync.restore.staging import LostItsTurn
 from ckptsync.run import Run, Task, auditing, download, rules, verdicts
 from ckptsync.source import foreign
 from ckptsync.source.discover import names
+from ckptsync.util import text
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ class IsParent(UsageError):
     """It must not pass for a run with no checkpoint, from which a job would start anew."""
 
     def __init__(self, dest: Destination, runs: Sequence[Destination]) -> None:
-        some = ", ".join(map(str, runs[:20])) + (f" and {len(runs) - 20:,} more" if len(runs) > 20 else "")
+        some = text.some_of(runs, 20)
         super().__init__(f"{dest} is not one run, but the parent of these: {some}; choose one of them.")
         self.runs = runs
 

@@ -22,7 +22,7 @@ from ckptsync.model.summary import Summary
 from ckptsync.run import auditing, download
 from ckptsync.run.run import Run, Task
 from ckptsync.source.candidate import Files
-from ckptsync.util import scratch, state
+from ckptsync.util import state
 
 _order = operator.attrgetter("order")
 _MOST_DOWNLOADS = 3
@@ -187,7 +187,7 @@ class Predecessors:
         if entry.scanned == "none" and entry.checked_at:
             return Summary()
         try:
-            with scratch.download_folder(state.home()) as folder:
+            with self._run.scratch_folder() as folder:
                 weights = self._run.store.manifest(entry).files_with(*MAY_BE_WEIGHTS, "state", None)
                 if shutil.disk_usage(folder).free > 3 * sum(payload.bytes for payload in weights.values()):
                     download.fetch(self._run, self._task, entry, weights, folder)

@@ -1,7 +1,6 @@
 """A stored checkpoint's files, brought to this machine and checked against their manifest."""
 
 import dataclasses
-import hashlib
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Base, Payload, blob_payload, digest
 from ckptsync.model.record import Damaged
 from ckptsync.run.run import Run, Task
+from ckptsync.source.candidate import hash_of
 from ckptsync.store.backend import Stored
 from ckptsync.store.mover.receiving import bookmark_of
 from ckptsync.store.transfers import Wanted
@@ -159,10 +159,7 @@ def _size(path: Path) -> int | None:
 
 def matches(path: Path, payload: Payload) -> bool:
     """Whether the file has the payload's size and sha256."""
-    if _size(path) != payload.bytes:
-        return False
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == payload.sha256
+    return _size(path) == payload.bytes and hash_of(path).sha256 == payload.sha256
 
 
 def is_copy_of(payloads: Mapping[str, Payload], entry: Entry, *, one_file: bool) -> bool:

@@ -72,9 +72,7 @@ def _key(start: Segment) -> str:
 def _as_stored(run: Run, ledger: Ledger, start: Segment) -> Segment:
     if stored := ledger.segments.get(_key(start)):
         return stored
-    # A cluster is often named after one of its hosts.
-    facts = {key: value for key, value in start.provenance.items() if key != "cluster" or not run.backend.is_public()}
-    return start.replace(provenance=facts)
+    return start.without_its_cluster() if "cluster" in start.provenance and run.backend.is_public() else start
 
 
 def note_pull(run: Run, entry: Entry, folder: Path) -> None:

@@ -18,7 +18,7 @@ from ckptsync.run import download
 from ckptsync.run.run import Run, Task
 from ckptsync.source.bases import Bases
 from ckptsync.store.transfers import Control, Wanted
-from ckptsync.util import cores, scratch, state
+from ckptsync.util import cores
 from ckptsync.util.threads import in_background
 
 _SAMPLES, _SAMPLE_BYTES = 8, 1 << 20
@@ -120,8 +120,7 @@ class Proof:
                 far[name] = payload
         self._read(folder, wanted, bases_are_local=True)
         if far and folder is not None:
-            home = self._run.settings.spool or state.home()
-            with contextlib.suppress(download.BadCopy), scratch.download_folder(home) as room:
+            with contextlib.suppress(download.BadCopy), self._run.scratch_folder() as room:
                 for batch in download.with_bases(self._run, self._task, self._name, far, room / "bases"):
                     self._read(folder, batch, bases_are_local=False)
         self._sampled = self._sampled or bool(self._local)

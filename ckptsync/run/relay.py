@@ -13,7 +13,6 @@ from ckptsync.run.download import BadCopy
 from ckptsync.run.run import Run, Task
 from ckptsync.store.failures import Transient
 from ckptsync.store.transfers import Control, Piped, Wanted
-from ckptsync.util import scratch, state
 from ckptsync.util.threads import in_background
 
 _SMALL = 10_000_000
@@ -68,7 +67,7 @@ def on_disk(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) ->
             room = _BATCH - files[path].bytes
         batches[-1].append(path)
     if batches:
-        with scratch.download_folder(run.settings.spool or state.home()) as folder:
+        with run.scratch_folder() as folder:
             for batch in batches:
                 at_the_root = entry.replace(lies_in="")
                 download.fetch(run, task, at_the_root, {path: files[path] for path in batch}, folder)

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ckptsync.config import Settings
 from ckptsync.errors import Cancelled
@@ -28,7 +29,7 @@ from ckptsync.store.journal import Change, Edit
 from ckptsync.store.movers import Movers
 from ckptsync.store.opening import open_store
 from ckptsync.store.transfers import Control
-from ckptsync.util import secrets
+from ckptsync.util import scratch, secrets, state
 from ckptsync.util.limit import Limit
 from ckptsync.util.log import log
 
@@ -132,6 +133,10 @@ class Run:
             self.journal.update(with_flags_and_card, self._see, tidy=tidy)
             self._flags_are_stored = self._flags_are_stored or bool(self._ledger.checkpoints)
             return self._ledger
+
+    def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
+        """A temporary one for downloads."""
+        return scratch.download_folder(self.settings.spool or state.home())
 
     def announce(self, event: Event, history_kept: str | None = None) -> None:
         events.write_to_log(self.log, self.dest, event, history_kept)

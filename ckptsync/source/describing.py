@@ -136,9 +136,8 @@ def in_words(series: Series) -> str:
     steps = [str(step) for step in series.steps]
     shown = ", ".join(steps if len(steps) <= 6 else [*steps[:3], "…", *steps[-2:]])
     counted = f"{'step' if len(steps) == 1 else 'steps'} {shown}" if steps else "no step"
-    files = ", ".join(series.files[:6]) + (f" and {len(series.files) - 6:,} more" if len(series.files) > 6 else "")
     count = text.count(series.checkpoints, "checkpoint")
-    return f"{series.name}: {count}, {counted}; the newest has {files or 'no files'}"
+    return f"{series.name}: {count}, {counted}; the newest has {text.some_of(series.files, 6) or 'no files'}"
 
 
 def _series(members: Sequence[Found], steps: Sequence[int | None]) -> Series:

@@ -1,6 +1,7 @@
 """Looks at a source, and returns what is there as a snapshot."""
 
 import dataclasses
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -63,6 +64,13 @@ class Snapshot:
     def numbers(self) -> set[int]:
         """Those in its checkpoints' names."""
         return {found.number.value for found in self.found.values() if found.number}
+
+
+def first_scan(settings: Settings) -> Snapshot:
+    """A source that is missing has nothing in it."""
+    assert settings.source
+    empty = Snapshot(settings.source.resolve())
+    return scan(settings, empty, time.time()) if settings.source.exists() else empty
 
 
 def scan(settings: Settings, previous: Snapshot, now: float) -> Snapshot:

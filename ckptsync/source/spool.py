@@ -63,7 +63,7 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
     if chosen:
         if chosen.resolve().is_relative_to(source):
             raise UsageError(f"The spool {chosen} is inside the source, which would upset the trainer; move it out.")
-        if not any(_what_works_in(chosen)) and os.access(_nearest(chosen), os.W_OK | os.X_OK):
+        if not any(_what_works_in(chosen)) and os.access(scratch.nearest_existing(chosen), os.W_OK | os.X_OK):
             raise UsageError(f"Files cannot be renamed in {chosen}, as in a mounted bucket; give --spool another.")
         return chosen
     device = _device(source)
@@ -82,7 +82,7 @@ def choose_home(source: Path, state: Path, chosen: Path | None) -> Path:
 
 @functools.cache
 def _what_works_in(folder: Path) -> tuple[bool, bool]:
-    return scratch.has_links_and_renames(_nearest(folder))
+    return scratch.has_links_and_renames(scratch.nearest_existing(folder))
 
 
 def _is_trainers(path: Path) -> bool:
@@ -91,12 +91,7 @@ def _is_trainers(path: Path) -> bool:
 
 
 def _device(path: Path) -> int:
-    return _nearest(path).stat().st_dev
-
-
-def _nearest(path: Path) -> Path:
-    """The folder itself, or the first above it that exists."""
-    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
+    return scratch.nearest_existing(path).stat().st_dev
 
 
 class Spool:
@@ -200,7 +195,7 @@ class Spool:
     def excess(self, held: int, adding: int, checkpoint: int) -> int:
         """By how many bytes the spool would be past its cap, or the disk past its floor."""
         try:
-            disk = shutil.disk_usage(_nearest(self.folder))
+            disk = shutil.disk_usage(scratch.nearest_existing(self.folder))
         except OSError:
             return adding
         cap = disk.total // 4 if self._cap is None else self._cap

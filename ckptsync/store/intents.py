@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from ckptsync.config import tuning
 from ckptsync.model.entry import MANIFESTS
@@ -34,6 +34,12 @@ class Intent(Document):
 def is_old(record: Stored, backend: WritableBackend) -> bool:
     """Whether its writer must have given up by now."""
     return record.written_at is not None and backend.now() - record.written_at > tuning.seconds("abandon")
+
+
+def delete_in_order(backend: WritableBackend, paths: Collection[str]) -> None:
+    """A manifest goes first, so that a ledger which is rebuilt lists nothing that is half gone."""
+    backend.delete([path for path in paths if path.startswith(MANIFESTS)])
+    backend.delete([path for path in paths if not path.startswith(MANIFESTS)])
 
 
 class Intents:
@@ -111,10 +117,8 @@ class Intents:
         return self._store.not_in_use(ledger, intent.paths | manifest)
 
     def _delete(self, strays: Mapping[str, int]) -> int:
-        """A manifest goes first, so that a ledger which is rebuilt lists nothing that is half gone."""
         there = self._backend.stat(strays)
-        self._backend.delete([path for path in there if path.startswith(MANIFESTS)])
-        self._backend.delete([path for path in there if not path.startswith(MANIFESTS)])
+        delete_in_order(self._backend, there)
         return sum(file.bytes for file in there.values())
 
 

@@ -20,7 +20,7 @@ from ckptsync.model.manifest import PACK, Payload
 from ckptsync.model.record import Damaged
 from ckptsync.store.backend import Stored, WritableBackend
 from ckptsync.store.failures import Absent, Conflict, Missing
-from ckptsync.store.intents import INTENT, Intents, is_old
+from ckptsync.store.intents import INTENT, Intents, delete_in_order, is_old
 from ckptsync.store.journal import RUN_RECORD, Change, Claim, Edit, Journal
 from ckptsync.store.store import Store
 from ckptsync.util.log import log
@@ -160,8 +160,7 @@ class SnapshotJournal(Journal):
             # Another writer may have listed a checkpoint that needs one as its base, since the ledger was read.
             ledger = self.read()
         free = self._store.not_in_use(ledger, ledger.pending_deletes)
-        self._backend.delete([path for path in free if path.startswith(MANIFESTS)])
-        self._backend.delete([path for path in free if not path.startswith(MANIFESTS)])
+        delete_in_order(self._backend, free)
         self._count_as_freed(sum(free.values()))
         self._write(ledger := ledger.replace(pending_deletes={}), {})
         return ledger

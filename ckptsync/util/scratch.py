@@ -63,6 +63,11 @@ def download_folder(home: Path) -> Iterator[Path]:
         yield folder
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the first above it that exists."""
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 (it must not raise)
+
+
 def has_links_and_renames(folder: Path) -> tuple[bool, bool]:
     """Tries both in this folder, which must exist. A mounted bucket has neither."""
     first, link, renamed = (folder / f".ckptsync-{owners.new_name()}" for _ in range(3))

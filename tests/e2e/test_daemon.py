@@ -324,3 +324,16 @@ def test_units_carry_the_shells_settings_and_keep_secrets_apart(hub, tmp_path):
     for flags, env in ((["--token-file", "a\nExecStartPre=b"], {}), ([], {"HF_HOME": "a\nUser=root"})):
         assert "line break" in cli("units", "--output", tmp_path / "bad", *flags, env=env, code=2).stderr
     assert not (tmp_path / "bad").exists()
+
+
+def test_a_large_source_at_rest_still_notices_a_deletion_and_a_new_save(out, watch):
+    for step in range(1, 61):
+        save(out, step, size=400)
+    daemon = watch(out, "me/run", "--keep", 1, "--settle", 0, "--poll", 1000, env={"CKPTSYNC_REFRESH": "0.2"})
+    daemon.wait_for("intact", checkpoint="checkpoint-60")
+    until(lambda: cli("status", "--check", code=None).returncode == 0)
+    cli("delete", "me/run", "checkpoint-60", "--yes", env={"XDG_STATE_HOME": str(out.with_name("elsewhere"))})
+    until(lambda: cli("status", "--check", code=None).returncode)
+    save(out, 61, size=400)
+    daemon.wait_for("intact", checkpoint="checkpoint-61")
+    assert (daemon.stop(), steps("me/run")) == (0, [61])

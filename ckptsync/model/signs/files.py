@@ -7,6 +7,7 @@ from ckptsync.model.comparison import (
 )
 from ckptsync.model.summary import file_pattern
 from ckptsync.model.trouble import FAR, Level, Sign
+from ckptsync.util import text
 
 FILES = "kinds of file"
 
@@ -37,8 +38,7 @@ def _missing_files(c: Comparison) -> Iterator[Sign]:
     if len(lacking := [*gone, *fewer]) <= len(others := has.keys() - usual.keys()):
         return
     had_fewer_ranks = new.is_finished and not gone
-    names = ", ".join(lacking[:3]) + f" and {len(lacking) - 3} more" * (len(lacking) > 3)
-    words = f"it lacks {'some files like ' * (not gone)}{names}, which {c.name} has"
+    words = f"it lacks {'some files like ' * (not gone)}{text.some_of(lacking, 3)}, which {c.name} has"
     yield Sign(words, Level.DOUBT if had_fewer_ranks or others else Level.SUSPECT, FILES, (sum(usual.values()), FAR))
 
 

@@ -177,9 +177,8 @@ def _stopped_matrices(c: Comparison) -> Iterator[Sign]:
     if 2 * sum("expert" in pair.new.name for pair in stopped) < sum("expert" in pair.new.name for pair in c.bulk):
         stopped = [pair for pair in stopped if "expert" not in pair.new.name]
     if stopped and c.has_trained and not c.is_frozen:
-        more = f" and {len(stopped) - 1:,} more" * (len(stopped) > 1)
         moving = sum(not pair.is_unchanged for pair in c.bulk) + len(stopped)
-        words = f"tensor {stopped[0].new.name}{more} stopped changing after {c.name}"
+        words = f"tensor {text.some_of([pair.new.name for pair in stopped], 1)} stopped changing after {c.name}"
         yield Sign(words, Level.DOUBT, MOVING, (moving, FAR))
 
 

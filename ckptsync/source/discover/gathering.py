@@ -17,6 +17,7 @@ from ckptsync.source.discover.found import FileStat, Found
 from ckptsync.source.discover.kinds import Kind, Kinds, in_company
 from ckptsync.source.discover.listing import Folder, Listing
 from ckptsync.source.discover.series import NOWHERE, Place
+from ckptsync.util import text
 
 
 class Scope(Enum):
@@ -84,9 +85,8 @@ class Gatherer:
     def leave_out_unrelated(self, found: Found, paths: Collection[str]) -> None:
         found.left_out += tuple(paths)
         if shown := [self._listing.relative(found.base / path) for path in paths if self._is_news(found, path)]:
-            some = ", ".join(shown[:3]) + " and more" * (len(shown) > 3)
             remedy = "--attach sends a file, and --checkpoints takes a folder with all that it holds"
-            found.notes += (f"left out as no part of the model: {some}; {remedy}",)
+            found.notes += (f"left out as no part of the model: {text.some_of(shown, 3)}; {remedy}",)
 
     def _of_the_model(self, folder: Folder, prefix: str) -> set[str]:
         kinds = {name: self._kinds.of(entry.path).kind for name, entry in folder.files.items()}

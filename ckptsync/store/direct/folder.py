@@ -16,7 +16,7 @@ from ckptsync.errors import Error, NeedsPerson, QuotaFull, UsageError
 from ckptsync.store.direct import mounts
 from ckptsync.store.direct.objects import PIECE, Listed
 from ckptsync.store.failures import Absent, Forbidden, Missing, Transient
-from ckptsync.util import owners
+from ckptsync.util import owners, scratch
 from ckptsync.util.writing import free_the_cache_behind, write_all
 
 _RECORDS, _DRAFTS = ".ckptsync", ".ckptsync/drafts"
@@ -54,7 +54,7 @@ class Folder:
         mounts.forget(self._root)
 
     def check_writable(self) -> None:
-        nearest = next(folder for folder in (self._root / _RECORDS, self._root, *self._root.parents) if folder.exists())
+        nearest = scratch.nearest_existing(self._root / _RECORDS)
         with self._explaining():
             (probe := nearest / f".ckptsync-{owners.new_name()}").write_bytes(bytes(4096))
             probe.replace(probe := probe.with_suffix(".renamed"))

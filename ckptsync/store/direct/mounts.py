@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from ckptsync.util import state
+from ckptsync.util import scratch, state
 
 WAS_HERE = "it held a run when this machine last looked, and that has gone"
 
@@ -36,7 +36,7 @@ def held_a_run(folder: Path) -> bool:
 def why_it_seems_unmounted(folder: Path) -> str | None:
     """For a folder with no records. A run that was merely deleted leaves its parent in use, on the same mount."""
     real = folder.resolve()
-    nearest = _nearest(real)
+    nearest = scratch.nearest_existing(real)
     if link := next((path for path in (folder, *folder.parents) if path.is_symlink() and not path.exists()), None):
         return f"{link} is a link to {link.resolve()}, which is missing"
     if point := next((p for p in _mount_points() if real.is_relative_to(p) and not p.is_mount()), None):
@@ -58,10 +58,6 @@ def is_plainly_new(folder: Path) -> bool:
 def _is_in_use(folder: Path) -> bool:
     is_ours = folder.samefile(".")
     return is_ours or folder.is_mount() or not os.access(folder, os.R_OK) or any(folder.iterdir())
-
-
-def _nearest(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _mount_of(path: Path) -> Path:

@@ -113,3 +113,5 @@ def test_going_back_to_a_slimmed_one_resumes_from_its_weights_and_says_so(hub, o
     ckptsync.mark("me/run", "checkpoint-2", "last-good")
     resumed = cli("resume", "me/run", tmp_path / "new")
     assert resumed.stdout.strip().endswith("checkpoint-2") and "from its weights alone" in resumed.stderr
+    assert "from its weights alone" not in cli("resume", "me/run", out).stderr
+    assert (out / "checkpoint-2/optimizer.safetensors").exists()
