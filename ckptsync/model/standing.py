@@ -132,8 +132,11 @@ def problem_of(entry: Entry) -> Problem | None:
 def _of_a_line(entries: Sequence[Entry], *, has_ended: bool) -> Iterator[Problem]:
     """`entries` has its tombstones too, since removing a bad save does not make a good one follow it."""
     heads: dict[str, Entry] = {}
+    # Two writers may list one save at once, and one good copy is enough.
+    proved = {(entry.name, entry.step, entry.digest) for entry in entries if entry.good and not entry.removed_at}
     for entry in entries:
-        if entry.bad and entry.rolled_back:
+        is_unchecked = entry.status == "pending" and not (entry.bad or entry.damaged)
+        if (entry.bad and entry.rolled_back) or (is_unchecked and (entry.name, entry.step, entry.digest) in proved):
             continue
         if not entry.removed_at or (entry.bad and not entry.deleted):
             is_head = heads.setdefault(entry.series if entry.is_alias else "", entry) is entry and not has_ended

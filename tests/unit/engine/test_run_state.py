@@ -29,6 +29,13 @@ def test_why_the_newest_is_not_safe(newest, on_hub, require, code, words):
     assert (error.exit_code, words in str(error)) == (code, True)
 
 
+@pytest.mark.parametrize("folder", ["a", "z"])
+def test_another_writers_unchecked_copy_of_a_good_save_is_no_shortfall(folder):
+    copy = stored(2, "pending").replace(folder=folder)
+    assert run_state([local(2)], [stored(2), copy]).shortfall("me/run") is None
+    assert run_state([local(2)], [stored(2).replace(folder="0"), copy.replace(digest="f" * 64)]).shortfall("me/run")
+
+
 def test_an_older_ones_trouble_and_a_save_that_came_during_a_push_are_no_shortfall():
     assert run_state([local(1, State.INCOMPLETE), local(2)], [stored(2)]).shortfall("me/run") is None
     pushed = run_state([local(1), local(2), local(3, State.SETTLING)], [stored(1)], scope=frozenset({"c1"}))
