@@ -160,12 +160,12 @@ class Supervisor:
         """Passes signals on until the trainer has ended, or must be ended."""
         warned_at = -float("inf")
         with contextlib.closing(Witness()) as witness:
-            while (code := trainer.exit_code) is None:
+            while trainer.is_running():
                 number = self._daemon.wait(0.25)
                 went_to_all = witness.look(0.3 if number else 0)
                 if number:
                     warned_at = time.monotonic()
-                    trainer.pass_on(number, went_to_our_group=went_to_all)
+                trainer.pass_on(number, went_to_our_group=went_to_all)
                 if self._daemon.was_asked_to_stop:
                     continue
                 if self._bad:
@@ -173,6 +173,7 @@ class Supervisor:
                 if self._settings.stalled and (why := self._daemon.why_it_has_stalled()):
                     self._daemon.wait(0)
                     return _Ending("stalled", 1, why)
+        code = trainer.exit_code or 0
         words = f"the trainer {_how_it_ended(code)}"
         if self._daemon.was_asked_to_stop or code in _ASKED_TO_END:
             return _Ending("stopped", code, words)

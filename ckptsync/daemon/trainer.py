@@ -6,9 +6,9 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from ckptsync.errors import UsageError
 from ckptsync.model.record import fingerprint
@@ -19,16 +19,37 @@ _MARK = "CKPTSYNC_START"
 _OURS = ("CKPTSYNC_RESUME", "CKPTSYNC_ATTEMPT", "CKPTSYNC_ROLLBACKS")
 _TIME_TO_END, _TIME_FOR_SRUN = 5, 90
 """Seconds. `srun` must live until the tasks on other nodes have ended."""
+_FATAL_TO_A_SCRIPT = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+"""A shell dies of these at once, and its command goes on. After a Ctrl-C it waits for that."""
+
+
+class _Process(NamedTuple):
+    name: bytes
+    parent: int
+
+
+class _Request(NamedTuple):
+    """A signal that the trainer is to get once."""
+
+    number: int
+    went_to_our_group: bool
+    reached: set[int]
 
 
 class Trainer:
-    """Belongs to the main thread."""
+    """Belongs to the main thread.
+
+    If the command is a script that dies of a signal, the processes that it leaves are the trainer from then on.
+    """
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], source: Path) -> None:
         self._mark = f"{_of(source)}:{owners.new_name()}"
         with _explaining(command):
             environment = _environment(variables) | {_MARK: self._mark}
             self._process = subprocess.Popen(command, close_fds=False, env=environment)
+        self._leaders = {self._process.pid}
+        """The processes that get signals. Each decides about its own children."""
+        self._request: _Request | None = None
 
     @property
     def exit_code(self) -> int | None:
@@ -36,17 +57,34 @@ class Trainer:
         code = self._process.poll()
         return code if code is None or code >= 0 else 128 - code
 
-    def pass_on(self, number: int, *, went_to_our_group: bool) -> None:
-        # It may have left our process group. One that has ended is there until it is waited for.
-        if not (went_to_our_group and os.getpgid(self._process.pid) == os.getpgrp()):
-            self._process.send_signal(number)
+    def is_running(self) -> bool:
+        if (code := self._process.poll()) is None:
+            return True
+        if -code not in _FATAL_TO_A_SCRIPT:
+            return False
+        if self._process.pid in self._leaders and not (self._request and self._request.number == -code):
+            self._request = _Request(-code, went_to_our_group=False, reached=set())
+        self._leaders = _leaders_of(self._family(self._leaders - {self._process.pid}))
+        return bool(self._leaders)
+
+    def pass_on(self, number: int | None, *, went_to_our_group: bool) -> None:
+        """With no new signal, the last one goes to those that lead now and have not had it."""
+        if number:
+            self._request = _Request(number, went_to_our_group, reached=set())
+        if request := self._request:
+            for pid in self._leaders - request.reached:
+                with contextlib.suppress(OSError):
+                    # It may have left our process group.
+                    if not (request.went_to_our_group and os.getpgid(pid) == os.getpgrp()):
+                        os.kill(pid, request.number)
+            request.reached.update(self._leaders)
 
     def end(self) -> None:
         """Ends it with all its ranks, or those that it has left behind. What ignores SIGTERM is killed."""
         began_at, family = time.monotonic(), self._family({})
         _signal_all(family, signal.SIGTERM)
         while family := self._family(family):
-            patience = _TIME_FOR_SRUN if b"srun" in family.values() else _TIME_TO_END
+            patience = _TIME_FOR_SRUN if any(one.name == b"srun" for one in family.values()) else _TIME_TO_END
             if (waited := time.monotonic() - began_at) > patience + 60:
                 # One that hangs in a driver cannot be killed.
                 break
@@ -55,21 +93,21 @@ class Trainer:
             time.sleep(0.05)
         self._process.poll()
 
-    def _family(self, known: Mapping[int, bytes]) -> dict[int, bytes]:
-        """By id, the names of those of its processes that are alive."""
-        alive, parents, found = {}, {}, {*known, *([self._process.pid] if self.exit_code is None else [])}
+    def _family(self, known: Iterable[int]) -> dict[int, _Process]:
+        """By id, those of its processes that are alive."""
+        alive, found = {}, {*known, *([self._process.pid] if self.exit_code is None else [])}
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 head, _, facts = (folder / "stat").read_bytes().rpartition(b")")
                 state, parent = facts.split()[:2]
                 if state == b"Z":
                     continue
-                alive[pid := int(folder.name)], parents[pid] = head.partition(b"(")[2], int(parent)
+                alive[pid := int(folder.name)] = _Process(head.partition(b"(")[2], int(parent))
                 is_marked = f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes()
                 # A job that the trainer has submitted has its environment too, and a cgroup of its own.
                 if is_marked and _cgroup(folder) == _cgroup(Path("/proc/self")):
                     found.add(pid)
-        while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        while children := {pid for pid, process in alive.items() if process.parent in found} - found:
             found |= children
         return {pid: alive[pid] for pid in found if pid in alive}
 
@@ -82,6 +120,19 @@ def left_running_in(source: Path) -> int | None:
             if marked and owners.has_died(marked[1].decode()):
                 return int(folder.name)
     return None
+
+
+def _leaders_of(family: Mapping[int, _Process]) -> set[int]:
+    """Those that have no parent in it, and that none of it feeds: if `tee` went first, the trainer could not print."""
+    pipes = {stream for pid in family if (stream := _stream(pid, 1)).startswith("pipe:")}
+    orphans = {pid for pid, process in family.items() if process.parent not in family}
+    return {pid for pid in orphans if _stream(pid, 0) not in pipes} or orphans
+
+
+def _stream(pid: int, number: int) -> str:
+    with contextlib.suppress(OSError):
+        return str(Path(f"/proc/{pid}/fd/{number}").readlink())
+    return ""
 
 
 def _cgroup(process: Path) -> bytes:
@@ -106,7 +157,7 @@ def _environment(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _OURS} | dict(variables)
 
 
-def _signal_all(pids: Mapping[int, bytes], number: int) -> None:
+def _signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, number)

@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, cli, cli_json, listed, push, save, steps, until
+from support import CKPTSYNC, ROOT, cli, cli_json, listed, push, save, steps, until
 
 import ckptsync
 
@@ -122,6 +123,40 @@ def test_a_stop_that_was_asked_for_is_not_restarted(job, webhook, how):
         daemon.process.send_signal(signal.SIGUSR1 if how == "a warning" else signal.SIGTERM)
     assert daemon.wait() and len(starts()) == 1 and steps("me/run") == [1]
     assert alerts(webhook) == ["trainer failed"] * (how == "in the pause")
+
+
+# It needs a while to save on a signal, prints meanwhile, and has a worker that no signal may reach before that.
+SAVES_ON_ITS_WAY_OUT = """
+import signal, subprocess
+signals = {signal.SIGTERM, signal.SIGUSR1}
+worker = subprocess.Popen(["sleep", "60"], start_new_session=True)
+signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+import support
+open("started", "w").close()
+signal.sigwait(signals)
+assert not signal.sigtimedwait(signals, 1.5) and worker.poll() is None
+print(end=" ", flush=True)
+support.save("out", 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "number", "send"),
+    [
+        ("python train.py | tee log; true", signal.SIGTERM, os.kill),
+        ("sh -c 'python train.py; true'; true", signal.SIGUSR1, os.kill),
+        ("python train.py > log; true", signal.SIGTERM, os.killpg),
+    ],
+)
+def test_a_trainer_behind_a_script_is_signalled_once_and_waited_for(hub, tmp_path, monkeypatch, script, number, send):
+    (tmp_path / "train.py").write_text(SAVES_ON_ITS_WAY_OUT)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    command = [CKPTSYNC, "watch", "out", "me/run", *map(str, QUICK), "--restarts", "1", "--", "sh", "-c", script]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as daemon:
+        until((tmp_path / "started").exists)
+        send(daemon.pid, number)
+        assert (daemon.wait(30), steps("me/run")) == (128 + number, [1])
 
 
 @pytest.mark.parametrize("fault", ["nan wait", "zeroed zeroed wait", "nan", "nan exit:1"])
