@@ -2,8 +2,19 @@
 
 from ckptsync.formats.contents import Contents, inspect, values
 from ckptsync.formats.file import File, Torn
-from ckptsync.formats.json_file import FILE_LISTS, read_json
+from ckptsync.formats.json_file import FILE_LISTS, read_fields, read_json
 from ckptsync.formats.loaders import loader_in
 from ckptsync.formats.outline import outline
 
-__all__ = ["FILE_LISTS", "Contents", "File", "Torn", "inspect", "loader_in", "outline", "read_json", "values"]
+__all__ = [
+    "FILE_LISTS",
+    "Contents",
+    "File",
+    "Torn",
+    "inspect",
+    "loader_in",
+    "outline",
+    "read_fields",
+    "read_json",
+    "values",
+]

@@ -20,6 +20,11 @@ def read_json(path: Path) -> Any:
             return None
 
 
+def read_fields(path: Path) -> dict[str, Any]:
+    """As `read_json`, for a config. Anything but an object has no fields."""
+    return fields if isinstance(fields := read_json(path), dict) else {}
+
+
 def parse(file: File) -> Any:
     data = file.read(0, file.size, "its text")
     # Each takes some 70 bytes of memory, however empty it is.

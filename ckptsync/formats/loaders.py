@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptsync.formats.file import Torn
-from ckptsync.formats.json_file import read_json
+from ckptsync.formats.json_file import read_fields
 from ckptsync.model.manifest import Loader
 
 _HEADS = r"For(CausalLM|MaskedLM|(Sequence|Token|Image)Classification|QuestionAnswering)$"
@@ -28,7 +28,7 @@ def loader_in(folder: Path, names: Collection[str]) -> Loader | None:
         return any(re.fullmatch(pattern, name) for name in names)
 
     def config(name: str) -> dict[str, Any]:
-        return fields if isinstance(fields := read_json(folder / name), dict) else {}
+        return read_fields(folder / name)
 
     # A name that is no class's must not get into a snippet, and `Loader` refuses it.
     with contextlib.suppress(OSError, Torn, ValueError, TypeError, AttributeError, LookupError):

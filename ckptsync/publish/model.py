@@ -17,10 +17,10 @@ from ckptsync.model.verdict import Verdict
 from ckptsync.publish import base_models
 from ckptsync.report import model_card
 from ckptsync.run import Run, Task, download, screening, verdicts
+from ckptsync.store.backend import LARGEST_BLOB
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 CARD = "README.md"
-SMALL = 10_000_000
 
 _NOT_THE_MODELS = re.compile(
     r"README\.md|trainer_state\.json|latest|zero_to_fp32\.py|(.*/)?\.git[^/]*|(global_step\d+|pytorch_model)/.*"
@@ -65,7 +65,7 @@ def prepare(run: Run, there: Run, task: Task, entry: Entry, wishes: Wishes, fetc
     files = _usable_as_they_are(run, entry, manifest)
     if files and not wishes.dtype:
         # Only large files are spared the search for secrets, and only if they were searched on their way up.
-        needed = {name: file for name, file in files.items() if file.bytes <= SMALL or not manifest.was_searched}
+        needed = {name: file for name, file in files.items() if file.bytes <= LARGEST_BLOB or not manifest.was_searched}
         download.fetch(run, task, entry, needed, fetched)
         stored = {name: file for name, file in files.items() if name not in needed}
         model, folder = Model(stored, {name: fetched / name for name in needed}), fetched
@@ -159,6 +159,6 @@ def _leave_out_secrets(model: Model, there: Run, manifest: Manifest | None) -> N
 
 def _fields_of(config: Path) -> Mapping[str, object]:
     try:
-        return fields if isinstance(fields := formats.read_json(config), dict) else {}
+        return formats.read_fields(config)
     except (OSError, formats.Torn):
         return {}

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from ckptsync.errors import Error, UsageError
 from ckptsync.model.entry import Entry
 from ckptsync.model.manifest import Payload, blob_payload, carried
-from ckptsync.publish.model import CARD, SMALL, Model
+from ckptsync.publish.model import CARD, Model
 from ckptsync.restore.placement import files_in
 from ckptsync.restore.staging import staging_for
 from ckptsync.run import Run, Task, download
 from ckptsync.run.readback import Proof
 from ckptsync.source.candidate import hash_of
+from ckptsync.store.backend import LARGEST_BLOB
 from ckptsync.store.hub.model_repo import ModelRepo
 from ckptsync.util import state
 
@@ -107,7 +108,7 @@ def to_a_folder(run: Run, folder: Path, task: Task, entry: Entry, model: Model) 
 
 
 def _with_its_blob(path: Path) -> Payload:
-    return blob_payload(path.read_bytes()) if path.stat().st_size <= SMALL else hash_of(path)
+    return blob_payload(path.read_bytes()) if path.stat().st_size <= LARGEST_BLOB else hash_of(path)
 
 
 def _read_again(run: Run, task: Task, entry: Entry, files: Mapping[str, Payload]) -> None:

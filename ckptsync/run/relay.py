@@ -11,12 +11,11 @@ from ckptsync.model.manifest import PACK, Payload, carried
 from ckptsync.run import download
 from ckptsync.run.download import BadCopy
 from ckptsync.run.run import Run, Task
+from ckptsync.store.backend import LARGEST_BLOB
 from ckptsync.store.failures import Transient
 from ckptsync.store.transfers import Control, Piped, Wanted
 from ckptsync.util.threads import in_background
 
-_SMALL = 10_000_000
-"""A repo may want such a file in the commit itself, and a pipe for each would be slow."""
 _BATCH = 32_000_000
 
 Sent = dict[str, tuple[Payload, Payload | bytes]]
@@ -31,7 +30,7 @@ def relay(
     A file whose payload names a pack arrives unpacked.
     """
     can_stream = target.backend.transfers.can_stream()
-    piped = {path for path, (_, p) in objects.items() if can_stream and p.bytes > _SMALL and not p.pack}
+    piped = {path for path, (_, p) in objects.items() if can_stream and p.bytes > LARGEST_BLOB and not p.pack}
     total, sent = sum(payload.bytes for _, payload in objects.values()), Sent()
     control = task.begin("sending", entry.name, total)
 
@@ -48,7 +47,7 @@ def relay(
         may_be_blobs = not any(isinstance(content, bytes) and content for _, content in sent.values())
         for are_packs in (False, True):
             some = {path: file for path, file in files.items() if path.endswith(PACK) is are_packs}
-            largest = _SMALL if may_be_blobs and not are_packs else 0
+            largest = LARGEST_BLOB if may_be_blobs and not are_packs else 0
             payloads = target.backend.upload(some, "", onward(), afresh=afresh, largest_blob=largest) if some else {}
             sent |= {path: (payload, carried(some[path], payload)) for path, payload in payloads.items()}
     for path in sorted(piped):

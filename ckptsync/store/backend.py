@@ -14,6 +14,9 @@ from ckptsync.store.transfers import Control, Source, Transfers, Wanted
 T = TypeVar("T")
 Arrived = Callable[[str, Payload], None]
 
+LARGEST_BLOB = 10_000_000
+"""A repo may want a file of up to this size in the commit itself."""
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -101,7 +104,7 @@ class Backend(ABC):
         arrived: Arrived = lambda *_: None,
         *,
         afresh: bool = False,
-        largest_blob: int = 10_000_000,
+        largest_blob: int = LARGEST_BLOB,
     ) -> dict[str, Payload]:
         """Sends the bytes, into `folder` if it `needs_paths`. `afresh` relies on nothing that it is thought to have.
 

@@ -28,17 +28,17 @@ class Bucket(NamedTuple):
 
 
 @dataclass
-class BucketFiles:
+class HubContents:
     """What a snapshot holds. Stored bytes need no copy, because only `Hub.clear` removes any."""
 
     repos: dict[str, Repo] = field(default_factory=dict)
     buckets: dict[str, Bucket] = field(default_factory=dict)
     uploaded: dict[str, TreeEntry] = field(default_factory=dict)  # by sha256: the large files that a commit may name
 
-    def copy(self) -> "BucketFiles":
+    def copy(self) -> "HubContents":
         repos = {name: repo.copy() for name, repo in self.repos.items()}
         buckets = {name: Bucket(bucket.created_at, dict(bucket.files)) for name, bucket in self.buckets.items()}
-        return BucketFiles(repos, buckets, dict(self.uploaded))
+        return HubContents(repos, buckets, dict(self.uploaded))
 
 
 @dataclass
@@ -69,8 +69,8 @@ class Hub:
         self.epoch += 1
         self.blobs.clear()
         self.cas = Cas(self.blobs)
-        self.contents = BucketFiles()
-        self.snapshots: list[BucketFiles] = []
+        self.contents = HubContents()
+        self.snapshots: list[HubContents] = []
         self.damaged_git_blobs: set[str] = set()
         self.settings = HubSettings()
         self.faults: list[Fault] = []

@@ -1,9 +1,6 @@
 """The user's settings for the forward pass."""
 
-import re
 from dataclasses import dataclass
-
-from ckptsync.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -23,11 +20,3 @@ class Options:
     """The text on which a language model is measured, if not our own."""
     launcher: str | None = None
     """A command that runs its arguments somewhere else."""
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|none|cpu|cuda(:[0-9]+)?", self.device):
-            raise UsageError(f"{self.device!r} is not a device; give --device auto, cpu, cuda, cuda:N or none.")
-        if self.loader is not None and not re.fullmatch(r".+\.py:\w+", self.loader):
-            raise UsageError(f"{self.loader!r} does not name a function; give --loader FILE.py:FUNCTION.")
-        if not self.timeout > 0 or (self.memory is not None and self.memory <= 0):
-            raise UsageError("--check-timeout and --check-memory must be greater than zero.")

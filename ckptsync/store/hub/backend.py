@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from ckptsync.errors import Error, NeedsPerson, Unreachable
 from ckptsync.model.destination import Destination
 from ckptsync.model.manifest import Payload
-from ckptsync.store.backend import Arrived, Backend, Stored
+from ckptsync.store.backend import LARGEST_BLOB, Arrived, Backend, Stored
 from ckptsync.store.failures import Absent, MayBeHidden, Missing
 from ckptsync.store.hub import account
 from ckptsync.store.hub.client import Client
@@ -51,7 +51,7 @@ class HubBackend(Backend):
         arrived: Arrived = lambda *_: None,
         *,
         afresh: bool = False,
-        largest_blob: int = 10_000_000,
+        largest_blob: int = LARGEST_BLOB,
     ) -> dict[str, Payload]:
         payloads = self._blobs({name: file for name, file in files.items() if isinstance(file, Path)}, largest_blob)
 

@@ -30,7 +30,7 @@ def answers(store: Store) -> Iterator[tuple[str, str]]:
         try:
             yield question, probe()
         except Error as error:
-            yield question, f"no ({str(error).partition(';')[0]})"
+            yield question, f"no ({error.cause})"
 
 
 class _Probes:

@@ -84,7 +84,7 @@ def bucket_paths(hub: Hub, request: WebRequest, name: str) -> object:
 @route("GET HEAD", f"/buckets/{ID}/resolve/(.+)")
 def bucket_resolve(hub: Hub, request: WebRequest, name: str, path: str) -> Reply:
     if not (file := hub.bucket(name).files.get(path)):
-        raise Refusal(404, "TreeEntry not found", "EntryNotFound")
+        raise Refusal(404, "Entry not found", "EntryNotFound")
     return xet_file(hub, request, file.xet, f"/api/buckets/{name}/xet-read-token", {})
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from ckptsync.checks.forward import Options
 from ckptsync.checks.forward.device import GIB, Gpu, Placement, Unavailable, choose, has_rocm, visible
-from ckptsync.errors import UsageError
 from ckptsync.util import memory
 
 HOST = 64 * GIB
@@ -83,12 +82,6 @@ def test_the_libraries_count_against_the_hosts_memory():
 def test_cuda_visible_devices(setting, expected):
     cards = [card(1, "GPU-aa"), card(2, "GPU-ab"), card(3, "GPU-b")]
     assert visible(cards, setting) == [cards[index] for index in expected]
-
-
-@pytest.mark.parametrize("settings", [{"device": "gpu"}, {"device": "cuda:"}, {"loader": "load.py"}, {"timeout": 0}])
-def test_wrong_options_are_refused(settings):
-    with pytest.raises(UsageError):
-        Options(**settings)
 
 
 def machine_with(root, files):

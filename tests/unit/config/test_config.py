@@ -74,6 +74,9 @@ def test_every_mistake_is_reported_at_once_with_its_key(tmp_path):
         'dest = "a/b"\nexclude = [[]]',
         'dest = "a/b"\nnode = "2/2"',
         'dest = "a/b"\nloader = "missing.py:f"',
+        'dest = "a/b"\nloader = "load.py"',
+        'dest = "a/b"\ndevice = "gpu"',
+        'dest = "a/b"\ndevice = "cuda:"',
         '[[run]]\ndest = "a/b"\n[[run]]\ndest = "hf://a/b/"',
     ],
     ids=lambda text: str(text)[-20:],
@@ -81,6 +84,12 @@ def test_every_mistake_is_reported_at_once_with_its_key(tmp_path):
 def test_a_bad_file_gets_one_sentence_with_a_remedy(tmp_path, text):
     with pytest.raises(UsageError, match=r"\A[^\n]*c\.toml[^\n]*; [^\n]*\.\Z"):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize("key", ["check_timeout", "check_memory"])
+def test_a_check_cannot_be_given_nothing(tmp_path, key):
+    with pytest.raises(UsageError, match=key):
+        load(tmp_path, f'dest = "a/b"\n{key} = 0')
 
 
 @pytest.mark.parametrize(
