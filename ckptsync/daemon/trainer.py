@@ -19,13 +19,17 @@ _MARK = "CKPTSYNC_START"
 _OURS = ("CKPTSYNC_RESUME", "CKPTSYNC_ATTEMPT", "CKPTSYNC_ROLLBACKS")
 _TIME_TO_END, _TIME_FOR_SRUN = 5, 90
 """Seconds. `srun` must live until the tasks on other nodes have ended."""
-_FATAL_TO_A_SCRIPT = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_FATAL_TO_A_SCRIPT = (signal.SIGTERM, *_WARNINGS)
 """A shell dies of these at once, and its command goes on. After a Ctrl-C it waits for that."""
 
 
 class _Process(NamedTuple):
     name: bytes
     parent: int
+    ignored: int
+    """A bit for each signal, as for `caught`."""
+    caught: int
 
 
 class _Request(NamedTuple):
@@ -64,7 +68,12 @@ class Trainer:
             return False
         if self._process.pid in self._leaders and not (self._request and self._request.number == -code):
             self._request = _Request(-code, went_to_our_group=False, reached=set())
-        self._leaders = _leaders_of(self._family(self._leaders - {self._process.pid}))
+        family, request = self._family(self._leaders - {self._process.pid}), self._request
+        if request and not request.went_to_our_group:
+            # What ignores a signal will never end of it. A trainer may begin to do so once it has had one.
+            deaf = {pid for pid, one in family.items() if _has(one.ignored, request.number)} - request.reached
+            family = {pid: one for pid, one in family.items() if pid not in deaf}
+        self._leaders = _leaders_of(family)
         return bool(self._leaders)
 
     def pass_on(self, number: int | None, *, went_to_our_group: bool) -> None:
@@ -72,12 +81,15 @@ class Trainer:
         if number:
             self._request = _Request(number, went_to_our_group, reached=set())
         if request := self._request:
-            for pid in self._leaders - request.reached:
+            # Training may go on after a warning, so a script that would die of one is passed over.
+            is_a_warning = number in _WARNINGS and not went_to_our_group
+            listeners = _first_to_catch(request.number, self._family(self._leaders)) if is_a_warning else ()
+            for pid in listeners or self._leaders - request.reached:
                 with contextlib.suppress(OSError):
                     # It may have left our process group.
                     if not (request.went_to_our_group and os.getpgid(pid) == os.getpgrp()):
                         os.kill(pid, request.number)
-            request.reached.update(self._leaders)
+            request.reached.update(self._leaders, listeners)
 
     def end(self) -> None:
         """Ends it with all its ranks, or those that it has left behind. What ignores SIGTERM is killed."""
@@ -99,10 +111,12 @@ class Trainer:
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 head, _, facts = (folder / "stat").read_bytes().rpartition(b")")
-                state, parent = facts.split()[:2]
+                state, parent, *others = facts.split()
                 if state == b"Z":
                     continue
-                alive[pid := int(folder.name)] = _Process(head.partition(b"(")[2], int(parent))
+                alive[pid := int(folder.name)] = _Process(
+                    head.partition(b"(")[2], int(parent), *map(int, others[28:30])
+                )
                 is_marked = f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes()
                 # A job that the trainer has submitted has its environment too, and a cgroup of its own.
                 if is_marked and _cgroup(folder) == _cgroup(Path("/proc/self")):
@@ -127,6 +141,20 @@ def _leaders_of(family: Mapping[int, _Process]) -> set[int]:
     pipes = {stream for pid in family if (stream := _stream(pid, 1)).startswith("pipe:")}
     orphans = {pid for pid, process in family.items() if process.parent not in family}
     return {pid for pid in orphans if _stream(pid, 0) not in pipes} or orphans
+
+
+def _first_to_catch(number: int, family: Mapping[int, _Process]) -> set[int]:
+    """Those that have a handler for the signal, and no ancestor with one."""
+    found: set[int] = set()
+    level = {pid for pid, process in family.items() if process.parent not in family}
+    while level:
+        found |= {pid for pid in level if _has(family[pid].caught, number)}
+        level = {pid for pid, process in family.items() if process.parent in level and process.parent not in found}
+    return found
+
+
+def _has(mask: int, number: int) -> bool:
+    return bool(mask >> (number - 1) & 1)
 
 
 def _stream(pid: int, number: int) -> str:

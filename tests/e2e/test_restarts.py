@@ -130,6 +130,7 @@ SAVES_ON_ITS_WAY_OUT = """
 import signal, subprocess
 signals = {signal.SIGTERM, signal.SIGUSR1}
 worker = subprocess.Popen(["sleep", "60"], start_new_session=True)
+signal.signal(signal.SIGUSR1, print)
 signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 import support
 open("started", "w").close()
@@ -137,18 +138,21 @@ signal.sigwait(signals)
 assert not signal.sigtimedwait(signals, 1.5) and worker.poll() is None
 print(end=" ", flush=True)
 support.save("out", 1)
+worker.kill()
 """
 
 
 @pytest.mark.parametrize(
-    ("script", "number", "send"),
+    ("script", "number", "send", "code"),
     [
-        ("python train.py | tee log; true", signal.SIGTERM, os.kill),
-        ("sh -c 'python train.py; true'; true", signal.SIGUSR1, os.kill),
-        ("python train.py > log; true", signal.SIGTERM, os.killpg),
+        ("(trap '' TERM; exec sleep 40 >&- 2>&-) & python train.py | tee log; true", signal.SIGTERM, os.kill, 143),
+        ("sh -c 'python train.py; true' | tee log; true", signal.SIGUSR1, os.kill, 0),
+        ("python train.py > log; true", signal.SIGTERM, os.killpg, 143),
     ],
 )
-def test_a_trainer_behind_a_script_is_signalled_once_and_waited_for(hub, tmp_path, monkeypatch, script, number, send):
+def test_a_trainer_behind_a_script_is_signalled_once_and_waited_for(
+    hub, tmp_path, monkeypatch, script, number, send, code
+):
     (tmp_path / "train.py").write_text(SAVES_ON_ITS_WAY_OUT)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
@@ -156,7 +160,7 @@ def test_a_trainer_behind_a_script_is_signalled_once_and_waited_for(hub, tmp_pat
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as daemon:
         until((tmp_path / "started").exists)
         send(daemon.pid, number)
-        assert (daemon.wait(30), steps("me/run")) == (128 + number, [1])
+        assert (daemon.wait(30), steps("me/run")) == (code, [1])
 
 
 @pytest.mark.parametrize("fault", ["nan wait", "zeroed zeroed wait", "nan", "nan exit:1"])
