@@ -130,7 +130,7 @@ def hashes(folder):
 
 def soak(bench, faults, saves, dice, pack):
     dest = faults.dest
-    run, tally, saved = bench.folder / "run", collections.Counter(), {}
+    run, tally, saved, purged = bench.folder / "run", collections.Counter(), {}, set()
     for name in ("main", "side"):
         (run / name).mkdir(parents=True)
     bench.fresh()
@@ -172,7 +172,10 @@ def soak(bench, faults, saves, dice, pack):
                 faults.mend()
                 good = [row for row in ask("list", dest)["checkpoints"] if row["status"] == "intact"]
                 assert {row["step"] for row in good} <= saved.keys(), "a ruined save counts as good"
-                if good[0]["step"] % _MILESTONE:
+                # A daemon that is behind may not have repaired the last one yet, and one of the line must be left.
+                spare = {row["path"] for row in good[1:] if row["group"] == good[0]["group"]} - purged
+                if spare and good[0]["step"] % _MILESTONE:
+                    purged.add(good[0]["path"])
                     # No base is purged, since the milestones that need it would be lost for good.
                     name = "optimizer.safetensors.pack" if pack else "model.safetensors"
                     faults.purge(f"{good[0]['path']}/{name}")
@@ -199,11 +202,12 @@ def soak(bench, faults, saves, dice, pack):
     bench.env["CKPTSYNC_ABANDON"] = "0"
     kept = [row for row in ask("prune", dest)["checkpoints"] if row["keep"]]
     newest = [step for name in ("main", "side") for step in [n for n in saved if group(n) == name][-2:]]
-    assert {row["step"] for row in kept} == {*newest, *range(_MILESTONE, saves + 1, _MILESTONE)}, kept
-    for row in kept:
-        restore("--step", row["step"])
     log.seek(0)
     events = [json.loads(line) for line in log if line.startswith("{")]
+    amiss = {row["step"] for row in kept} ^ {*newest, *range(_MILESTONE, saves + 1, _MILESTONE)}
+    assert not amiss, {step: [e for e in events if e.get("checkpoint", "").endswith(f"-{step}")] for step in amiss}
+    for row in kept:
+        restore("--step", row["step"])
     assert not (unexpected := [event for event in events if "exception" in event]), unexpected
     tally.update(e["event"] for e in events if e["event"] in ("published", "suspect", "rejected", "retrying"))
     verdicts = [(int(e["checkpoint"].rpartition("-")[2]), e) for e in events if e["event"] in ("intact", "suspect")]
