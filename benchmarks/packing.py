@@ -167,7 +167,9 @@ def _speeds(path, bases):
     with path.open("rb") as file, Path(base or path).open("rb") as other:
         for block in blocks_of(chosen.stretches):
             data = file.read(block.length)
-            earlier = os.pread(other.fileno(), block.length, block.base_at) * (block.kind == codec.Kind.DIFFERENCES)
+            earlier = os.pread(other.fileno(), block.length, block.base_at) * (
+                block.kind == codec.BlockKind.DIFFERENCES
+            )
             with timed("sha256"):
                 hashlib.sha256(data)
             with timed("encode"):

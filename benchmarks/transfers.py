@@ -116,15 +116,16 @@ def kill(bench):
         first.kill()
         first.communicate()
         before = bench.hub.stats()["bytes_up"]
+        bench.hub.reset()
         peak = max(peak, peak_memory(second := bench.start(*push, env=inherited)))
         finish(second)
-        total = bench.hub.stats()
-    # What was read back is what one uninterrupted upload sends.
-    whole = total["bytes_down"]
+        after = bench.hub.stats()
+    # What the second push read back is what one uninterrupted upload sends.
+    whole = after["bytes_down"]
     bench.fresh()
     return {
         "killed at %": 100 * before / whole,
-        "sent after the kill %": 100 * (total["bytes_up"] - before) / whole,
+        "sent after the kill %": 100 * after["bytes_up"] / whole,
         "peak MB": peak / 1e6,
     }
 
