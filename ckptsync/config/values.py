@@ -174,7 +174,7 @@ def path(value: object) -> Path:
 
 def loader(value: object) -> str:
     file, _, function = str(value).rpartition(":")
-    if not file or not function.isidentifier():
+    if not file.endswith(".py") or not function.isidentifier():
         raise ValueError(f"{value!r} is not a loader; write FILE.py:FUNCTION")
     if not path(file).is_file():
         raise ValueError(f"{file} does not exist; correct the path")

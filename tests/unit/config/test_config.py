@@ -75,6 +75,7 @@ def test_every_mistake_is_reported_at_once_with_its_key(tmp_path):
         'dest = "a/b"\nnode = "2/2"',
         'dest = "a/b"\nloader = "missing.py:f"',
         'dest = "a/b"\nloader = "load.py"',
+        'dest = "a/b"\nloader = "c.toml:f"',
         'dest = "a/b"\ndevice = "gpu"',
         'dest = "a/b"\ndevice = "cuda:"',
         '[[run]]\ndest = "a/b"\n[[run]]\ndest = "hf://a/b/"',
