@@ -19,20 +19,21 @@ _MARK = "CKPTSYNC_START"
 _OURS = ("CKPTSYNC_RESUME", "CKPTSYNC_ATTEMPT", "CKPTSYNC_ROLLBACKS")
 _TIME_TO_END, _TIME_FOR_SRUN = 5, 90
 """Seconds. `srun` must live until the tasks on other nodes have ended."""
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
-_FATAL_TO_A_SCRIPT = (signal.SIGTERM, *_WARNINGS)
+_SCHEDULERS_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_FATAL_TO_A_SCRIPT = (signal.SIGTERM, *_SCHEDULERS_WARNINGS)
 """A shell dies of these at once, and its command goes on. After a Ctrl-C it waits for that."""
 
 
 class _Process(NamedTuple):
+    """What /proc says of one. `ignored` and `caught` are masks with a bit for each signal."""
+
     name: bytes
     parent: int
     ignored: int
-    """A bit for each signal, as for `caught`."""
     caught: int
 
 
-class _Request(NamedTuple):
+class _Delivery(NamedTuple):
     """A signal that the trainer is to get once."""
 
     number: int
@@ -53,7 +54,7 @@ class Trainer:
             self._process = subprocess.Popen(command, close_fds=False, env=environment)
         self._leaders = {self._process.pid}
         """The processes that get signals. Each decides about its own children."""
-        self._request: _Request | None = None
+        self._delivery: _Delivery | None = None
 
     @property
     def exit_code(self) -> int | None:
@@ -62,16 +63,17 @@ class Trainer:
         return code if code is None or code >= 0 else 128 - code
 
     def is_running(self) -> bool:
+        """Also finds which processes take the place of a script that has died, for `pass_on`."""
         if (code := self._process.poll()) is None:
             return True
         if -code not in _FATAL_TO_A_SCRIPT:
             return False
-        if self._process.pid in self._leaders and not (self._request and self._request.number == -code):
-            self._request = _Request(-code, went_to_our_group=False, reached=set())
-        family, request = self._family(self._leaders - {self._process.pid}), self._request
-        if request and not request.went_to_our_group:
+        if self._process.pid in self._leaders and not (self._delivery and self._delivery.number == -code):
+            self._delivery = _Delivery(-code, went_to_our_group=False, reached=set())
+        family, delivery = self._family(self._leaders - {self._process.pid}), self._delivery
+        if delivery and not delivery.went_to_our_group:
             # What ignores a signal will never end of it. A trainer may begin to do so once it has had one.
-            deaf = {pid for pid, one in family.items() if _has(one.ignored, request.number)} - request.reached
+            deaf = {pid for pid, one in family.items() if _is_in_mask(one.ignored, delivery.number)} - delivery.reached
             family = {pid: one for pid, one in family.items() if pid not in deaf}
         self._leaders = _leaders_of(family)
         return bool(self._leaders)
@@ -79,17 +81,17 @@ class Trainer:
     def pass_on(self, number: int | None, *, went_to_our_group: bool) -> None:
         """With no new signal, the last one goes to those that lead now and have not had it."""
         if number:
-            self._request = _Request(number, went_to_our_group, reached=set())
-        if request := self._request:
+            self._delivery = _Delivery(number, went_to_our_group, reached=set())
+        if delivery := self._delivery:
             # Training may go on after a warning, so a script that would die of one is passed over.
-            is_a_warning = number in _WARNINGS and not went_to_our_group
-            listeners = _first_to_catch(request.number, self._family(self._leaders)) if is_a_warning else ()
-            for pid in listeners or self._leaders - request.reached:
+            is_a_warning = number in _SCHEDULERS_WARNINGS and not went_to_our_group
+            listeners = _first_to_catch(delivery.number, self._family(self._leaders)) if is_a_warning else ()
+            for pid in listeners or self._leaders - delivery.reached:
                 with contextlib.suppress(OSError):
                     # It may have left our process group.
-                    if not (request.went_to_our_group and os.getpgid(pid) == os.getpgrp()):
-                        os.kill(pid, request.number)
-            request.reached.update(self._leaders, listeners)
+                    if not (delivery.went_to_our_group and os.getpgid(pid) == os.getpgrp()):
+                        os.kill(pid, delivery.number)
+            delivery.reached.update(self._leaders, listeners)
 
     def end(self) -> None:
         """Ends it with all its ranks, or those that it has left behind. What ignores SIGTERM is killed."""
@@ -111,11 +113,12 @@ class Trainer:
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 head, _, facts = (folder / "stat").read_bytes().rpartition(b")")
-                state, parent, *others = facts.split()
+                fields = facts.split()
+                state, parent, ignored, caught = fields[0], fields[1], fields[30], fields[31]
                 if state == b"Z":
                     continue
                 alive[pid := int(folder.name)] = _Process(
-                    head.partition(b"(")[2], int(parent), *map(int, others[28:30])
+                    head.partition(b"(")[2], int(parent), int(ignored), int(caught)
                 )
                 is_marked = f"{_MARK}={self._mark}".encode() in (folder / "environ").read_bytes()
                 # A job that the trainer has submitted has its environment too, and a cgroup of its own.
@@ -148,12 +151,12 @@ def _first_to_catch(number: int, family: Mapping[int, _Process]) -> set[int]:
     found: set[int] = set()
     level = {pid for pid, process in family.items() if process.parent not in family}
     while level:
-        found |= {pid for pid in level if _has(family[pid].caught, number)}
+        found |= {pid for pid in level if _is_in_mask(family[pid].caught, number)}
         level = {pid for pid, process in family.items() if process.parent in level and process.parent not in found}
     return found
 
 
-def _has(mask: int, number: int) -> bool:
+def _is_in_mask(mask: int, number: int) -> bool:
     return bool(mask >> (number - 1) & 1)
 
 
